@@ -1,0 +1,26 @@
+"""Celery tasks that survive killed workers and flushed brokers."""
+
+from . import hooks as _hooks
+from .exceptions import GiveUp, IdempotencyConflict, MessageTooLarge, RetryAfter, Snooze
+from .policy.backoff import Backoff
+from .policy.breaker import Breaker
+from .task.base import AtomicTask, IdempotentTask, ReliableTask
+from .task.decorator import reliable_task
+from .task.options import GivenUpJob
+
+__all__ = [
+    "AtomicTask",
+    "Backoff",
+    "Breaker",
+    "GiveUp",
+    "GivenUpJob",
+    "IdempotencyConflict",
+    "IdempotentTask",
+    "MessageTooLarge",
+    "ReliableTask",
+    "RetryAfter",
+    "Snooze",
+    "reliable_task",
+]
+
+_hooks.connect()

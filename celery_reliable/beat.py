@@ -1,0 +1,82 @@
+"""The beat scheduler. There is no leader, so run as many beats as you like."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from celery.beat import Scheduler
+from celery.utils.nodenames import gethostname
+
+from .checks import require_ready
+from .db.connections import UNAVAILABLE, private
+from .ledger import processes, schedules
+from .models import Process
+from .policy.grace import Grace
+from .scheduling import ticking
+from .scheduling.declared import Declared, read_entries
+from .worker.sweeper import Sweeper
+
+logger = logging.getLogger("celery_reliable")
+
+#: Seconds between looks at the table. The shortest is also the pace while a due row is locked.
+SHORTEST_SLEEP, LONGEST_SLEEP = 0.1, 1.0
+_RECONCILE_EVERY = 3
+
+
+class DatabaseScheduler(Scheduler):  # type: ignore[misc]
+    max_interval = LONGEST_SLEEP
+    sweeper: Sweeper | None = None
+
+    def setup_schedule(self) -> None:
+        """Not called on the lazy scheduler that Celery builds for its banner."""
+        self.declared = Declared(read_entries(self.app))
+        require_ready()
+        self.id = os.urandom(16).hex()
+        self.name = f"beat-{os.getpid()}@{gethostname()}"
+        self.reconciled_at = -float("inf")
+        self.grace = Grace(time.monotonic())
+        self.sweeper = Sweeper(self.app, self.name)
+        self.sweeper.start()
+
+    def tick(self, *args: Any, **kwargs: Any) -> float:
+        try:
+            with private():
+                pause = self._tick()
+            self.grace.contact(time.monotonic())
+        except Exception as error:  # it would end beat
+            if not self.grace.failed:
+                outage = isinstance(error, UNAVAILABLE)
+                logger.warning("Beat is waiting: %r", error, exc_info=not outage)
+            self.grace.failure()
+            return LONGEST_SLEEP / 2
+        return pause
+
+    def _tick(self) -> float:
+        if time.monotonic() - self.reconciled_at >= _RECONCILE_EVERY:
+            processes.report(self.id, Process.BEAT, self.name, self.declared.holding)
+            settled = self.grace.allows(processes.silence_limit(), time.monotonic())
+            self.declared.reconcile(may_retire=settled)
+            self.reconciled_at = time.monotonic()
+        names = self.declared.entries.keys()
+        outlook = schedules.outlook(names)
+        read_at = time.monotonic()
+        wait = LONGEST_SLEEP
+        if outlook.next_fire_at:
+            wait = min(wait, (outlook.next_fire_at - outlook.now).total_seconds())
+        worked = ticking.fire_due(self.app, names) if wait <= 0 else 0
+        worked += ticking.review_edited(self.app) if outlook.any_edited else 0
+        if worked:
+            return 0
+        return max(wait - (time.monotonic() - read_at), 0) if wait > 0 else SHORTEST_SLEEP
+
+    def close(self) -> None:
+        if self.sweeper:
+            self.sweeper.stop()
+            with suppress(*UNAVAILABLE), private():
+                processes.leave(self.id)
+
+    @property
+    def info(self) -> str:
+        return "    . schedules -> the celery_reliable_schedule table"

@@ -1,0 +1,1 @@
+"""Building messages, and publishing them without ever waiting long."""

@@ -1,0 +1,92 @@
+"""A job's stored message: all that Celery would have given the broker.
+
+Format 1 is the line ``1 <CRC-32 of the rest, in hex>``, a line of JSON, and the body exactly as
+it is published.
+"""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from celery.app.task import Context
+from kombu import compression, serialization
+from kombu.exceptions import EncodeError
+from kombu.utils import json
+
+FORMAT = 1
+#: The header that marks a message as having a job. A message without it is adopted.
+MARK = "reliable"
+#: Headers that a worker turns back into attributes of the request.
+ETA = "reliable_eta"
+SCHEDULED_FOR = "reliable_scheduled_for"
+
+
+class NewerFormat(Exception):
+    """A later release wrote this, so a later release must read it."""
+
+
+@dataclass
+class Message:
+    body: bytes
+    content_type: str
+    content_encoding: str
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    exchange: str
+    routing_key: str
+    #: Queues to declare: a name that the app knows, or a whole definition.
+    declare: list[Any]
+
+    def dump(self) -> bytes:
+        envelope = {name: value for name, value in vars(self).items() if name != "body"}
+        try:
+            rest = json.dumps(envelope, separators=(",", ":")).encode() + b"\n" + self.body
+        except (TypeError, ValueError) as error:
+            raise EncodeError(f"the call's headers or options cannot be stored: {error}") from error
+        return b"%d %08x\n" % (FORMAT, zlib.crc32(rest)) + rest
+
+    @classmethod
+    def load(cls, stored: bytes) -> "Message":
+        """Raises `NewerFormat`, or ``ValueError`` if the message is damaged."""
+        try:
+            head, _, rest = bytes(stored).partition(b"\n")
+            version, _, checksum = head.partition(b" ")
+            if rest and int(version) > FORMAT:
+                raise NewerFormat(f"its message has format {int(version)}, which needs an upgrade")
+            if int(checksum, 16) != zlib.crc32(rest):
+                raise ValueError("wrong checksum")
+            envelope, _, body = rest.partition(b"\n")
+            return cls(body, **json.loads(envelope))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"the job's stored message is unreadable: {str(error)[:80]}") from None
+
+    def payload(self, accept: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """The arguments, keyword arguments and canvas, if the content type is in `accept`."""
+        body = self.body
+        if method := self.headers.get("compression"):
+            body = compression.decompress(body, method)
+        accept = serialization.prepare_accept_content(accept)
+        args, kwargs, canvas = serialization.loads(
+            body, self.content_type, self.content_encoding, accept=accept
+        )
+        return args, kwargs, canvas or {}
+
+    def request(self, accept: Any) -> Context:
+        """The request that a worker would have made of this message."""
+        args, kwargs, canvas = self.payload(accept)
+        delivery = {"exchange": self.exchange, "routing_key": self.routing_key}
+        return Context(
+            {**self.headers, **canvas},
+            args=args,
+            kwargs=kwargs,
+            called_directly=False,
+            reply_to=self.properties.get("reply_to"),
+            correlation_id=self.headers["id"],
+            delivery_info=delivery | {"priority": self.properties.get("priority")},
+        )
+
+
+def blank(job_id: str, task: str, queue: str) -> Message:
+    """A message with no arguments, which is all that a follow-up needs."""
+    headers = {"lang": "py", "task": task, "id": job_id, "root_id": job_id}
+    return Message(b"[[], {}, {}]", "application/json", "utf-8", headers, {}, "", queue, [queue])

@@ -1,0 +1,77 @@
+"""The ``CELERY_RELIABLE_*`` Django settings, checked and parsed."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from django.conf import settings as django_settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+
+from .policy.durations import to_seconds
+
+PREFIX = "CELERY_RELIABLE_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    lease: float = 15
+    retention: float | None = 14 * 86400
+    gave_up_retention: float | None = None
+    database: str = "default"
+    max_message_bytes: int = 8 * 1024 * 1024
+
+
+def parse_lease(value: object) -> float:
+    seconds = to_seconds(value)
+    if seconds < 1:
+        raise ValueError(f"a lease is at least one second, not {value!r}")
+    return seconds
+
+
+def _retention(value: object) -> float | None:
+    return None if value is None else to_seconds(value)
+
+
+def _alias(value: object) -> object:
+    if not isinstance(value, str) or value not in django_settings.DATABASES:
+        raise ValueError(f"{value!r} is not an alias in DATABASES")
+    return value
+
+
+def _size(value: object) -> int:
+    if not str(value).strip().isdecimal() or int(str(value)) < 1:
+        raise ValueError(f"{value!r} is not a positive number of bytes")
+    return int(str(value))
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "LEASE": parse_lease,
+    "RETENTION": _retention,
+    "GAVE_UP_RETENTION": _retention,
+    "DATABASE": _alias,
+    "MAX_MESSAGE_BYTES": _size,
+}
+
+
+@cache
+def settings() -> Settings:
+    values = {}
+    for setting in dir(django_settings):
+        if not setting.startswith(PREFIX):
+            continue
+        name = setting.removeprefix(PREFIX)
+        if name not in _PARSERS:
+            known = difflib.get_close_matches(name, _PARSERS, n=1) or _PARSERS
+            hint = " or ".join(PREFIX + other for other in known)
+            raise ImproperlyConfigured(f"{setting} is not a setting. Did you mean {hint}?")
+        try:
+            values[name.lower()] = _PARSERS[name](getattr(django_settings, setting))
+        except ValueError as error:
+            raise ImproperlyConfigured(f"{setting}: {error}") from None
+    return Settings(**values)
+
+
+setting_changed.connect(lambda **_: settings.cache_clear(), weak=False)

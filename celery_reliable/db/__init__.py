@@ -1,0 +1,1 @@
+"""What differs between PostgreSQL, MySQL and SQLite: connections, the clock, columns."""

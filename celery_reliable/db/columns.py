@@ -1,0 +1,70 @@
+"""Columns and indexes that behave alike on every database."""
+
+from typing import Any
+
+from django.db import models
+
+
+class ExactCharField(models.CharField):
+    """Text that equals only itself, whatever the database's collation says of case and spaces."""
+
+    def db_type(self, connection: Any) -> str:
+        if connection.vendor == "postgresql":
+            # Not spelled "varchar", for which Django adds a second index to serve LIKE.
+            return f'character varying({self.max_length}) COLLATE "C"'
+        if connection.vendor == "mysql":
+            collation = "utf8mb4_nopad_bin" if connection.mysql_is_mariadb else "utf8mb4_0900_bin"
+            return f"varchar({self.max_length}) CHARACTER SET utf8mb4 COLLATE {collation}"
+        return f"varchar({self.max_length})"
+
+
+class SparseIndex(models.Index):
+    """Indexes only the rows that match `where`, by default those whose first field is set.
+
+    MySQL has no partial indexes and indexes every row, which gives the same answers.
+    """
+
+    def __init__(
+        self, *, fields: list[str], name: str, unique: bool = False, where: models.Q | None = None
+    ) -> None:
+        super().__init__(fields=fields, name=name)
+        self.unique, self.where = unique, where
+
+    def deconstruct(self) -> Any:
+        path, args, kwargs = super().deconstruct()
+        own = {"unique": self.unique, "where": self.where}
+        return path, args, kwargs | {name: value for name, value in own.items() if value}
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
+        condition = None
+        if schema_editor.connection.features.supports_partial_indexes:
+            condition = self.where or models.Q(**{f"{self.fields[0]}__isnull": False})
+        index = models.Index(fields=self.fields, name=self.name, condition=condition)
+        statement = index.create_sql(model, schema_editor, using, **kwargs)
+        if self.unique:
+            statement.template = statement.template.replace("CREATE INDEX", "CREATE UNIQUE INDEX")
+        return statement
+
+
+class Snapshot(models.Func):
+    """Several columns as one text that changes when any of them does."""
+
+    output_field = models.TextField()
+
+    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+        parts = []
+        for column in self.get_source_expressions():
+            sql, _ = compiler.compile(column)
+            if connection.vendor == "postgresql":
+                # A generated column may not depend on the session's time zone or styles.
+                if isinstance(column.output_field, models.DateTimeField):
+                    sql = f"extract(epoch from {sql} - '1970-01-01 00:00+00'::timestamptz)"
+                elif isinstance(column.output_field, models.DurationField):
+                    sql = f"extract(epoch from {sql})"
+                sql = f"({sql})::text"
+            elif connection.vendor == "mysql":
+                sql = f"CAST({sql} AS BINARY)"
+            parts.append(f"COALESCE({sql}, '')")
+        if connection.vendor == "mysql":
+            return f"SHA2(CONCAT_WS('|', {', '.join(parts)}), 256)", ()
+        return "(" + " || '|' || ".join(parts) + ")", ()

@@ -1,0 +1,72 @@
+"""Where the package attaches itself to Celery, so that users configure nothing."""
+
+import functools
+from typing import Any
+
+from celery import bootsteps, signals
+from celery.app.control import Control
+from django.apps import apps
+from django.core.exceptions import ImproperlyConfigured
+
+from .task.base import ReliableTask
+
+
+class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Starts the heartbeat and the sweeper in a worker's main process."""
+
+    label = "Reliable"
+    requires = ("celery.worker.components:Pool",)
+
+    def create(self, worker: Any) -> None:
+        from .checks import SCHEDULERS, require_ready
+        from .scheduling.declared import read_entries
+        from .worker.runtime import Runtime
+
+        require_ready()
+        scheduler = worker.options.get("scheduler") or worker.app.conf.beat_scheduler
+        if worker.options.get("beat") and scheduler in SCHEDULERS:
+            read_entries(worker.app)  # an embedded beat that fails would leave the worker running
+        worker.reliable = Runtime(worker)
+
+    def include_if(self, worker: Any) -> bool:
+        if apps.ready and apps.is_installed("celery_reliable"):
+            return True
+        if names := [n for n, task in worker.app.tasks.items() if isinstance(task, ReliableTask)]:
+            raise ImproperlyConfigured(
+                f'{names[0]} is a reliable task. Add "celery_reliable" to INSTALLED_APPS, '
+                "and set DJANGO_SETTINGS_MODULE before the Celery app is created."
+            )
+        return False
+
+    def start(self, worker: Any) -> None:
+        worker.reliable.start()
+
+    def close(self, worker: Any) -> None:
+        # Not stopped here: this step stops while the pool is still draining.
+        worker.reliable.stopping = True
+
+
+def _on_worker_init(sender: Any, **_: object) -> None:
+    sender.app.steps["worker"].add(ReliableStep)
+
+
+def _on_worker_shutdown(sender: Any, **_: object) -> None:
+    if runtime := getattr(sender, "reliable", None):
+        runtime.close()
+
+
+def connect() -> None:
+    signals.worker_init.connect(_on_worker_init)
+    signals.worker_shutdown.connect(_on_worker_shutdown)
+    broadcast = Control.revoke
+
+    @functools.wraps(broadcast)
+    def revoke(self: Any, task_id: Any, *args: Any, **kwargs: Any) -> Any:
+        # A broadcast reaches only the workers that are up, so the ledger must hear it first.
+        if apps.ready and apps.is_installed("celery_reliable"):
+            from .task.revoking import revoke_from_caller
+
+            revoke_from_caller(self.app, task_id)
+        return broadcast(self, task_id, *args, **kwargs)
+
+    Control.revoke = revoke

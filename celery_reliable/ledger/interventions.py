@@ -1,0 +1,97 @@
+"""What people do to a job. Each takes the row's lock, so it is safe beside a worker."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db import IntegrityError
+
+from ..db.transactions import transaction
+from ..models import Hook, Job, Phase, Reason, State
+from . import endings, lines
+from .rows import CLAIMED, UNFINISHED, change, light, lock
+
+
+class Refused(Exception):
+    """The job is not in a state that allows this. The message says why."""
+
+
+@contextmanager
+def _locked(job_id: str) -> Iterator[Job]:
+    with transaction(savepoint=True):
+        job = lock(job_id)
+        if job is None:
+            raise Refused("there is no such job")
+        yield job
+
+
+def cancel(job_id: str, reason: Reason = Reason.OPERATOR) -> Job:
+    with _locked(job_id) as job:
+        if job.state not in UNFINISHED:
+            raise Refused(f"it has already ended ({job.status})")
+        return endings.cancel(job, reason)
+
+
+def run_now(job_id: str) -> Job:
+    """End a job's wait for its time, or send its message again."""
+    with _locked(job_id) as job:
+        if job.state != State.PENDING:
+            raise Refused(f"it is not pending ({job.status})")
+        if job.phase == Phase.HELD:
+            raise Refused(f"the breaker {job.breaker_key} holds it; reset the breaker")
+        if job.phase == Phase.BEHIND:
+            raise Refused(f"it waits behind another job with the ordering key {job.ordering_key}")
+        due = min(job.due_at, job.now)
+        return change(job, phase=Phase.WAITING, due_at=due, wake_at=job.now, sends=0)
+
+
+def retry(job_id: str) -> Job:
+    """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
+    with _locked(job_id) as job:
+        if job.state not in (State.GAVE_UP, State.CANCELLED):
+            raise Refused(f"only a job that gave up or was cancelled can be retried ({job.status})")
+        _require_at_rest(job)
+        if job.key_digest:
+            _retake_key(job)
+        return change(
+            job,
+            **{"state": State.PENDING, "phase": Phase.WAITING, "revision": job.revision + 1},
+            **dict.fromkeys(("due_at", "wake_at"), job.now),
+            **dict.fromkeys(("attempts", "crashes", "sends", "follow_ups"), 0),
+            **dict.fromkeys(("reason", "error", "hook", "follow_up_error"), ""),
+            **dict.fromkeys(("started_at", "finished_at", "result", "token", "turn_over")),
+            continuation_owed=False,
+        )
+
+
+def _retake_key(job: Job) -> None:
+    holder = light().filter(held_key=job.scoped_key).first()
+    if holder and holder.held_until and holder.held_until <= holder.now:
+        change(holder, held_key=None)
+    try:
+        with transaction(savepoint=True):
+            change(job, held_key=job.scoped_key)
+    except IntegrityError:
+        holder = light().filter(held_key=job.scoped_key).first()
+        owner = f"job {holder.pk}" if holder else "another job"
+        raise Refused(f"its idempotency key now belongs to {owner}") from None
+
+
+def delete(job_id: str) -> Job:
+    """Remove a job that has ended, with its history. This frees its key."""
+    with _locked(job_id) as job:
+        if job.state in UNFINISHED:
+            raise Refused(f"it has not ended ({job.status}); cancel it first")
+        _require_at_rest(job)
+        if job.turn:
+            lines.advance(job.turn)
+            if Job.objects.filter(pk=job_id, turn=job.turn).exists():
+                raise Refused("it is passing on its ordering key; try again")
+        Job.objects.filter(pk=job_id).only("pk").delete()
+        return job
+
+
+def _require_at_rest(job: Job) -> None:
+    if job.phase in CLAIMED:
+        raise Refused("a worker is still busy with it")
+    if job.hook == Hook.OWED and not job.follow_ups:
+        raise Refused("its give-up hook has not run yet")

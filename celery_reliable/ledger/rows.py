@@ -1,0 +1,39 @@
+"""Locking and changing one job."""
+
+from typing import Any
+
+from django.db.models import QuerySet
+
+from ..db.clock import Now
+from ..models import Job, Phase, State
+from ..policy.rules import Rules
+
+UNFINISHED = (State.PENDING, State.RUNNING)
+CLAIMED = (Phase.RUNNING, Phase.FOLLOWING_UP)
+CLOSED = (Phase.SUCCEEDED, Phase.GAVE_UP, Phase.CANCELLED, Phase.FORWARDED)
+
+
+def light() -> QuerySet[Job]:
+    """Jobs without their large columns, and with the database's time as `now`."""
+    return Job.objects.defer("message", "result").annotate(now=Now())  # type: ignore[no-redef]
+
+
+def lock(job_id: str, *, skip_locked: bool = False) -> Job | None:
+    # By id alone: with more conditions, stale statistics can make the planner scan another index.
+    rows = light().select_for_update(skip_locked=skip_locked).filter(pk=job_id)
+    return next(iter(rows), None)
+
+
+def change(job: Job, **fields: Any) -> Job:
+    Job.objects.filter(pk=job.pk).update(**fields)
+    for name, value in fields.items():
+        setattr(job, name, value)
+    return job
+
+
+def rules_or_safest(job: Job) -> Rules:
+    """The job's rules. If they are damaged, assume that someone must hear how it ends."""
+    try:
+        return job.rules
+    except ValueError:
+        return Rules(hook=True, watched=True)

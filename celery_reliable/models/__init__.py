@@ -1,0 +1,22 @@
+"""The tables. Read them freely; change jobs only through `celery_reliable.operations`."""
+
+from .breaker import BreakerState
+from .job import Attempt, Hook, Job, Outcome, Phase, Reason, State
+from .process import Lease, Process, Tally
+from .schedule import Schedule, Skip
+
+__all__ = [
+    "Attempt",
+    "BreakerState",
+    "Hook",
+    "Job",
+    "Lease",
+    "Outcome",
+    "Phase",
+    "Process",
+    "Reason",
+    "Schedule",
+    "Skip",
+    "State",
+    "Tally",
+]

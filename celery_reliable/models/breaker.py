@@ -1,0 +1,27 @@
+from django.db import models
+
+from ..db.clock import InstantField, Now
+from ..db.columns import ExactCharField
+from .base import LedgerModel
+from .job import MAX_ID
+
+
+class BreakerState(LedgerModel):
+    """One breaker key. A key that has never failed has no row."""
+
+    id = models.CharField(primary_key=True, max_length=32)
+    key = models.TextField()
+    failures = models.IntegerField(default=0)
+    #: Set while it is open: when its cool-off ends.
+    open_until = InstantField(null=True, db_index=True)
+    probe = ExactCharField(max_length=MAX_ID, null=True)
+    #: When the sweeper should next look for a probe, or for jobs to release.
+    check_at = InstantField(null=True, db_index=True)
+    changed_at = InstantField(db_default=Now(), db_index=True)
+
+    class Meta(LedgerModel.Meta):
+        verbose_name = "breaker"
+        permissions = (("reset_breaker", "Can reset breaker"),)
+
+    def __str__(self) -> str:
+        return self.key

@@ -1,0 +1,74 @@
+"""The attempt policy that a job carries, so that any process can recover it."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from .backoff import DEFAULT_BACKOFF, Backoff
+
+
+class BreakerRules(NamedTuple):
+    failures: int
+    cool_off: float
+    max_wait: float
+
+
+@dataclass(frozen=True)
+class Rules:
+    backoff: Backoff = DEFAULT_BACKOFF
+    #: How long a success keeps its idempotency key.
+    key_ttl: float = 0
+    breaker: BreakerRules | None = None
+    #: The task has a give-up hook.
+    hook: bool = False
+    #: A result backend or a canvas must be told how the job ends.
+    watched: bool = False
+    #: Celery's `max_retries` limits the retries, so only crashes count against the backoff.
+    celery_retries: bool = False
+    #: Not a reliable task: the job ends when its message is published.
+    plain: bool = False
+
+    def wait_after_failure(self, attempts: int) -> float | None:
+        """Seconds until the next attempt, or None when the attempts are spent."""
+        return self.backoff.wait_after(attempts) if attempts < self.backoff.attempts else None
+
+    def wait_after_crash(self, attempts: int, crashes: int) -> float | None:
+        """As `wait_after_failure`, but the first crash is seldom the job's fault."""
+        wait = self.wait_after_failure(crashes if self.celery_retries else attempts)
+        return 0.0 if wait is not None and crashes == 1 else wait
+
+    def retries(self, attempts: int, crashes: int) -> int:
+        """Celery's `request.retries` during attempt number `attempts`."""
+        return max(attempts - 1 - (crashes if self.celery_retries else 0), 0)
+
+    @cached_property
+    def stored(self) -> str:
+        """Compact JSON. A repeated last wait is written once, and unset fields not at all."""
+        waits = list(self.backoff.waits)
+        while len(waits) > 1 and waits[-1] == waits[-2]:
+            waits.pop()
+        fields = {name: getattr(self, name) for name in ("key_ttl", "breaker", *_FLAGS)}
+        backoff = {"waits": waits, "attempts": self.backoff.attempts, "jitter": self.backoff.jitter}
+        return json.dumps(backoff | {k: v for k, v in fields.items() if v}, separators=(",", ":"))
+
+
+_FLAGS = ("hook", "watched", "celery_retries", "plain")
+
+
+@lru_cache(maxsize=512)
+def load_rules(stored: str) -> Rules:
+    """Read `Rules.stored`. Raises ``ValueError`` if it is damaged."""
+    try:
+        data = json.loads(stored)
+        waits = data["waits"]
+        waits += waits[-1:] * min(data["attempts"] - 1 - len(waits), 10_000)
+        breaker = data.get("breaker")
+        return Rules(
+            Backoff(waits, jitter=data["jitter"]),
+            float(data.get("key_ttl", 0)),
+            breaker and BreakerRules(int(breaker[0]), float(breaker[1]), float(breaker[2])),
+            *(bool(data.get(flag)) for flag in _FLAGS),
+        )
+    except (ValueError, TypeError, LookupError) as error:
+        raise ValueError(f"the job's attempt policy is unreadable: {error!r}") from None

@@ -1,0 +1,41 @@
+"""Text that every database stores and every terminal shows as it is."""
+
+import traceback
+from dataclasses import dataclass
+
+MAX_ERROR = 2_000
+MAX_TRACEBACK = 16_000
+
+
+def storable(text: str, limit: int) -> str:
+    """Escape what databases refuse, and cut the middle out to fit `limit` characters."""
+    text = text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+    if len(text) <= limit:
+        return text
+    mark = " [... cut ...] "
+    half = (limit - len(mark)) // 2
+    return text[:half] + mark + text[-half:]
+
+
+def printable(text: object) -> str:
+    """One line in which control characters are spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong in an attempt, ready to store."""
+
+    error: str
+    traceback: str = ""
+    #: The exception in a form from which a result backend can be told later.
+    exception: bytes | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, exception: bytes | None = None) -> "Failure":
+        try:
+            summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+        except Exception:  # its __str__ is user code
+            summary = type(error).__name__
+        trace = "".join(traceback.format_exception(error))
+        return cls(storable(summary, MAX_ERROR), storable(trace, MAX_TRACEBACK), exception)

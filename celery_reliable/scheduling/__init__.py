@@ -1,0 +1,1 @@
+"""Turning schedule rows into jobs, and code and other schedulers into rows."""

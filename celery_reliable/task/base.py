@@ -1,0 +1,216 @@
+"""The task classes."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
+
+from asgiref.sync import sync_to_async
+from celery import Task
+from celery.app.task import Context
+from celery.result import AsyncResult
+from django.apps import apps
+from django.core.exceptions import ImproperlyConfigured
+from django.db import DEFAULT_DB_ALIAS, transaction
+
+from ..conf import settings
+from ..policy.backoff import DEFAULT_BACKOFF, Backoff
+from ..policy.breaker import Breaker
+from ..policy.durations import Duration
+from .options import STRATEGY, Options, read_options
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# As class attributes they have a default, and Celery does not take them for custom headers.
+Context.scheduled_for = None
+Context.reliable_attempt = None
+
+
+class _DefaultMaxRetries:
+    def __get__(self, task: object, cls: type["ReliableTask[Any, Any]"]) -> int:
+        return cls.reliable.max_retries if hasattr(cls, "reliable") else int(Task.max_retries)
+
+
+class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
+    """A task whose calls are jobs in the database. The options are in docs/tasks.md."""
+
+    backoff: Backoff | Iterable[Duration] = DEFAULT_BACKOFF
+    retry_on: Any = (Exception,)
+    give_up_on: Any = ()
+    on_give_up: Any = None
+    idempotency_key: Any = None
+    idempotency_ttl: Duration = "24h"
+    ordering_key: Any = None
+    breaker: Breaker | None = None
+    lease: Duration | None = None
+
+    max_retries: Any = _DefaultMaxRetries()
+    Strategy = STRATEGY
+
+    reliable: ClassVar[Options]
+    keyed_by_arguments: ClassVar[bool] = False
+    runs_atomically: ClassVar[bool] = False
+    _tracer: Any = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.run is not Task.run:
+            _set_up(cls)
+
+    @classmethod
+    def annotate(cls) -> None:
+        super().annotate()
+        if cls.app.annotations:
+            _set_up(cls)
+
+    # A worker keeps its tracer here. Wrapping it puts the claim before everything that Celery
+    # does for a task, so a duplicate message sends no signal and stores no state.
+    @property
+    def __trace__(self) -> Any:
+        return self._tracer
+
+    @__trace__.setter
+    def __trace__(self, tracer: Any) -> None:
+        from .tracing import trace
+
+        self._tracer = tracer and functools.partial(trace, self, tracer)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = super().__call__(*args, **kwargs)
+        return result
+
+    def delay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult:
+        return self.apply_async(args, kwargs)
+
+    def apply_async(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: str | None = None,
+        producer: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        shadow: str | None = None,
+        **options: Any,
+    ) -> AsyncResult:
+        """Store a job in the caller's transaction. Also takes ``idempotency_key``."""
+        options.update(task_id=task_id, link=link, link_error=link_error, shadow=shadow)
+        collected = isinstance(producer, Collector)
+        if self.app.conf.task_always_eager and not collected:
+            options.pop("idempotency_key", None)
+            result = super().apply_async(args, kwargs, **options)
+            result.duplicate = False
+            return result
+        if not apps.is_installed("celery_reliable"):
+            raise ImproperlyConfigured(f'{self.name} needs "celery_reliable" in INSTALLED_APPS')
+        from . import calls, enqueuing
+
+        send = None if self.app.conf.task_always_eager else super().apply_async
+        call = calls.build(self.app, self, send, args or (), kwargs or {}, options)
+        if collected:
+            producer.append(call)
+            return call.result
+        return enqueuing.enqueue(self.app, call)
+
+    def delay_many(self, calls: Iterable[Any], **options: Any) -> list[AsyncResult]:
+        """Enqueue many jobs in one transaction, all of them or none.
+
+        Each item is a tuple of arguments, a dict of keyword arguments, or a signature of this task.
+        """
+        from . import enqueuing
+
+        return enqueuing.enqueue_many(self, calls, options)
+
+    async def adelay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult:
+        return await sync_to_async(self.delay)(*args, **kwargs)
+
+    async def aapply_async(self, *args: Any, **options: Any) -> AsyncResult:
+        return await sync_to_async(self.apply_async)(*args, **options)
+
+    def delay_on_commit(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        self.apply_async_on_commit(args, kwargs)
+
+    def apply_async_on_commit(self, *args: Any, **options: Any) -> None:
+        """As on Celery's ``DjangoTask``. A job in the same transaction needs no deferring."""
+        if settings().database == DEFAULT_DB_ALIAS and not self.app.conf.task_always_eager:
+            self.apply_async(*args, **options)
+        else:
+            transaction.on_commit(lambda: self.apply_async(*args, **options))
+
+    def retry(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        exc: BaseException | None = None,
+        throw: bool = True,
+        eta: Any = None,
+        countdown: float | None = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> Any:
+        options.update(args=args, kwargs=kwargs, exc=exc, throw=throw, max_retries=max_retries)
+        options.update(eta=eta, countdown=countdown)
+        if self.request.reliable_attempt is None:
+            return super().retry(**options)
+        return self.request.reliable_attempt.retry(super().retry, options)
+
+    def on_replace(self, sig: Any) -> Any:
+        if self.request.reliable_attempt is None or self.request.is_eager:
+            return super().on_replace(sig)
+        return self.request.reliable_attempt.replace(sig)
+
+
+class IdempotentTask(ReliableTask[P, R]):
+    """A reliable task whose idempotency key is, by default, all of a call's arguments."""
+
+    keyed_by_arguments = True
+
+
+class AtomicTask(ReliableTask[P, R]):
+    """A reliable task whose body and completion commit in one transaction, or neither does."""
+
+    runs_atomically = True
+
+
+class Collector(list[Any]):
+    """Given as ``producer``, it receives the built call, and nothing is stored."""
+
+
+def _set_up(cls: Any) -> None:
+    cls.reliable = read_options(cls)
+    # On the final class, so that no override or mixin can get between us and Celery.
+    cls.__call__ = _conducted(cls.__call__)
+    if cls.before_start is not Task.before_start:
+        cls.before_start = _deferring_errors(cls.before_start)
+
+
+def _conducted(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def conducted(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        request = task.request
+        if request.is_eager and request.reliable_attempt is None:
+            from .eager import EagerAttempts
+
+            request.reliable_attempt = EagerAttempts(task, request)
+        attempt = request.reliable_attempt
+        if attempt is None or attempt.request_entered:
+            return call(task, *args, **kwargs)
+        attempt.request_entered = True
+        return attempt.run(lambda: call(task, *args, **kwargs))
+
+    return conducted
+
+
+def _deferring_errors(before_start: Callable[..., None]) -> Callable[..., None]:
+    """An error in ``before_start`` is an error of the attempt."""
+
+    @functools.wraps(before_start)
+    def deferring(task: Any, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            before_start(task, *args, **kwargs)
+        except Exception as error:
+            if task.request.reliable_attempt is None:
+                raise
+            task.request.reliable_attempt.early_error = error
+
+    return deferring

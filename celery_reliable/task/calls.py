@@ -1,0 +1,188 @@
+"""From a call, or a message that someone else sent, to a job that is ready to store."""
+
+import copy
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+
+from celery.backends.base import DisabledBackend
+from celery.canvas import maybe_signature
+from celery.utils.functional import maybe_list
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from ..broker.message import ETA, Message
+from ..broker.recording import Recorder
+from ..conf import settings
+from ..exceptions import MessageTooLarge
+from ..ledger.enqueue import NewJob
+from ..models.job import MAX_ID, MAX_NAME
+from ..policy.durations import to_seconds
+from ..policy.ids import job_id
+from ..policy.keys import Renderer, digest, plain_text, typed_text
+from ..policy.rules import Rules
+
+_CANVAS = ("link", "link_error", "chain", "chord", "group_id")
+_PLAIN = Rules(plain=True)
+
+
+@dataclass
+class Call:
+    job: NewJob
+    message: Message
+    result: Any
+    events: list[tuple[Any, dict[str, Any]]]
+    #: Something waits on this very id, so a duplicate must still come to an end under it.
+    in_canvas: bool = False
+    literal_key: bool = False
+    chose_id: bool = False
+
+
+def build(
+    app: Any,
+    task: Any,
+    send: Callable[..., Any] | None,
+    args: Any,
+    kwargs: Any,
+    options: dict[str, Any],
+) -> Call:
+    """Let Celery make the message. `task` is a reliable task, or the name of a plain one."""
+    plain = isinstance(task, str)
+    name = task if plain else task.name
+    literal = options.pop("idempotency_key", None)
+    for unused in ("connection", "publisher"):
+        options.pop(unused, None)
+    chose_id = options.get("task_id") is not None
+    # A frozen signature, such as a chain's last step, has an id and a reply_to.
+    in_canvas = any(map(options.get, _CANVAS)) or (chose_id and "reply_to" in options)
+    options["task_id"] = str(options["task_id"]) if chose_id else new_id()
+    for kind in ("link", "link_error"):
+        if options.get(kind):
+            options[kind] = [frozen(app, sig) for sig in maybe_list(options[kind])]
+    due = _due(app, name, options.pop("countdown", None), options.pop("eta", None))
+    if isinstance(options.get("expires"), timedelta):
+        options["expires"] = options["expires"].total_seconds()
+    expires = options.get("expires", None if plain else task.expires)
+
+    recorder = Recorder(app)
+    result = (send or partial(app.send_task, name))(args, kwargs, producer=recorder, **options)
+    result.duplicate = False
+    message = recorder.message
+    if due is not None:
+        message.headers[ETA] = (
+            due if isinstance(due, datetime) else app.now() + timedelta(seconds=due)
+        ).isoformat()
+    size, limit = len(message.body), settings().max_message_bytes
+    if size > limit:
+        raise MessageTooLarge(
+            f"The call of {name} is {size:,} bytes, and CELERY_RELIABLE_MAX_MESSAGE_BYTES is "
+            f"{limit:,}. Pass a reference to the data instead."
+        )
+    job = new_job(None if plain else task, message, recorder.queue, in_canvas=in_canvas)
+    job.due = due
+    job.expires = (
+        expires if expires is None or isinstance(expires, int | float) else moment(app, expires)
+    )
+    if not plain:
+        set_keys(job, task, args, kwargs, literal, compare=chose_id and not in_canvas)
+    return Call(job, message, result, recorder.events, in_canvas, literal is not None, chose_id)
+
+
+def new_id() -> str:
+    return job_id(time.time_ns() // 1_000_000, os.urandom(9).hex())
+
+
+def new_job(task: Any, message: Message, queue: str, *, in_canvas: bool) -> NewJob:
+    headers = message.headers
+    for label, text, limit in (
+        ("id", headers["id"], MAX_ID),
+        ("name", headers["task"], MAX_NAME),
+        ("queue", queue, MAX_NAME),
+    ):
+        if not 0 < len(text) <= limit or "\0" in text:
+            raise ValueError(
+                f"A task's {label} is 1 to {limit} characters, with no NUL: {text[:80]!r}"
+            )
+    priority = int(message.properties.get("priority") or 0)
+    if not 0 <= priority <= 255:
+        raise ValueError(f"The priority of {headers['task']} is {priority}, and not from 0 to 255")
+    if task is None:
+        rules = _PLAIN
+    elif in_canvas or stores(task, headers.get("ignore_result"), errors=True):
+        rules = task.reliable.watched_rules
+    else:
+        rules = task.reliable.rules
+    return NewJob(headers["id"], headers["task"], queue, priority, message.dump(), rules)
+
+
+def set_keys(
+    job: NewJob, task: Any, args: Any, kwargs: Any, literal: object = None, *, compare: bool = False
+) -> None:
+    options = task.reliable
+    keyed = options.idempotency_key or options.ordering_key or options.breaker_key
+    # Celery checks the arguments of decorated tasks only.
+    unchecked = task.typing and not hasattr(task, "__header__")
+    if not (keyed or unchecked or compare or literal is not None):
+        return
+    call = options.bind(args, kwargs)
+
+    def render(option: str, renderer: Renderer | None) -> str | None:
+        try:
+            return renderer(call) if renderer else None
+        except Exception as error:
+            error.add_note(f"in the {option} of task {task.name}")
+            raise
+
+    if literal is None:
+        job.idempotency_key = render("idempotency_key", options.idempotency_key)
+    elif not (text := plain_text(literal)).strip():
+        raise ValueError(f"The idempotency_key of this call of {task.name} is empty")
+    else:
+        job.idempotency_key = text
+    job.ordering_key = render("ordering_key", options.ordering_key)
+    job.breaker_key = render("breaker", options.breaker_key)
+    if job.idempotency_key is not None or compare:
+        job.arguments_digest = digest(typed_text(call))
+
+
+def as_follower(job: NewJob, first: str) -> NewJob:
+    """A job that runs no body, and only waits for the outcome of `first`."""
+    rules = replace(job.rules, hook=False, breaker=None, watched=True)
+    unkeyed: dict[str, Any] = dict.fromkeys(("idempotency_key", "ordering_key", "breaker_key"))
+    return replace(job, rules=rules, duplicate_of=first, sent=False, **unkeyed)
+
+
+def stores(task: Any, ignore_result: bool | None, *, errors: bool = False) -> bool:
+    """Whether Celery would store this call's result, or its error."""
+    ignored = task.ignore_result if ignore_result is None else ignore_result
+    wanted = not ignored or (errors and task.store_errors_even_if_ignored)
+    return bool(wanted) and not isinstance(task.backend, DisabledBackend)
+
+
+def moment(app: Any, value: Any) -> datetime:
+    """A time as a worker would read it."""
+    if not isinstance(value, datetime | str):
+        raise TypeError(f"expected a datetime, not {value!r}")
+    aware: datetime = maybe_make_aware(maybe_iso8601(value), app.timezone)
+    return aware
+
+
+def _due(app: Any, name: str, countdown: Any, eta: Any) -> datetime | float | None:
+    try:
+        if isinstance(countdown, int | float) and countdown < 0:
+            return None
+        if countdown:
+            return to_seconds(countdown) or None
+        return moment(app, eta) if eta else None
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"The {'countdown' if countdown else 'eta'} of {name}: {error}") from None
+
+
+def frozen(app: Any, signature: Any) -> Any:
+    """A link has no id, so sending it again after a crash would make a second job."""
+    frozen = maybe_signature(copy.deepcopy(signature), app=app)
+    frozen.freeze()
+    return frozen

@@ -1,0 +1,55 @@
+"""Telling the result backend and the canvas how a job ended, as Celery's tracer would."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from celery import group
+from celery.backends.redis import RedisBackend
+from celery.canvas import maybe_signature
+
+from .base import ReliableTask
+
+
+def successors(app: Any, request: Any, value: Any) -> None:
+    """Send the links and the next step. Each has a frozen id, so sending twice makes one job."""
+    options = {"parent_id": request.id, "root_id": request.root_id or request.id}
+    if app.conf.task_inherit_parent_priority:
+        options["priority"] = request.delivery_info.get("priority")
+    links = [maybe_signature(link, app=app) for link in request.callbacks or ()]
+    if len(links) > 1:
+        singles = [link for link in links if not isinstance(link, group)]
+        links = [link for link in links if isinstance(link, group)]
+        links += [group(singles, app=app)] if singles else []
+    for link in links:
+        link.apply_async((value,), **options)
+    if request.chain:
+        step = maybe_signature(request.chain[-1], app=app)
+        step.apply_async((value,), chain=request.chain[:-1], **options)
+
+
+def counts_chords_in_database(backend: Any) -> bool:
+    """django-celery-results counts a chord's parts in a row, and must count each one once."""
+    return any(
+        c.__module__ == "django_celery_results.backends.database" for c in type(backend).__mro__
+    )
+
+
+def all_reliable(app: Any, signatures: list[Any]) -> bool:
+    return all(isinstance(app.tasks.get(name), ReliableTask) for name in _names(signatures))
+
+
+def _names(signatures: Any) -> Iterator[str]:
+    for signature in signatures:
+        if signature.get("subtask_type") in ("group", "chain"):
+            yield from _names(signature["kwargs"]["tasks"])
+        elif signature.get("subtask_type") == "chord":
+            header = signature["kwargs"]["header"]
+            yield from _names([header] if isinstance(header, dict) else header)
+        else:
+            yield signature["task"]
+
+
+def release_chord(backend: Any, request: Any) -> None:
+    """Celery 5.7 lets one part claim a chord's callback. If that was us, before a crash, undo it."""
+    if request.chord and request.group and isinstance(backend, RedisBackend):
+        backend.client.delete(backend.get_key_for_group(request.group, ".c"))

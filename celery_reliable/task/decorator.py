@@ -1,0 +1,43 @@
+"""``reliable_task``."""
+
+from collections.abc import Callable
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
+
+from celery import shared_task
+from django.core.exceptions import ImproperlyConfigured
+
+from .base import ReliableTask
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def reliable_task(function: Callable[P, R], /) -> ReliableTask[P, R]: ...
+@overload
+def reliable_task(
+    *, bind: Literal[True], **options: Any
+) -> Callable[[Callable[Concatenate[Any, P], R]], ReliableTask[P, R]]: ...
+@overload
+def reliable_task(
+    *, bind: Literal[False] = False, **options: Any
+) -> Callable[[Callable[P, R]], ReliableTask[P, R]]: ...
+
+
+def reliable_task(function: Any = None, /, **options: Any) -> Any:
+    """``shared_task`` with ``base=ReliableTask``, bare or with options."""
+    base = options.pop("base", ReliableTask)
+
+    def decorate(function: Any) -> Any:
+        name = options.get("name") or f"{function.__module__}.{function.__name__}"
+        if not (isinstance(base, type) and issubclass(base, ReliableTask)):
+            raise ImproperlyConfigured(f"Task {name}, option base: {base!r} is not a ReliableTask")
+        # Celery builds the class later. Building one now reports a wrong option at its definition.
+        run = function if options.get("bind") else staticmethod(function)
+        own = {"name": name, "run": run, "__module__": function.__module__}
+        type(function.__name__, (base,), {k: v for k, v in options.items() if k != "bind"} | own)
+        return shared_task(base=base, **options)(function)
+
+    if function is not None and not callable(function):
+        raise ImproperlyConfigured(f"reliable_task takes options by name, not {function!r}")
+    return decorate if function is None else decorate(function)

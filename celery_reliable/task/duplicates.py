@@ -1,0 +1,60 @@
+"""A duplicate inside a canvas runs no body. It waits for the first job and takes its outcome."""
+
+from typing import Any
+
+from ..db.connections import insist
+from ..ledger import claims
+from ..ledger.claims import Claim, Setback
+from ..ledger.rows import UNFINISHED, light
+from ..models import Job, Outcome, Reason, State
+from ..policy.text import Failure
+from . import calls
+from .follow_up import move_on, replay
+from .results import dump_result
+
+
+def follow_first(task: Any, claim: Claim) -> None:
+    first = insist(
+        lambda: light().defer(None).defer("message").filter(pk=claim.duplicate_of).first()
+    )
+    state, result = (first.state, first.result) if first else (None, None)
+    if first and first.reason == Reason.REPLACED:
+        state, result = _outcome_of_replacement(task, first)
+    if state == State.SUCCEEDED:
+        stored = result and bytes(result)
+        insist(lambda: claims.succeed(claim, stored, owed=True, reason=Reason.DUPLICATE))
+    else:
+        if first and state in UNFINISHED:
+            note = Failure(f"it is a duplicate, and waits for job {first.pk}")
+            setback = Setback(Outcome.SNOOZED, note, _next_look(first))
+        elif first and state == State.GAVE_UP:
+            failure = Failure(first.error, exception=result and bytes(result))
+            setback = Setback(Outcome.FAILED, failure, None, Reason.DUPLICATE)
+        else:
+            gone = Failure(
+                f"job {claim.duplicate_of}, which held its key, was cancelled or removed"
+            )
+            setback = Setback(Outcome.FAILED, gone, None, Reason.DUPLICATE)
+        insist(lambda: claims.set_back(claim.job_id, claim.token, setback, keep_claim=True))
+    job = insist(lambda: light().filter(pk=claim.job_id).first())
+    if job and job.token == claim.token and job.state not in (*UNFINISHED, State.CANCELLED):
+        replay(task.app, task, job)
+    elif job and job.token == claim.token:
+        stopped = Setback(Outcome.HANDED_BACK, Failure(""), 0)
+        move_on(task.app, insist(lambda: claims.set_back(claim.job_id, claim.token, stopped)))
+
+
+def _outcome_of_replacement(task: Any, first: Job) -> tuple[str, bytes | None]:
+    """Until a reliable replacement takes over the id, only the result backend knows."""
+    if not calls.stores(task, None):
+        return State.SUCCEEDED, None
+    result = task.AsyncResult(first.pk)
+    if result.successful():
+        return State.SUCCEEDED, dump_result(result.result, task.backend.serializer)
+    return State.CANCELLED if result.ready() else State.PENDING, None
+
+
+def _next_look(first: Job) -> float:
+    until_due = (first.due_at - first.now).total_seconds()
+    under_way = (first.now - (first.started_at or first.due_at)).total_seconds()
+    return min(max(until_due, under_way / 4, 0.25), 30)

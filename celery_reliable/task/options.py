@@ -1,0 +1,181 @@
+"""A task's options, checked when the task is defined."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any
+
+from celery import Task
+from django.core.exceptions import ImproperlyConfigured
+
+from ..conf import parse_lease, settings
+from ..policy.backoff import Backoff
+from ..policy.breaker import Breaker
+from ..policy.durations import to_seconds
+from ..policy.keys import Renderer, compile_key, typed_text
+from ..policy.rules import BreakerRules, Rules
+
+OURS = (
+    *("backoff", "retry_on", "give_up_on", "on_give_up", "idempotency_key", "idempotency_ttl"),
+    *("ordering_key", "breaker", "lease"),
+)
+_CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
+STRATEGY = "celery_reliable.worker.receiving:strategy"
+
+Errors = tuple[type[BaseException], ...]
+
+
+@dataclass(frozen=True)
+class GivenUpJob:
+    """What a give-up hook is told."""
+
+    id: str
+    task: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    attempts: int
+    #: The last error, as "ValueError: no such card".
+    error: str
+    #: A value of `celery_reliable.models.Reason`, such as "exhausted" or "crashed".
+    reason: str
+    scheduled_for: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    signature: inspect.Signature
+    rules: Rules
+    retry_on: Errors
+    give_up_on: Errors
+    hook: Callable[[Any, GivenUpJob], object] | None
+    idempotency_key: Renderer | None
+    ordering_key: Renderer | None
+    breaker_key: Renderer | None
+    own_lease: float | None
+    #: The default of Celery's `max_retries`.
+    max_retries: int
+    #: `self.retry()` with no countdown waits `default_retry_delay`, and not the backoff.
+    celery_delay: bool
+
+    @property
+    def lease(self) -> float:
+        return self.own_lease or settings().lease
+
+    @cached_property
+    def watched_rules(self) -> Rules:
+        return replace(self.rules, watched=True)
+
+    def bind(self, args: Any, kwargs: Any) -> inspect.BoundArguments:
+        call = self.signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return call
+
+
+def read_options(cls: type[Any]) -> Options:
+    """Raises ``ImproperlyConfigured`` naming the task and the option."""
+    name = cls.name or f"{cls.__module__}.{cls.__qualname__}"
+
+    @contextmanager
+    def option(key: str) -> Iterator[Any]:
+        try:
+            value = inspect.getattr_static(cls, key)
+            yield value.__func__ if isinstance(value, staticmethod) else getattr(cls, key)
+        except (ValueError, TypeError) as error:
+            raise ImproperlyConfigured(f"Task {name}, option {key}: {error}") from None
+
+    def key_of(key: object) -> Renderer | None:
+        if inspect.isfunction(key) and next(iter(inspect.signature(key).parameters), "") == "self":
+            key = partial(_as_method, key, cls)
+        return None if key is None else compile_key(key, signature)
+
+    declared = {key for base in cls.__mro__ if _is_users(base) for key in vars(base)}
+    for key in declared - {*OURS, *dir(Task), *_CELERYS}:
+        if (close := difflib.get_close_matches(key, OURS, 1, 0.9)) and not key.startswith("_"):
+            raise ImproperlyConfigured(f"Task {name} has no option {key}. Did you mean {close[0]}?")
+    signature = _signature(cls)
+    as_celery = not declared & {"backoff", "retry_on", "give_up_on"} and bool(
+        declared & {*_CELERYS}
+    )
+    with option("Strategy") as value:
+        if value != STRATEGY:
+            raise ValueError("a reliable task cannot have a strategy of its own")
+    with option("backoff") as value:
+        backoff = value if isinstance(value, Backoff) else Backoff(value)
+    celery_retries = as_celery
+    if "max_retries" in declared and not as_celery:
+        with option("max_retries") as value:
+            celery_retries = value is None or value > len(backoff.waits)
+            backoff = Backoff(backoff.waits[:value], jitter=backoff.jitter)
+    with option("retry_on") as value:
+        retry_on = () if as_celery else _errors(value)
+    with option("give_up_on") as value:
+        give_up_on = _errors(value)
+    with option("on_give_up") as hook:
+        if hook is not None:
+            _check_hook(hook)
+    with option("idempotency_key") as value:
+        idempotency_key = key_of(value) or (typed_text if cls.keyed_by_arguments else None)
+    with option("idempotency_ttl") as value:
+        ttl = to_seconds(value)
+    with option("ordering_key") as value:
+        ordering_key = key_of(value)
+    with option("breaker") as breaker:
+        if breaker is not None and not isinstance(breaker, Breaker):
+            raise ValueError(f"expected a Breaker, not {breaker!r}")
+        breaker_key = breaker and compile_key(breaker.key, signature)
+    with option("lease") as value:
+        lease = None if value is None else parse_lease(value)
+    limits = breaker and BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait)
+    return Options(
+        signature=signature,
+        rules=Rules(backoff, ttl, limits, hook=hook is not None, celery_retries=celery_retries),
+        retry_on=retry_on,
+        give_up_on=give_up_on,
+        hook=hook,
+        idempotency_key=idempotency_key,
+        ordering_key=ordering_key,
+        breaker_key=breaker_key,
+        own_lease=lease,
+        max_retries=Task.max_retries if as_celery else len(backoff.waits),
+        celery_delay=as_celery or ("default_retry_delay" in declared and "backoff" not in declared),
+    )
+
+
+def _as_method(function: Callable[..., object], cls: Any, /, *args: Any, **kwargs: Any) -> object:
+    return function(cls.app.tasks[cls.name], *args, **kwargs)
+
+
+def _is_users(base: type) -> bool:
+    return base.__module__.partition(".")[0] not in ("celery", "celery_reliable", "builtins")
+
+
+def _signature(cls: type[Any]) -> inspect.Signature:
+    signature = inspect.signature(cls.run)
+    if inspect.iscoroutinefunction(cls.run):
+        raise ImproperlyConfigured(f"Task {cls.name} is async, and Celery would never await it")
+    parameters = list(signature.parameters.values())
+    is_bound = inspect.isfunction(inspect.getattr_static(cls, "run"))
+    if is_bound and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+        return signature.replace(parameters=parameters[1:])
+    return signature
+
+
+def _errors(value: Any) -> Errors:
+    errors = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    for error in errors:
+        if not (isinstance(error, type) and issubclass(error, BaseException)):
+            raise ValueError(f"{error!r} is not an exception class")
+    return errors
+
+
+def _check_hook(hook: Any) -> None:
+    if not callable(hook) or inspect.iscoroutinefunction(hook):
+        raise ValueError(f"expected a plain function of (task, job), not {hook!r}")
+    try:
+        inspect.signature(hook).bind("task", "job")
+    except TypeError:
+        raise ValueError(f"it must take (task, job), not {inspect.signature(hook)}") from None

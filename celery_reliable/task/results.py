@@ -1,0 +1,29 @@
+"""A return value as the job's row keeps it."""
+
+from typing import Any
+
+from kombu import serialization
+
+from ..conf import settings
+from ..exceptions import MessageTooLarge
+
+
+def dump_result(value: Any, serializer: str) -> bytes:
+    content_type, encoding, data = serialization.dumps(value, serializer)
+    if isinstance(data, str):
+        data = data.encode(encoding)
+    if len(data) > settings().max_message_bytes:
+        raise MessageTooLarge(
+            f"The result is {len(data):,} bytes, which is over CELERY_RELIABLE_MAX_MESSAGE_BYTES"
+        )
+    return f"{content_type} {encoding}\n".encode() + bytes(data)
+
+
+def load_result(app: Any, stored: bytes | memoryview | None) -> Any:
+    if stored is None:
+        return None
+    head, _, data = bytes(stored).partition(b"\n")
+    content_type, encoding = head.decode().split()
+    accepted = {*app.conf.accept_content, *(app.conf.result_accept_content or ())}
+    accept = serialization.prepare_accept_content(accepted)
+    return serialization.loads(data, content_type, encoding, accept=accept)

@@ -1,0 +1,33 @@
+"""``revoke()`` cancels the job."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from celery.utils.functional import maybe_list
+
+from ..broker import dispatch
+from ..db.connections import connection
+from ..ledger import interventions
+from ..ledger.rows import UNFINISHED
+from ..models import Job, Reason
+
+logger = logging.getLogger("celery_reliable")
+
+
+def revoke(app: Any, task_ids: Any) -> None:
+    ids = [str(task_id) for task_id in maybe_list(task_ids) or ()]
+    for job_id in list(
+        Job.objects.filter(pk__in=ids, state__in=UNFINISHED).values_list("pk", flat=True)
+    ):
+        with suppress(interventions.Refused):
+            job = interventions.cancel(job_id, Reason.REVOKED)
+            connection().on_commit(partial(dispatch.after_change, app, job), robust=True)
+
+
+def revoke_from_caller(app: Any, task_ids: Any) -> None:
+    try:
+        revoke(app, task_ids)
+    except Exception as error:  # plain tasks are revoked this way too, and need no database
+        logger.warning("Only the workers that are up will hear this revoke: %r", error)

@@ -1,0 +1,106 @@
+"""Around Celery's tracer: the claim before it, and the bookkeeping after it."""
+
+import logging
+import os
+from datetime import datetime
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import states
+from celery.app.trace import TraceInfo, trace_ok_t
+from celery.exceptions import Ignore
+from django.db import Error
+
+from ..broker.message import ETA, MARK, SCHEDULED_FOR
+from ..db.connections import insist, is_shared
+from ..ledger import claims, follow_ups, recovery
+from ..ledger.claims import Claim, Ticket
+from ..policy.text import Failure
+from .attempt import Attempt
+from .duplicates import follow_first
+from .follow_up import move_on, replay
+
+logger = logging.getLogger("celery_reliable")
+
+
+def ticket_for(task: Any, job_id: str, mark: dict[str, Any]) -> Ticket:
+    return Ticket(job_id, mark["revision"], mark["token"], mark["worker"], task.reliable.lease)
+
+
+def trace(task: Any, tracer: Any, job_id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
+    mark = (request or {}).get(MARK)
+    if not mark or "token" not in mark:  # it could not be adopted, and runs as in plain Celery
+        return tracer(job_id, args, kwargs, request)
+    ticket = ticket_for(task, job_id, mark)
+    try:
+        return _claim_and_run(task, tracer, ticket, args, kwargs, request) or _nothing_to_report()
+    except BaseException as error:
+        # In a prefork child the parent learns of this. The other pools may tell nobody.
+        if mark.get("pid") == os.getpid():
+            _abandon(task, ticket, error)
+        raise
+
+
+def _claim_and_run(
+    task: Any, tracer: Any, ticket: Ticket, args: Any, kwargs: Any, request: Any
+) -> Any:
+    follow_up = request[MARK].get("follow_up")
+    take = follow_ups.claim if follow_up else claims.claim
+    try:
+        claimed = insist(lambda: take(ticket), patience=ticket.lease)
+    except Error as error:
+        if is_shared():
+            raise
+        logger.warning(
+            "Job %r could not be claimed, and will be sent again: %r", ticket.job_id, error
+        )
+        return None
+    if isinstance(claimed, Claim):
+        if not claimed.duplicate_of:
+            return _attempt(task, tracer, claimed, args, kwargs, dict(request))
+        follow_first(task, claimed)
+    elif claimed and follow_up:
+        replay(task.app, task, claimed)
+    else:
+        move_on(task.app, claimed)
+    return None
+
+
+def _attempt(
+    task: Any, tracer: Any, claim: Claim, args: Any, kwargs: Any, request: dict[str, Any]
+) -> Any:
+    attempt = Attempt(task, claim, request.get("retries") or 0)
+    del request[MARK]
+    request["reliable_attempt"] = attempt
+    request["retries"] = attempt.earlier_retries + claim.rules.retries(
+        claim.attempts, claim.crashes
+    )
+    request["eta"] = request.pop(ETA, None)
+    if occurrence := request.pop(SCHEDULED_FOR, None):
+        request["scheduled_for"] = datetime.fromisoformat(occurrence)
+    try:
+        return tracer(claim.job_id, args, kwargs, request)
+    finally:
+        if setback := attempt.setback:
+            move_on(task.app, insist(lambda: claims.set_back(claim.job_id, claim.token, setback)))
+        vars(attempt).pop(
+            "request", None
+        )  # or the cycle would keep the arguments until a collection
+
+
+def _abandon(task: Any, ticket: Ticket, error: BaseException) -> None:
+    job_id, token = ticket.job_id, ticket.token
+    if isinstance(error, Exception):
+        job = insist(lambda: recovery.record_crash(job_id, token, Failure.of(error)))
+    else:
+        job = insist(lambda: recovery.hand_back(job_id, token), patience=ticket.lease)
+    move_on(task.app, job)
+
+
+def _nothing_to_report() -> Any:
+    try:
+        raise Ignore
+    except Ignore as ignore:
+        return trace_ok_t(
+            ExceptionInfo(internal=True), TraceInfo(states.IGNORED, ignore), 0.0, None
+        )

@@ -1,0 +1,62 @@
+"""What an error from a body means for its job."""
+
+import json
+from typing import Any
+
+from celery.exceptions import Reject, Retry
+
+from ..exceptions import GiveUp, RetryAfter, Snooze
+from ..ledger.claims import Setback
+from ..models import Outcome, Reason
+from ..policy.rules import Rules
+from ..policy.text import MAX_ERROR, Failure, storable
+
+_REQUEUE_WAIT = 1.0
+_FINAL = "reliable_final"
+
+
+def mark_final(error: BaseException, reason: Reason) -> None:
+    """No further attempt follows this error, whatever `retry_on` says."""
+    vars(error)[_FINAL] = reason.value
+
+
+def steers(task: Any, error: BaseException | None) -> bool:
+    """Whether `error` decides for itself, so that ``autoretry_for`` must let it pass."""
+    return isinstance(error, (GiveUp, RetryAfter, Snooze, *task.reliable.give_up_on))
+
+
+def judge(task: Any, rules: Rules, attempts: int, error: BaseException) -> Setback:
+    failure = describe(error)
+
+    def end(reason: Reason, *, blame: bool = False) -> Setback:
+        return Setback(Outcome.FAILED, failure, None, reason, blame)
+
+    if isinstance(error, Snooze):
+        return Setback(Outcome.SNOOZED, Failure(failure.error), error.seconds)
+    if isinstance(error, Reject) and error.requeue:
+        return Setback(Outcome.SNOOZED, failure, _REQUEUE_WAIT)
+    if isinstance(error, GiveUp | Reject):
+        return end(Reason.REQUESTED)
+    if final := vars(error).pop(_FINAL, None):
+        return end(Reason(final), blame=final == Reason.EXHAUSTED)
+    wait = rules.wait_after_failure(attempts)
+    if isinstance(error, RetryAfter):
+        wait = None if wait is None else error.seconds
+    elif not isinstance(error, Retry):
+        options = task.reliable
+        if isinstance(error, options.give_up_on) or not isinstance(error, options.retry_on):
+            return end(Reason.NOT_RETRYABLE)
+    return Setback(Outcome.FAILED, failure, wait, counts_against_breaker=True)
+
+
+def describe(error: BaseException) -> Failure:
+    """The error as text, and in the JSON form from which Celery's backends rebuild one."""
+    kind = type(error)
+    try:
+        arguments = json.dumps(error.args, default=repr)
+    except Exception:  # circular, or user code in a __repr__
+        arguments = ""
+    if not 0 < len(arguments) <= MAX_ERROR:
+        arguments = json.dumps([storable(Failure.of(error).error, MAX_ERROR)])
+    stored = {"exc_type": kind.__qualname__, "exc_module": kind.__module__}
+    return Failure.of(error, json.dumps(stored | {"exc_message": json.loads(arguments)}).encode())

@@ -1,0 +1,1 @@
+"""What runs in the main process of a worker, beside Celery. Beat shares the sweeper."""

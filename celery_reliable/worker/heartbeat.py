@@ -1,0 +1,102 @@
+"""Renewing the leases of the messages that a worker has."""
+
+import _thread
+import logging
+import sys
+import time
+from typing import Any
+from weakref import WeakValueDictionary
+
+from celery.worker import state
+
+from ..conf import settings
+from ..db.connections import PrivateConnection
+from ..ledger import recovery
+
+logger = logging.getLogger("celery_reliable")
+
+
+class Holdings:
+    """The requests of one worker, by claim token: a task id may stand for several."""
+
+    def __init__(self, worker: Any) -> None:
+        self.worker = worker
+        self.requests: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        #: Ended for Celery, but their process may still be running the body.
+        self.lingering: dict[str, Any] = {}
+
+    def add(self, request: Any) -> None:
+        self.requests[request.ticket.token] = request
+
+    def held(self) -> list[Any]:
+        # Other threads change these collections, so each is copied in one step.
+        requests = [request for ref in self.requests.valuerefs() if (request := ref())]
+        buckets = list(self.worker.consumer.task_buckets.values())
+        limited = {id(item[0]) for bucket in buckets if bucket for item in list(bucket.contents)}
+        return [
+            request
+            for request in requests
+            if request in state.active_requests
+            or request in state.reserved_requests
+            or request.ticket.token in self.lingering
+            or id(request) in limited
+            or _in_prefork_pool(request)
+        ]
+
+    def started(self) -> list[Any]:
+        return [request for request in self.held() if request.time_start]
+
+
+def _in_prefork_pool(request: Any) -> bool:
+    """A child may be running it unheard: the main process is deaf while the broker is away."""
+    job = request._apply_result and request._apply_result()
+    return (
+        hasattr(job, "_cache")
+        and job._job in job._cache
+        and not job.ready()
+        and not request.abandoned
+    )
+
+
+class Heartbeat:
+    def __init__(self, holdings: Holdings, shortest_lease: float) -> None:
+        self.holdings = holdings
+        self.period = shortest_lease / 8
+        self.stopped = False
+
+    def start(self) -> None:
+        # A real thread even under gevent, where a busy body would starve a greenlet.
+        _unpatched("_thread", "start_new_thread", _thread.start_new_thread)(self._run, ())
+
+    def _run(self) -> None:
+        sleep = _unpatched("time", "sleep", time.sleep)
+        connection = PrivateConnection()  # its own, so that it never queues behind other work
+        failing = False
+        while not self.stopped:
+            sleep(self.period)
+            try:
+                with connection:
+                    self._beat()
+                failing = False
+            except Exception as error:
+                if not failing:
+                    logger.warning("Leases cannot be renewed just now: %r", error)
+                failing = True
+        with connection:
+            connection.close()
+
+    def _beat(self) -> None:
+        now, lease = time.monotonic(), settings().lease
+        due = [
+            r for r in self.holdings.held() if now - r.renewed_at >= min(r.ticket.lease, lease) / 4
+        ]
+        if due:
+            running = [request.ticket for request in due if request.time_start]
+            recovery.renew(running, [request.ticket for request in due if not request.time_start])
+            for request in due:
+                request.renewed_at = now
+
+
+def _unpatched(module: str, name: str, default: Any) -> Any:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original(module, name) if monkey else default

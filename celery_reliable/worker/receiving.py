@@ -1,0 +1,126 @@
+"""What a worker does with a message before the pool sees it."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from celery.exceptions import InvalidTaskError
+from celery.worker import strategy as celery_strategy
+from kombu.exceptions import ContentDisallowed, DecodeError
+from kombu.utils.imports import symbol_by_name
+
+from ..broker import dispatch
+from ..broker.message import FORMAT, MARK
+from ..db.connections import UNAVAILABLE, insist
+from ..ledger.due import Outgoing
+from ..task import adoption
+from ..task.base import ReliableTask
+from .request import ReliableRequest
+
+logger = logging.getLogger("celery_reliable")
+
+Handler = Callable[[Any, Any, Any, Any, Any], Any]
+
+
+def mark_of(message: Any) -> dict[str, Any] | None:
+    mark = (message.headers or {}).get(MARK)
+    return mark if isinstance(mark, dict) and "format" in mark else None
+
+
+def strategy(task: Any, app: Any, consumer: Any, **options: Any) -> Handler:
+    """Celery's strategy for a reliable task."""
+    runtime = consumer.controller.reliable
+    theirs = symbol_by_name(type(task).Request)
+    bases = (ReliableRequest,) if issubclass(ReliableRequest, theirs) else (ReliableRequest, theirs)
+    task.Request = type("Request", bases, {"runtime": runtime})
+    handle = celery_strategy.default(task, app, consumer, **options)
+
+    def receive(message: Any, body: Any, ack: Any, reject: Any, callbacks: Any) -> None:
+        acknowledge = partial(ack, logger, consumer.connection_errors)
+        mark = mark_of(message)
+        if mark is None:
+            runtime.sweeper.lost.saw(adoption.queue_of(app, message), message)
+            try:
+                run_now = _adopt(runtime, task, message, body)
+            except UNAVAILABLE:  # it stays unacknowledged, and so safe, until the database is back
+                consumer.timer.call_after(1, receive, (message, body, ack, reject, callbacks))
+                return
+            if run_now:
+                handle(message, body, ack, reject, callbacks)
+            else:
+                acknowledge()
+            return
+        runtime.sweeper.lost.saw(mark.get("queue", ""), message, mark)
+        if mark["format"] > FORMAT:
+            runtime.postpone(
+                message, f"its message has format {mark['format']}, which needs an upgrade"
+            )
+            acknowledge()
+            return
+        if mark.get("follow_up"):
+            message._decoded_cache = ([], {}, {})  # whatever accept_content allows
+        try:
+            handle(message, body, ack, reject, callbacks)
+        except (ContentDisallowed, DecodeError, InvalidTaskError) as error:
+            runtime.postpone(message, f"a worker could not read its message: {error!r}")
+            acknowledge()
+
+    return receive
+
+
+def _adopt(runtime: Any, task: Any, message: Any, body: Any) -> bool:
+    """Give a message a job. Returns whether this very message should go on to the pool."""
+    old_protocol = body is not None or "args" in message.payload
+    if old_protocol:
+        payload, headers, *_ = celery_strategy.hybrid_to_proto2(message, body or message.payload)
+    else:
+        payload, headers = message.payload, message.headers
+    try:
+        job = adoption.to_job(task, message, headers, payload, reencode=old_protocol)
+        stored = insist(lambda: adoption.adopt(job), patience=0)
+    except UNAVAILABLE:
+        raise
+    except Exception:
+        logger.exception("A message for %s cannot be stored, and runs without a job", task.name)
+        return True
+    if stored and stored.sent:
+        address = (stored.id, stored.task, stored.queue, stored.priority)
+        message.headers[MARK] = dispatch.mark(Outgoing(*address, b"", stored.revision))
+        return True
+    runtime.sweeper.wake()
+    return False
+
+
+def intercept(runtime: Any, consumer: Any) -> None:
+    """Keep Celery from failing, or running unclaimed, a job whose task it does not know as ours."""
+    on_unknown_task, update_strategies = consumer.on_unknown_task, consumer.update_strategies
+    on_connection_lost = consumer.on_connection_error_after_connected
+
+    def unknown(body: Any, message: Any, error: Any) -> None:
+        if mark_of(message) is None:
+            on_unknown_task(body, message, error)
+        else:
+            runtime.postpone(message, "no worker that received it knows its task as a reliable one")
+            message.ack_log_error(logger, consumer.connection_errors)
+
+    def guarded(handle: Handler, message: Any, body: Any, *rest: Any) -> None:
+        if mark_of(message) is None:
+            runtime.sweeper.lost.saw(message.delivery_info.get("routing_key"), message)
+            handle(message, body, *rest)
+        else:
+            unknown(body, message, None)
+
+    def update() -> None:
+        update_strategies()
+        for name, task in consumer.app.tasks.items():
+            if not isinstance(task, ReliableTask):
+                consumer.strategies[name] = partial(guarded, consumer.strategies[name])
+
+    def connection_lost(error: Any) -> None:
+        for request in runtime.holdings.started():
+            request.acknowledged = True  # or Celery may kill it, expecting a redelivery
+        on_connection_lost(error)
+
+    consumer.on_unknown_task, consumer.update_strategies = unknown, update
+    consumer.on_connection_error_after_connected = connection_lost

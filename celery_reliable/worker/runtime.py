@@ -1,0 +1,158 @@
+"""The package's part of a worker's main process."""
+
+import atexit
+import itertools
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from celery.concurrency.prefork import TaskPool as PreforkPool
+from celery.exceptions import Retry, TimeLimitExceeded
+from celery.worker import state
+from celery.worker.control import Panel
+from celery.utils.functional import maybe_list
+
+from ..conf import settings
+from ..db.connections import close_private, insist
+from ..ledger import claims, due, follow_ups, recovery
+from ..ledger.claims import Ticket
+from ..ledger.rows import light, rules_or_safest
+from ..models import Job, Reason
+from ..models.job import MAX_NAME
+from ..task import revoking
+from ..task.base import ReliableTask
+from ..task.follow_up import move_on, replay
+from ..task.verdicts import describe, judge
+from .chores import Chores
+from .heartbeat import Heartbeat, Holdings
+from .receiving import intercept, mark_of
+from .sweeper import Sweeper
+
+_SHUTDOWN_PATIENCE = 10
+
+
+class Runtime:
+    def __init__(self, worker: Any) -> None:
+        self.worker, self.app = worker, worker.app
+        self.name = worker.hostname[:MAX_NAME]
+        self.pid = os.getpid()
+        self.tokens = map(f"{os.urandom(8).hex()}{{:016x}}".format, itertools.count())
+        self.holdings = Holdings(worker)
+        self.sweeper = Sweeper(self.app, self.name, lambda: [r.id for r in self.holdings.started()])
+        self.stopping = False
+        self.running = False
+
+    def start(self) -> None:
+        tasks = [task for task in self.app.tasks.values() if isinstance(task, ReliableTask)]
+        leases = [settings().lease, *(task.reliable.lease for task in tasks)]
+        self.heartbeat = Heartbeat(self.holdings, min(leases))
+        self.heartbeat.start()
+        self.chores = Chores("reliable-chores")
+        self.sweeper.start()
+        self.running = True
+        intercept(self, self.worker.consumer)
+        _hear_revokes()
+        atexit.register(self.close)  # a cold shutdown sends no signal
+
+    def close(self) -> None:
+        if not self.running or os.getpid() != self.pid:
+            return
+        self.running, self.stopping = False, True
+        for request in self.holdings.started():
+            request._abandon(SystemExit())
+        self.chores.finish(_SHUTDOWN_PATIENCE)
+        self.sweeper.stop()
+        self.heartbeat.stopped = True
+        close_private()
+
+    def identity(self) -> dict[str, Any]:
+        """Chosen here, so that this process can renew and recover a claim that a child makes."""
+        return {"token": next(self.tokens), "worker": self.name, "pid": self.pid}
+
+    def attempt_failed(self, request: Any, exc_info: Any) -> None:
+        """There may be a new due time, sooner than the sweeper means to look."""
+        error = getattr(exc_info.exception, "exc", None)
+        if isinstance(error, Retry) or isinstance(exc_info.exception, Retry):
+            self.sweeper.wake()
+
+    def abandon(self, request: Any, error: BaseException) -> None:
+        """An attempt ended with no word from its body. Record that once the body cannot go on."""
+        token = request.ticket.token
+        told_to_stop = self.stopping or request._already_cancelled or _is_shutting_down()
+        pid = request.worker_pid if isinstance(self.worker.pool, PreforkPool) else None
+        self.holdings.lingering[token] = request
+
+        def record() -> bool:
+            killed = told_to_stop or isinstance(error, TimeLimitExceeded)
+            if killed and pid and _is_alive(pid):
+                return True
+            try:
+                job = insist(partial(self._record, request, error, told_to_stop))
+            finally:
+                del self.holdings.lingering[token]
+            move_on(self.app, job)
+            self.sweeper.crashed(job)
+            return False
+
+        self.chores.add(record)
+
+    def _record(self, request: Any, error: BaseException, told_to_stop: bool) -> Job | None:
+        job_id, token = request.id, request.ticket.token
+        if isinstance(error, TimeLimitExceeded) and (job := light().filter(pk=job_id).first()):
+            setback = judge(request.task, rules_or_safest(job), job.attempts, error)
+            if recorded := claims.set_back(job_id, token, setback):
+                return recorded
+        elif told_to_stop:
+            return recovery.hand_back(job_id, token)
+        return recovery.record_crash(job_id, token, describe(error))
+
+    def revoke(self, task_ids: Any) -> None:
+        self.chores.add(lambda: insist(lambda: revoking.revoke(self.app, task_ids)))
+
+    def postpone(self, message: Any, why: str) -> None:
+        job_id, mark = message.headers["id"], mark_of(message) or {}
+        if mark.get("follow_up"):
+            self.sweeper.backend_chores.add(partial(self._follow_up_unknown, job_id))
+        else:
+            self.chores.add(
+                lambda: move_on(
+                    self.app, insist(lambda: due.postpone(job_id, Reason.UNKNOWN_TASK, why))
+                )
+            )
+
+    def _follow_up_unknown(self, job_id: str) -> None:
+        ticket = Ticket(job_id, 0, next(self.tokens), self.name, settings().lease)
+        if job := insist(lambda: follow_ups.claim(ticket)):
+            replay(self.app, None, job)
+
+
+def _is_shutting_down() -> bool:
+    return any(
+        flag is not None and flag is not False
+        for flag in (state.should_stop, state.should_terminate)
+    )
+
+
+def _is_alive(pid: int) -> bool:
+    with suppress(ProcessLookupError):
+        os.kill(pid, 0)
+        return True
+    return False
+
+
+def _hear_revokes() -> None:
+    """Cancel the jobs that others revoke, such as Flower or a service without this package."""
+    for command in ("revoke", "terminate"):
+        if not isinstance(Panel.data[command], partial):
+            Panel.data[command] = partial(_revoke_command, Panel.data[command])
+
+
+def _revoke_command(original: Any, panel: Any, **arguments: Any) -> Any:
+    if runtime := getattr(panel.consumer.controller, "reliable", None):
+        ids = maybe_list(arguments.get("task_id")) or []
+        runtime.revoke(ids)  # chores keep their order, so this comes before the kill's
+        for request in runtime.holdings.started():
+            if request.id in ids:
+                state.requests[request.id] = request  # a duplicate may have removed this entry
+    return original(panel, **arguments)

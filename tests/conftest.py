@@ -1,0 +1,105 @@
+import os
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "tests.project.web_settings"
+
+import django  # noqa: E402
+
+django.setup()
+
+import pytest  # noqa: E402
+from django.core.management import call_command  # noqa: E402
+from django.db import connection  # noqa: E402
+
+from .harness.servers import KINDS, NotInstalled  # noqa: E402
+from .project.shop import tasks  # noqa: E402, F401
+from .site import Site, use_database  # noqa: E402
+
+DATABASES = ("postgresql", "mariadb", "sqlite")
+BROKERS = ("redis", "rabbitmq")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "databases(*names): run on these, or on all three")
+    config.addinivalue_line("markers", "brokers(*names): run on these, or on both")
+
+
+def pytest_generate_tests(metafunc):
+    for marker, fixture, every in (
+        ("databases", "database_kind", DATABASES),
+        ("brokers", "broker_kind", BROKERS),
+    ):
+        if found := metafunc.definition.get_closest_marker(marker):
+            metafunc.parametrize(fixture, found.args or every)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
+    site = getattr(item, "funcargs", {}).get("db")
+    if report.failed and site:
+        report.sections += [
+            (process.log.name, process.output[-6000:]) for process in site.processes
+        ]
+    return report
+
+
+@pytest.fixture(scope="session")
+def servers():
+    running = {}
+
+    def get(kind):
+        if kind not in running:
+            try:
+                running[kind] = KINDS[kind]()
+            except NotInstalled as missing:
+                pytest.skip(str(missing))
+        return running[kind]
+
+    yield get
+    for server in running.values():
+        server.close()
+
+
+@pytest.fixture
+def database_kind():
+    return "postgresql"
+
+
+@pytest.fixture
+def broker_kind():
+    return "redis"
+
+
+@pytest.fixture
+def db(servers, database_kind, tmp_path):
+    """An empty ledger, and an in-memory broker that nothing reads."""
+    server = servers(database_kind)
+    if not hasattr(server, "config"):
+        server.config = server.new_database()
+        use_database(server.config)
+        call_command("migrate", run_syncdb=True, verbosity=0)
+    use_database(server.config)
+    with connection.cursor() as cursor, connection.constraint_checks_disabled():
+        for table in connection.introspection.table_names():
+            if table.startswith(("celery_reliable", "shop", "django_celery_results")):
+                cursor.execute(f"DELETE FROM {table}")
+    site = Site(tmp_path, server, server.config)
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def site(db, servers, broker_kind):
+    """The same with a real broker, ready for workers and beats."""
+    db.use_broker(servers(broker_kind))
+    return db
+
+
+@pytest.fixture
+def results(site, servers):
+    """A Redis result backend, apart from the broker."""
+    server = servers("results")
+    site.configure(CELERY_RESULT_BACKEND=server.url)
+    return server

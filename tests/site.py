@@ -1,0 +1,148 @@
+"""A deployment of tests/project for one test: a database, a broker, and its processes."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import django.db
+from celery import Celery
+from django.conf import settings
+from django.test import override_settings
+
+from celery_reliable.db import connections as ledger_connections
+from celery_reliable.models import Job
+
+from .harness.processes import Process
+from .harness.waiting import wait_for
+from .project.shop import journal
+
+ROOT = Path(__file__).parent.parent
+LEASE = 2
+_numbers = itertools.count()
+
+
+def use_database(config):
+    """Point this process's default connection, and the ledger's own, at another database."""
+    handler = django.db.connections
+    handler.close_all()
+    ledger_connections.close_private()
+    ledger_connections._pool.idle.clear()
+    handler.settings["default"] = handler.configure_settings({"default": dict(config)})["default"]
+    handler["default"] = handler.create_connection("default")
+
+
+class Site:
+    def __init__(self, folder, database, config):
+        self.folder, self.database, self.broker = folder, database, None
+        self.queue = f"q{os.getpid()}-{next(_numbers)}"
+        self.settings = {"DATABASES": {"default": config}, "CELERY_TASK_DEFAULT_QUEUE": self.queue}
+        self.processes = []
+        self.overrides = None
+        os.environ["SITE"] = str(folder)
+        self.configure()
+
+    def configure(self, **overrides):
+        """Change settings here, and for the processes that start from now on."""
+        self.settings |= overrides
+        if self.overrides:
+            self.overrides.disable()
+        local = {name: value for name, value in self.settings.items() if name != "DATABASES"}
+        self.overrides = override_settings(**local)
+        self.overrides.enable()
+        self.app = Celery("project", fixups=[])
+        self.app.config_from_object(settings, namespace="CELERY")
+        self.app.set_default()
+
+    def use_broker(self, broker):
+        self.broker = broker
+        self.configure(CELERY_BROKER_URL=broker.url)
+
+    def environment(self, prelude="", **overrides):
+        name = f"settings{next(_numbers)}.json"
+        (self.folder / name).write_text(json.dumps(self.settings | overrides))
+        own = {"SITE_SETTINGS": name, "SITE_PRELUDE": prelude, "PYTHONPATH": str(ROOT)}
+        project = {"DJANGO_SETTINGS_MODULE": "tests.project.settings", "C_FORCE_ROOT": "1"}
+        return os.environ | own | project
+
+    def spawn(self, *arguments, **options):
+        log = self.folder / f"process{len(self.processes)}.log"
+        command = [sys.executable, *arguments]
+        self.processes.append(
+            Process(command, log, env=self.environment(**options), cwd=self.folder)
+        )
+        return self.processes[-1]
+
+    def celery(self, *arguments, ready, wait=True, **options):
+        process = self.spawn(
+            "-m", "celery", "-A", "tests.project.celery", *arguments, "-l", "info", **options
+        )
+        process.ready = lambda: wait_for(lambda: ready in process.output or not process.alive, 60)
+        if wait:
+            process.ready()
+            assert process.alive, process.output
+        return process
+
+    def worker(self, *arguments, concurrency=2, **options):
+        quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        name = ["-n", f"w{len(self.processes)}@test", "-c", concurrency]
+        return self.celery("worker", *name, *quiet, *arguments, ready=" ready.", **options)
+
+    def beat(self, *arguments, **options):
+        return self.celery("beat", *arguments, ready="beat: Starting", **options)
+
+    def script(self, code, **options):
+        """Run `code` in a process of its own, with the tasks imported."""
+        setup = "import django; from tests.project.celery import app; django.setup()\n"
+        imports = "from django.db import transaction; from tests.project.shop.tasks import *\n"
+        return self.spawn("-c", setup + imports + code, **options)
+
+    def manage(self, *arguments, **options):
+        command = [sys.executable, "-m", "django", *arguments]
+        return subprocess.run(
+            command, env=self.environment(**options), capture_output=True, text=True
+        )
+
+    open_gate = staticmethod(journal.open_gate)
+
+    def depth(self):
+        return self.broker.depth(self.queue)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        self.overrides.disable()
+
+
+def job(result):
+    return Job.objects.get(pk=getattr(result, "id", result))
+
+
+def ended(result, state="succeeded", timeout=30):
+    """Wait until a job has nothing left to do, and check how it ended."""
+    rows = Job.objects.filter(pk=getattr(result, "id", result), phase__gte=7)
+    found = wait_for(rows.first, timeout, f"job {result} to end")
+    assert found.state == state, (found.state, found.reason, found.error)
+    return found
+
+
+def all_ended(timeout=60):
+    wait_for(lambda: not Job.objects.filter(phase__lt=7).exists(), timeout, "all jobs to end", 0.1)
+
+
+def started(name, count=1, timeout=30):
+    def enough():
+        found = journal.notes("start", name)
+        return len(found) >= count and found
+
+    return wait_for(enough, timeout, f"run {count} of {name}")[count - 1]
+
+
+def runs(name):
+    return len(journal.notes("start", name))
+
+
+def outcomes(result):
+    return [attempt.outcome for attempt in job(result).history]
