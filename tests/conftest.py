@@ -10,7 +10,7 @@ import pytest  # noqa: E402
 from django.core.management import call_command  # noqa: E402
 from django.db import connection  # noqa: E402
 
-from .harness.servers import KINDS, NotInstalled  # noqa: E402
+from .harness.servers import KINDS, NotInstalled, PgBouncer  # noqa: E402
 from .project.shop import tasks  # noqa: E402, F401
 from .site import Site, use_database  # noqa: E402
 
@@ -52,7 +52,7 @@ def servers():
     def get(kind):
         if kind not in running:
             try:
-                running[kind] = KINDS[kind]()
+                running[kind] = PgBouncer(get("postgresql")) if kind == "pgbouncer" else KINDS[kind]()
             except NotInstalled as missing:
                 pytest.skip(str(missing))
         return running[kind]

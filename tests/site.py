@@ -13,6 +13,7 @@ from django.conf import settings
 from django.test import override_settings
 
 from celery_reliable.db import connections as ledger_connections
+from celery_reliable.db.transactions import transaction
 from celery_reliable.models import Job
 
 from .harness.processes import Process
@@ -106,6 +107,14 @@ class Site:
         )
 
     open_gate = staticmethod(journal.open_gate)
+
+    def freeze(self, process):
+        """Freeze it outside a write, which on SQLite would be an outage for everyone."""
+        with transaction():
+            process.freeze()
+
+    def reconnect(self):
+        django.db.connection.close()
 
     def depth(self):
         return self.broker.depth(self.queue)

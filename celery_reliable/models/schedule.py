@@ -26,7 +26,7 @@ CALL_FIELDS = ("task", "args", "kwargs", "queue", "priority", "options")
 #: What people and code define. The other columns are the scheduler's.
 DEFINITION = (*CALL_FIELDS, *TIMING_FIELDS, "enabled", "jitter", "misfire", "overlap")
 SNAPSHOT = Snapshot(*DEFINITION, "retired")
-_OFF = "off"
+OFF = "off"
 
 
 class Misfire(models.TextChoices):
@@ -238,19 +238,19 @@ class Schedule(LedgerModel):
     def plan(self, now: datetime) -> None:
         """Set `next_fire_at` if the timing has changed or the row was switched on or off."""
         timing, before = self.timing(), self.planned_for
-        self.planned_for = _OFF
+        self.planned_for = OFF
         if self.enabled and not self.retired:
             # ends_at is left out, so that moving it loses no occurrence that is already due.
             self.planned_for = digest(repr(timing.rule), str(timing.zone), str(timing.starts_at))
         due = self.next_fire_at
-        if self.planned_for == _OFF:
+        if self.planned_for == OFF:
             self.next_fire_at = None
         elif due and before in ("", self.planned_for):
             self.next_fire_at = None if timing.ends_at and due > timing.ends_at else due
         else:
             # A row that was written in SQL counts from then, and not from when a beat saw it.
             since = now if before else self.created_at
-            if self.at and before not in (_OFF, self.planned_for):
+            if self.at and before not in (OFF, self.planned_for):
                 since -= MISFIRE_AFTER
             self.next_fire_at = timing.after(max(since, self.last_fired_at or since))
 

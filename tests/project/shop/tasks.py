@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 
+import psutil
 import pydantic
 from celery import chain, group, shared_task
 from celery.exceptions import Ignore, Reject
@@ -223,3 +224,13 @@ def echo(value=None):
 @reliable_task(name="shop.unserialisable")
 def unserialisable():
     return object()
+
+
+@reliable_task(name="shop.stubborn", backoff=[0], time_limit=1)
+def stubborn():
+    """Outlives SIGTERM, so its process lasts until the pool's SIGKILL."""
+    earlier = [run["pid"] for run in notes("start", "stubborn")]
+    note("start", "stubborn", overlaps=any(map(psutil.pid_exists, earlier)))
+    if not earlier:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        wait_at("never")

@@ -1,0 +1,120 @@
+"""What operators do to jobs, breakers and schedules. The admin and the commands call these too.
+
+Each function is safe beside a worker, and raises `Refused` with the reason if it does not apply.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from celery import current_app
+from celery.exceptions import QueueNotFound
+from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
+from kombu.exceptions import KombuError
+
+from .broker import dispatch
+from .db.connections import connection
+from .ledger import breakers, interventions
+from .ledger.interventions import Refused
+from .models import Job, Schedule
+from .models.schedule import OFF
+from .policy.keys import digest
+from .scheduling import fires
+
+__all__ = [
+    "Refused",
+    "Summary",
+    "cancel",
+    "delete",
+    "for_each",
+    "reset_breaker",
+    "retry",
+    "run_now",
+    "run_schedule",
+    "set_enabled",
+]
+
+_PAGE = 500
+
+
+def retry(job_id: str) -> Job:
+    """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
+    return _then_publish(interventions.retry(job_id))
+
+
+def run_now(job_id: str) -> Job:
+    """End a pending job's wait."""
+    return _then_publish(interventions.run_now(job_id))
+
+
+def cancel(job_id: str) -> Job:
+    """End an unfinished job. A running body is not interrupted, but its outcome is void."""
+    return _then_publish(interventions.cancel(job_id))
+
+
+def delete(job_id: str) -> Job:
+    """Remove a job that has ended."""
+    return interventions.delete(job_id)
+
+
+def _then_publish(job: Job) -> Job:
+    connection().on_commit(lambda: dispatch.after_change(current_app._get_current_object(), job), robust=True)
+    return job
+
+
+@dataclass
+class Summary:
+    done: int = 0
+    refused: int = 0
+    #: The first few refusals, by job id.
+    reasons: dict[str, str] = field(default_factory=dict)
+
+
+def for_each(
+    action: Callable[[str], object], jobs: QuerySet[Job], progress: Callable[[], object] = int
+) -> Summary:
+    """Apply one of the functions above to any number of jobs, each in a transaction of its own."""
+    summary = Summary()
+    for job_id in _ids(jobs):
+        try:
+            action(job_id)
+            summary.done += 1
+        except Refused as refusal:
+            summary.refused += 1
+            if len(summary.reasons) < 10:
+                summary.reasons[job_id] = str(refusal)
+        progress()
+    return summary
+
+
+def _ids(jobs: QuerySet[Job]) -> Iterator[str]:
+    # Newest first, so that a cancelled job does not hand its turn to the next one to be cancelled,
+    # and jobs that arrive meanwhile are left alone.
+    rows = jobs.order_by("-enqueued_at", "-pk").values_list("pk", "enqueued_at")
+    page = list(rows[:_PAGE])
+    while page:
+        yield from (job_id for job_id, _ in page)
+        job_id, time = page[-1]
+        page = list(rows.filter(enqueued_at__lte=time).exclude(enqueued_at=time, pk__gte=job_id)[:_PAGE])
+
+
+def reset_breaker(key: str) -> None:
+    """Close an open breaker, which releases its jobs."""
+    if not breakers.reset(digest(key)):
+        raise Refused(f"no breaker with the key {key} is open")
+
+
+def set_enabled(schedules: QuerySet[Schedule], enabled: bool) -> int:
+    """Returns how many changed. A row that is enabled again waits for its next occurrence."""
+    pause = {} if enabled else {"next_fire_at": None, "planned_for": OFF}
+    return schedules.exclude(enabled=enabled).update(enabled=enabled, **pause)
+
+
+def run_schedule(schedule: Schedule) -> Any:
+    """Send what a fire would, and leave the next occurrence alone. Returns the ``AsyncResult``."""
+    try:
+        return fires.run_now(current_app._get_current_object(), schedule)
+    except (ValidationError, ValueError, TypeError, KombuError, QueueNotFound) as error:
+        raise Refused(fires.explain(error)) from None
