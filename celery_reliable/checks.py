@@ -1,5 +1,6 @@
 """Mistakes in a project's set-up, each with its remedy."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,14 @@ from django.db.migrations.executor import MigrationExecutor
 
 from .conf import settings
 from .db.connections import UNAVAILABLE
+from .ledger import processes
 from .models import Process, Schedule
 
+logger = logging.getLogger("celery_reliable")
+
 SCHEDULERS = ("reliable", "celery_reliable.beat:DatabaseScheduler")
+_IGNORED = "There are schedule rows, but beat's scheduler is %s, which ignores them."
+_REMEDY = f'Set CELERY_BEAT_SCHEDULER = "{SCHEDULERS[1]}", or run: celery beat -S reliable'
 
 
 def require_ready() -> None:
@@ -41,16 +47,20 @@ def check_scheduler(databases: Sequence[str] | None = None, **_: Any) -> list[ch
     configured = str(current_app.conf.beat_scheduler)
     if settings().database not in (databases or ()) or configured in SCHEDULERS:
         return []
-    try:
-        beat_seen = Process.objects.filter(kind=Process.BEAT).exists()  # started with -S
-        if beat_seen or not Schedule.objects.filter(enabled=True).exists():
-            return []
-    except DatabaseError:  # not migrated yet
+    if not _has_ignored_rows():
         return []
-    return [
-        checks.Warning(
-            f"There are schedule rows, but beat's scheduler is {configured}, which ignores them.",
-            hint=f'Set CELERY_BEAT_SCHEDULER = "{SCHEDULERS[1]}", or run: celery beat -S reliable',
-            id="celery_reliable.W001",
-        )
-    ]
+    return [checks.Warning(_IGNORED % configured, _REMEDY, id="celery_reliable.W001")]
+
+
+def warn_of_other_scheduler(scheduler: Any) -> None:
+    names = [f"{kind.__module__}:{kind.__name__}" for kind in type(scheduler).__mro__]
+    if SCHEDULERS[1] not in names and _has_ignored_rows():
+        logger.warning(f"{_IGNORED} %s", names[0], _REMEDY)
+
+
+def _has_ignored_rows() -> bool:
+    try:
+        served = processes.living(Process.BEAT).exists()  # by a beat that was started with -S
+        return not served and Schedule.objects.filter(enabled=True, retired=False).exists()
+    except DatabaseError:  # not migrated yet
+        return False

@@ -6,6 +6,7 @@ from typing import Any
 from celery import bootsteps, signals
 from celery.app.control import Control
 from django.apps import apps
+from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 from .task.base import ReliableTask
@@ -29,7 +30,7 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         worker.reliable = Runtime(worker)
 
     def include_if(self, worker: Any) -> bool:
-        if apps.ready and apps.is_installed("celery_reliable"):
+        if _installed():
             return True
         if names := [n for n, task in worker.app.tasks.items() if isinstance(task, ReliableTask)]:
             raise ImproperlyConfigured(
@@ -55,7 +56,31 @@ def _on_worker_shutdown(sender: Any, **_: object) -> None:
         runtime.close()
 
 
+def _on_beat_init(sender: Any, **_: object) -> None:
+    if _installed():
+        from .checks import warn_of_other_scheduler
+
+        warn_of_other_scheduler(sender.scheduler)
+
+
+def _installed() -> bool:
+    return apps.ready and apps.is_installed("celery_reliable")
+
+
+def _check_installed(**_: object) -> list[checks.CheckMessage]:
+    if _installed():
+        return []
+    hint = 'Add "celery_reliable" to INSTALLED_APPS, and run: python manage.py migrate'
+    return [
+        checks.Error(
+            "celery_reliable is imported but not installed.", hint, id="celery_reliable.E001"
+        )
+    ]
+
+
 def connect() -> None:
+    checks.register(_check_installed)
+    signals.beat_init.connect(_on_beat_init)
     signals.worker_init.connect(_on_worker_init)
     signals.worker_shutdown.connect(_on_worker_shutdown)
     broadcast = Control.revoke
@@ -63,7 +88,7 @@ def connect() -> None:
     @functools.wraps(broadcast)
     def revoke(self: Any, task_id: Any, *args: Any, **kwargs: Any) -> Any:
         # A broadcast reaches only the workers that are up, so the ledger must hear it first.
-        if apps.ready and apps.is_installed("celery_reliable"):
+        if _installed():
             from .task.revoking import revoke_from_caller
 
             revoke_from_caller(self.app, task_id)

@@ -60,7 +60,9 @@ def delete(job_id: str) -> Job:
 
 
 def _then_publish(job: Job) -> Job:
-    connection().on_commit(lambda: dispatch.after_change(current_app._get_current_object(), job), robust=True)
+    connection().on_commit(
+        lambda: dispatch.after_change(current_app._get_current_object(), job), robust=True
+    )
     return job
 
 
@@ -97,7 +99,9 @@ def _ids(jobs: QuerySet[Job]) -> Iterator[str]:
     while page:
         yield from (job_id for job_id, _ in page)
         job_id, time = page[-1]
-        page = list(rows.filter(enqueued_at__lte=time).exclude(enqueued_at=time, pk__gte=job_id)[:_PAGE])
+        page = list(
+            rows.filter(enqueued_at__lte=time).exclude(enqueued_at=time, pk__gte=job_id)[:_PAGE]
+        )
 
 
 def reset_breaker(key: str) -> None:

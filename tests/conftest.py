@@ -52,7 +52,9 @@ def servers():
     def get(kind):
         if kind not in running:
             try:
-                running[kind] = PgBouncer(get("postgresql")) if kind == "pgbouncer" else KINDS[kind]()
+                running[kind] = (
+                    PgBouncer(get("postgresql")) if kind == "pgbouncer" else KINDS[kind]()
+                )
             except NotInstalled as missing:
                 pytest.skip(str(missing))
         return running[kind]

@@ -42,7 +42,7 @@ def after_change(app: Any, job: Job | None) -> None:
 def publish(app: Any, jobs: Sequence[Outgoing], built: Sequence[Message] | None = None) -> None:
     """Publish jobs that are marked as sent, and tell the ledger of any that did not go."""
     if built is None:
-        readable = [(job, message) for job in jobs if (message := _load(job))]
+        readable = [(job, message) for job in jobs if (message := load(job))]
         jobs, built = [job for job, _ in readable], [message for _, message in readable]
     if not jobs:
         return
@@ -71,7 +71,7 @@ def mark(job: Outgoing) -> dict[str, Any]:
     return found
 
 
-def _load(job: Outgoing) -> Message | None:
+def load(job: Outgoing) -> Message | None:
     try:
         message = Message.load(job.message)
     except NewerFormat as error:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from django.db.models import Exists, QuerySet, Subquery
 
@@ -9,6 +10,8 @@ from ..db.clock import Now, select
 from ..models import BreakerState, Job, Phase, State
 from . import lines, recovery
 from .rows import CLAIMED
+
+BATCH = 100
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,23 @@ def expiring() -> QuerySet[Job]:
     return Job.objects.filter(expires_at__isnull=False, state=State.PENDING)
 
 
-def earliest(rows: QuerySet, column: str) -> Subquery:  # type: ignore[type-arg]
+def expired_jobs() -> list[str]:
+    return _first_ids(expiring().filter(expires_at__lte=Now()), "expires_at")
+
+
+def held_too_long() -> list[str]:
+    return _first_ids(Job.objects.filter(phase=Phase.HELD, wake_at__lte=Now()), "wake_at")
+
+
+def breakers_to_tend() -> list[str]:
+    return _first_ids(BreakerState.objects.filter(check_at__lte=Now()), "check_at")
+
+
+def _first_ids(rows: QuerySet[Any], column: str) -> list[str]:
+    return list(rows.order_by(column).values_list("pk", flat=True)[:BATCH])
+
+
+def earliest(rows: QuerySet[Any, Any], column: str) -> Subquery:
     return Subquery(rows.order_by(column).values(column)[:1])
 
 

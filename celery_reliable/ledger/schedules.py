@@ -43,8 +43,11 @@ def outlook(declared: Collection[str]) -> Outlook:
     )
 
 
-def lock_due(declared: Collection[str]) -> list[Schedule]:
-    return _lock(_ours(declared).filter(next_fire_at__lte=Now()).order_by("next_fire_at"))
+def lock_due(declared: Collection[str], at: datetime | None) -> list[Schedule]:
+    rows = _lock(_ours(declared).filter(next_fire_at__lte=at or Now()).order_by("next_fire_at"))
+    for row in rows:
+        row.now = at or row.now
+    return rows
 
 
 def lock_edited() -> list[Schedule]:

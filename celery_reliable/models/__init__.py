@@ -1,7 +1,7 @@
 """The tables. Read them freely; change jobs only through `celery_reliable.operations`."""
 
 from .breaker import BreakerState
-from .job import Attempt, Hook, Job, Outcome, Phase, Reason, State
+from .job import Attempt, Hook, Job, Outcome, Overview, Phase, Reason, State
 from .process import Lease, Process, Tally
 from .schedule import Schedule, Skip
 
@@ -12,6 +12,7 @@ __all__ = [
     "Job",
     "Lease",
     "Outcome",
+    "Overview",
     "Phase",
     "Process",
     "Reason",

@@ -73,6 +73,10 @@ class Outcome(models.TextChoices):
     CANCELLED = "cancelled"
 
 
+#: Jobs that have ended and still have something to do.
+OWING = models.Q(state__in=["succeeded", "gave_up", "cancelled"], phase__lt=Phase.SUCCEEDED.value)
+
+
 def _digest() -> "models.CharField[str | None, str | None]":
     return models.CharField(max_length=32, null=True)
 
@@ -176,6 +180,9 @@ class Job(LedgerModel):
             SparseIndex(fields=["schedule", "phase"], name="reliable_job_schedule"),
             # Operators' lists and searches.
             SparseIndex(fields=["key_digest"], name="reliable_job_key"),
+            SparseIndex(fields=["held_since"], name="reliable_job_held_since"),
+            SparseIndex(fields=["state", "phase"], name="reliable_job_owing", where=OWING),
+            models.Index(fields=["queue", "enqueued_at"], name="reliable_job_queue"),
             models.Index(fields=["enqueued_at"], name="reliable_job_enqueued"),
             models.Index(fields=["task", "enqueued_at"], name="reliable_job_task"),
         )
@@ -214,6 +221,14 @@ class Job(LedgerModel):
                 )
             )
         return history
+
+
+class Overview(Job):
+    """Gives the overview page its place in the admin's menu."""
+
+    class Meta(LedgerModel.Meta):
+        proxy = True
+        verbose_name_plural = "overview"
 
 
 class Attempt(LedgerModel):

@@ -161,7 +161,8 @@ class Schedule(LedgerModel):
                 self._keep_scheduler_columns(stored)
             elif not isinstance(self.created_at, datetime):
                 self.created_at = now
-            self._refuse_past(stored, now)
+            if stored is None or stored.at != self.at:
+                self.refuse_past(now)
             self.plan(now)
             super().save(**kwargs)
         self._loaded_next_fire_at = self.next_fire_at
@@ -185,9 +186,8 @@ class Schedule(LedgerModel):
             if not field.editable and field.name not in ("next_fire_at", "edited"):
                 setattr(self, field.name, getattr(stored, field.name))
 
-    def _refuse_past(self, stored: "Schedule | None", now: datetime) -> None:
-        is_new = self.at and (stored is None or stored.at != self.at)
-        if is_new and self.at and self.enabled and self.at < now - MISFIRE_AFTER:
+    def refuse_past(self, now: datetime) -> None:
+        if self.at and self.enabled and self.at < now - MISFIRE_AFTER:
             raise ValidationError({"at": "this time has passed, so it never fires"})
 
     def clean(self) -> None:

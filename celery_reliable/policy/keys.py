@@ -30,6 +30,11 @@ def typed_text(call: inspect.BoundArguments) -> str:
     return ", ".join(f"{name}={_typed(value)}" for name, value in sorted(call.arguments.items()))
 
 
+def arguments_key(call: inspect.BoundArguments) -> str:
+    """`IdempotentTask`'s key. Keys are shown to operators, and arguments may be secret."""
+    return f"arguments {digest(typed_text(call))}"
+
+
 def plain_text(value: object, spec: str = "") -> str:
     """One value as it stands in a key."""
     if isinstance(value, enum.Enum):

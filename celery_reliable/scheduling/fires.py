@@ -50,10 +50,10 @@ def check_call(app: Any, schedule: Schedule) -> None:
         raise ValidationError({"overlap": "only a reliable task's jobs can be seen to overlap"})
     if task.typing:
         try:
-            _signature(task).bind(*schedule.args or (), **schedule.kwargs or {})
+            signature_of(task).bind(*schedule.args or (), **schedule.kwargs or {})
         except TypeError as error:
             field = "kwargs" if "keyword" in str(error) else "args"
-            raise ValidationError({field: f"{task.name}{_signature(task)}: {error}"}) from None
+            raise ValidationError({field: f"{task.name}{signature_of(task)}: {error}"}) from None
 
 
 def check_options(options: Any) -> None:
@@ -71,7 +71,7 @@ def check_options(options: Any) -> None:
 
 
 @cache
-def _signature(task: Any) -> inspect.Signature:
+def signature_of(task: Any) -> inspect.Signature:
     return inspect.signature(task.run)
 
 

@@ -32,10 +32,10 @@ def review_edited(app: Any) -> int:
     return len(reviewed)
 
 
-def fire_due(app: Any, declared: Collection[str]) -> int:
-    """Claim and fire a batch of due rows. Returns how many rows."""
+def fire_due(app: Any, declared: Collection[str], at: datetime | None = None) -> int:
+    """Claim and fire a batch of due rows. Returns how many rows. Tests pretend that it is `at`."""
     with transaction():
-        rows = schedules.lock_due(declared)
+        rows = schedules.lock_due(declared, at)
         batch = _Batch(app)
         batch.busy = schedules.with_unfinished_jobs([r.pk for r in rows if r.overlap == "skip"])
         handled = [batch.handle(row) for row in batch.within_time(rows)]

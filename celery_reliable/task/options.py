@@ -16,7 +16,7 @@ from ..conf import parse_lease, settings
 from ..policy.backoff import Backoff
 from ..policy.breaker import Breaker
 from ..policy.durations import to_seconds
-from ..policy.keys import Renderer, compile_key, typed_text
+from ..policy.keys import Renderer, arguments_key, compile_key
 from ..policy.rules import BreakerRules, Rules
 
 OURS = (
@@ -118,7 +118,7 @@ def read_options(cls: type[Any]) -> Options:
         if hook is not None:
             _check_hook(hook)
     with option("idempotency_key") as value:
-        idempotency_key = key_of(value) or (typed_text if cls.keyed_by_arguments else None)
+        idempotency_key = key_of(value) or (arguments_key if cls.keyed_by_arguments else None)
     with option("idempotency_ttl") as value:
         ttl = to_seconds(value)
     with option("ordering_key") as value:

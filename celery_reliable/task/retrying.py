@@ -22,6 +22,8 @@ def call_retry(task: Any, celery_retry: Callable[..., Any], options: dict[str, A
             raise error.reason from None
         raise
     except Exception as error:
+        if isinstance(error, MaxRetriesExceededError) and error is not cause:
+            error.args = (f"Can't retry {task.name}",)  # Celery's text ignores argsrepr
         if error is cause or isinstance(error, MaxRetriesExceededError):
             mark_final(error, Reason.EXHAUSTED)
         raise

@@ -18,9 +18,9 @@ from ..conf import settings
 from ..db.clock import Now
 from ..db.connections import UNAVAILABLE, close_stale, private
 from ..ledger import agenda, breakers, due, lines, processes, recovery, retention
-from ..ledger.agenda import Agenda
+from ..ledger.agenda import BATCH, Agenda
 from ..ledger.rows import rules_or_safest
-from ..models import BreakerState, Job, Phase, Process, State
+from ..models import Job, Process, State
 from ..policy.grace import Grace
 from ..task import calls
 from .chores import Chores
@@ -32,7 +32,6 @@ logger = logging.getLogger("celery_reliable")
 SHORTEST_SLEEP, LONGEST_SLEEP = 0.02, 0.65
 _STUCK_SLEEP = 0.1
 _PURGE_EVERY = 300
-_BATCH = 100
 
 
 class _Routine:
@@ -44,6 +43,7 @@ class _Routine:
         self.steps, self.period = steps, period
         self.next_at = time.monotonic() + wait
         self.running: Iterator[object] | None = None
+        self.rounds = 0
 
     def step(self) -> bool:
         """Returns whether there is more to do now."""
@@ -56,6 +56,7 @@ class _Routine:
                 return True
         finally:
             self.next_at = time.monotonic() + self.period()
+        self.rounds += 1
         return False
 
 
@@ -146,26 +147,21 @@ class Sweeper:
         if plan.any_lease_expired:
             done += self._each(self._recover, self._expired_claims())
         if plan.reached(plan.next_expiry):
-            done += self._end_overdue(
-                agenda.expiring().filter(expires_at__lte=Now()).order_by("expires_at")
-            )
+            done += self._each(due.end_overdue, agenda.expired_jobs())
         if plan.reached(plan.next_max_wait):
-            done += self._end_overdue(
-                Job.objects.filter(phase=Phase.HELD, wake_at__lte=Now()).order_by("wake_at")
-            )
+            done += self._each(due.end_overdue, agenda.held_too_long())
         if plan.any_turn_over:
-            done += self._each(lines.advance, lines.unpassed().order_by("turn_over")[:_BATCH])
+            done += self._each(lines.advance, lines.unpassed().order_by("turn_over")[:BATCH])
         if plan.reached(plan.next_breaker_check):
-            checks = BreakerState.objects.filter(check_at__lte=Now()).order_by("check_at")
-            self._each(breakers.tend, checks.values_list("pk", flat=True)[:_BATCH])
+            self._each(breakers.tend, agenda.breakers_to_tend())
         elif not done and not plan.reached(plan.next_due):
             return 0
         sent = self._guarded(partial(dispatch.send_due, self.app)) or 0
-        return True if sent >= due.BATCH or done >= _BATCH else done + sent
+        return True if sent >= due.BATCH or done >= BATCH else done + sent
 
     def _expired_claims(self) -> list[tuple[str, str]]:
         rows = list(
-            recovery.expired().order_by("wake_at").values_list("pk", "token", "lease")[:_BATCH]
+            recovery.expired().order_by("wake_at").values_list("pk", "token", "lease")[:BATCH]
         )
         return [(pk, token or "") for pk, token, lease in rows if self.may_recover(lease)]
 
@@ -193,9 +189,6 @@ class Sweeper:
         if waiting:
             task.backend.mark_as_retry(job.pk, WorkerLostError(job.error))
             close_stale()
-
-    def _end_overdue(self, jobs: Any) -> int:
-        return self._each(due.end_overdue, jobs.values_list("pk", flat=True)[:_BATCH])
 
     def _each(self, action: Callable[[Any], object], items: Iterable[Any]) -> int:
         return sum(bool(self._guarded(partial(action, item))) for item in list(items))

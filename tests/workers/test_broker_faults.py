@@ -173,11 +173,18 @@ def test_duplicate_messages_change_nothing(site, results):
     purged = tasks.work.delay("purged")
     purged_row = ended(purged)
     Job.objects.filter(pk=purged.id).delete()
-    dispatch.publish(site.app, [Outgoing(purged.id, "shop.work", site.queue, 0, purged_row.message)])
+    dispatch.publish(
+        site.app, [Outgoing(purged.id, "shop.work", site.queue, 0, purged_row.message)]
+    )
     for result in (early, done, failed, backing_off):
         send_again(site, result, 5)
     flushed_through(site)
-    assert sorted(run["name"] for run in notes("start")) == ["backing_off", "done", "failed", "purged"]
+    assert sorted(run["name"] for run in notes("start")) == [
+        "backing_off",
+        "done",
+        "failed",
+        "purged",
+    ]
     states = [site.app.backend.get_state(r.id) for r in (early, done, failed, backing_off)]
     assert states == ["PENDING", "SUCCESS", "FAILURE", "RETRY"]
     assert len(notes("hook")) == 1

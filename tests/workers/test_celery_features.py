@@ -77,7 +77,10 @@ def test_self_retry_takes_new_arguments_and_rolls_an_atomic_task_back(site, resu
 
 def test_self_retry_follows_the_backoff_or_its_countdown(site):
     site.worker()
-    by_backoff, by_countdown = tasks.patient.delay("a", "retry"), tasks.patient.delay("b", "retry:0.1")
+    by_backoff, by_countdown = (
+        tasks.patient.delay("a", "retry"),
+        tasks.patient.delay("b", "retry:0.1"),
+    )
     found = ended(by_countdown, "gave_up")
     assert (found.attempts, found.reason) == (2, "exhausted")
     assert found.error.startswith("MaxRetriesExceededError")
@@ -87,7 +90,10 @@ def test_self_retry_follows_the_backoff_or_its_countdown(site):
 
 def test_celerys_retry_options_keep_their_meaning(site):
     site.worker()
-    listed, unlisted = tasks.celery_style.delay("listed", "fail"), tasks.celery_style.delay("b", "other")
+    listed, unlisted = (
+        tasks.celery_style.delay("listed", "fail"),
+        tasks.celery_style.delay("b", "other"),
+    )
     crashing = tasks.celery_style.delay("crashing", "fail die fail ok")
     steered = tasks.celery_style.delay("steered", "give_up")
     assert ended(listed, "gave_up").attempts == 3
@@ -204,7 +210,9 @@ def test_a_soft_time_limit_is_a_failed_attempt(site):
 @pytest.mark.brokers
 def test_routing_and_headers_survive_a_lost_message_a_retry_and_a_crash(site):
     queue = f"{site.queue}-routed"
-    site.configure(CELERY_TASK_ROUTES={"shop.*": {"queue": queue}}, CELERY_TASK_QUEUE_MAX_PRIORITY=9)
+    site.configure(
+        CELERY_TASK_ROUTES={"shop.*": {"queue": queue}}, CELERY_TASK_QUEUE_MAX_PRIORITY=9
+    )
     options = {"priority": 6, "headers": {"tenant": "é"}, "compression": "gzip"}
     result = tasks.late_ack.apply_async(("a", "retry die ok"), **options)
     site.broker.flush(queue)
@@ -223,7 +231,11 @@ def test_topic_exchanges(site):
     site.configure(
         CELERY_TASK_QUEUES={
             queue: {"exchange": queue, "exchange_type": "topic", "routing_key": "task.#"},
-            f"{queue}-feeds": {"exchange": queue, "exchange_type": "topic", "routing_key": "feed.*"},
+            f"{queue}-feeds": {
+                "exchange": queue,
+                "exchange_type": "topic",
+                "routing_key": "feed.*",
+            },
         }
     )
     site.worker()
@@ -295,7 +307,13 @@ def test_a_foreign_message_waits_out_a_database_outage(site):
 
 @pytest.mark.parametrize(
     "arguments",
-    [("--max-tasks-per-child", "2"), ("--autoscale", "3,1"), ("-P", "threads"), ("-P", "solo"), ("-P", "gevent")],
+    [
+        ("--max-tasks-per-child", "2"),
+        ("--autoscale", "3,1"),
+        ("-P", "threads"),
+        ("-P", "solo"),
+        ("-P", "gevent"),
+    ],
     ids=" ".join,
 )
 @pytest.mark.databases
@@ -325,10 +343,15 @@ def test_database_setups(site, servers, setup):
     else:  # a replica that has no tables at all
         (site.folder / "routers.py").write_text(REPLICA)
         replica = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
-        overrides = {"DATABASES": {"default": database, "replica": replica}, "DATABASE_ROUTERS": ["routers.Router"]}
+        overrides = {
+            "DATABASES": {"default": database, "replica": replica},
+            "DATABASE_ROUTERS": ["routers.Router"],
+        }
     worker = site.worker("--max-tasks-per-child", "15", **overrides)
     code = "for n in range(30): atomic.delay(f'n{n}', 'write+die write' if n == 5 else 'write')\n"
-    producer = site.script(code + "ordered.delay('long', 'sleep:4 ok', 1); work.delay('x', 'fail')", **overrides)
+    producer = site.script(
+        code + "ordered.delay('long', 'sleep:4 ok', 1); work.delay('x', 'fail')", **overrides
+    )
     assert producer.popen.wait(30) == 0, producer.output
     all_ended()
     assert (Entry.objects.count(), runs("long"), len(notes("hook"))) == (30, 1, 1)
@@ -392,4 +415,6 @@ def drain(connection):
 
 
 def kinds_of(events, result):
-    return {event["type"].removeprefix("task-") for event in events if event.get("uuid") == result.id}
+    return {
+        event["type"].removeprefix("task-") for event in events if event.get("uuid") == result.id
+    }

@@ -40,7 +40,9 @@ def test_a_killed_worker_is_replaced_after_its_lease(site):
 
 
 def test_a_task_has_its_own_lease(site):
-    site.configure(CELERY_RELIABLE_LEASE="1h", CELERY_TASK_ANNOTATIONS={"shop.patient": {"lease": 1}})
+    site.configure(
+        CELERY_RELIABLE_LEASE="1h", CELERY_TASK_ANNOTATIONS={"shop.patient": {"lease": 1}}
+    )
     first = site.worker()
     result = tasks.patient.delay("a", "wait ok")
     started("a")
@@ -88,7 +90,9 @@ def test_a_database_outage_expires_no_living_lease(site, outage):
     connection.close()
     assert outcomes(ended(during)) == ["succeeded"]
     back_at = Process.objects.latest("seen_at").seen_at
-    wait_for(lambda: (Process.objects.earliest("seen_at").seen_at - back_at).total_seconds() > 2 * LEASE)
+    wait_for(
+        lambda: (Process.objects.earliest("seen_at").seen_at - back_at).total_seconds() > 2 * LEASE
+    )
     site.open_gate("through")
     assert outcomes(ended(through)) == ["succeeded"]
     ended(tasks.work.apply_async(("afterwards",), countdown=0.1))
@@ -126,7 +130,9 @@ def test_a_warm_shutdown_keeps_the_lease_while_it_drains(site, pool):
     [("prefork", "cold"), ("prefork", "soft"), ("prefork", "group"), ("gevent", "cold")],
 )
 def test_a_worker_that_abandons_a_job_hands_it_back_unspent(site, pool, how):
-    site.configure(CELERY_RELIABLE_LEASE="1h", CELERY_WORKER_SOFT_SHUTDOWN_TIMEOUT=float(how == "soft"))
+    site.configure(
+        CELERY_RELIABLE_LEASE="1h", CELERY_WORKER_SOFT_SHUTDOWN_TIMEOUT=float(how == "soft")
+    )
     first = site.worker("-P", pool)
     result = tasks.once.delay("a", "wait ok")
     started("a")

@@ -1,0 +1,130 @@
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest
+from django.shortcuts import redirect
+from django.urls import path
+from django.utils import timezone
+
+from .. import operations
+from ..ledger import breakers
+from ..models import BreakerState
+from ..reports import overview
+from ..reports.words import capped, relative, span
+from .base import LedgerAdmin, may
+
+_OUTCOMES = ("gave_up", "cancelled", "succeeded")
+_WIDTH, _HEIGHT = 480, 100
+
+
+class OverviewAdmin(LedgerAdmin):
+    def get_urls(self) -> list[Any]:
+        view = self.admin_site.admin_view
+        return [
+            path("", view(self.changelist_view), name="celery_reliable_overview_changelist"),
+            path(
+                "breakers/<slug:digest>/reset/",
+                view(self.reset_view),
+                name="celery_reliable_breaker_reset",
+            ),
+        ]
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return may(request, "view_job")
+
+    def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
+        return {"view": self.has_view_permission(request)}
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        report = overview.read(overview.Limits())
+        now = report["now"]
+        for section, page in (
+            *((name, "job_change") for name in ("overdue", "long_running", "failing_follow_ups")),
+            *((name, "schedule_change") for name in ("broken_schedules", "late_schedules")),
+            ("open_breakers", "breaker_reset"),
+        ):
+            for row in report[section]:
+                row.update(url=self.url(page, row["id"]), age=span(row.get("seconds", 0)))
+        for row in report["failing_tasks"]:
+            row["url"] = self.url("job_changelist", task=row["task"])
+        for row in report["open_breakers"]:
+            row.update(
+                until=relative(row["open_until"], now),
+                jobs=self.url("job_changelist", q=row["key"]),
+            )
+        for row in (report["sweepers"], report["beats"]):
+            row["ago"] = relative(row["last_seen"], now) if row["last_seen"] else "never"
+        states = [
+            (
+                state,
+                state.replace("_", " "),
+                capped(count, overview.COUNT_CAP),
+                self.url("job_changelist", state=state),
+            )
+            for state, count in (report["jobs"] | {"sent": report["sent"]}).items()
+            if count or state != "sent"
+        ]
+        charts = [
+            _chart("Last hour", "5 minutes", now, timedelta(minutes=5), 12),
+            _chart("Last day", "hour", now, timedelta(hours=1), 24),
+        ]
+        may_reset = may(request, "reset_breaker")
+        return self.page(
+            request,
+            "overview",
+            title="Overview",
+            states=states,
+            charts=charts,
+            may_reset=may_reset,
+            **report,
+        )
+
+    def reset_view(self, request: HttpRequest, digest: str) -> Any:
+        if not may(request, "reset_breaker"):
+            raise PermissionDenied
+        back = self.url("overview_changelist")
+        state = BreakerState.objects.filter(pk=digest).first()
+        if state and request.method != "POST":
+            title, meaning = f"Reset the breaker {state.key}?", operations.reset_breaker.__doc__
+            return self.page(
+                request, "confirm", title=title, verb="Reset", meaning=meaning, list_url=back
+            )
+        if state and breakers.reset(digest):
+            self.log_change(request, state, "Reset.")
+            self.message_user(request, f"The breaker {state.key} is closed.")
+        else:
+            self.message_user(request, "That breaker is not open.", messages.WARNING)
+        return redirect(back)
+
+
+def _chart(title: str, unit: str, now: datetime, step: timedelta, buckets: int) -> dict[str, Any]:
+    rows = overview.outcomes(now, step, buckets)
+    peak = max(sum(row[name] for name in _OUTCOMES) for row in rows)
+    zone, width, bars = timezone.get_current_timezone(), _WIDTH // buckets, []
+    for index, row in enumerate(rows):
+        top = float(_HEIGHT)
+        for name in filter(row.get, _OUTCOMES):
+            height = max(
+                row[name] / peak * (_HEIGHT - 4), 2
+            )  # one give-up in a million still shows
+            top -= height
+            label = f"From {row['start'].astimezone(zone):%H:%M}: {row[name]:,} {name.replace('_', ' ')}"
+            # As text, because a locale's decimal comma is not SVG.
+            box = {"x": index * width + 1, "width": width - 2, "y": top, "height": height}
+            bars.append({"state": name, "label": label, **{k: f"{v:.1f}" for k, v in box.items()}})
+    totals = [
+        (name, name.replace("_", " "), f"{sum(row[name] for row in rows):,}")
+        for name in reversed(_OUTCOMES)
+    ]
+    start = f"{rows[0]['start'].astimezone(zone):%a %H:%M}"
+    return {
+        "title": title,
+        "bars": bars,
+        "totals": totals,
+        "start": start,
+        "scale": f"at most {peak:,} per {unit}",
+    }

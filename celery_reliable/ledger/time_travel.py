@@ -1,0 +1,24 @@
+"""For tests: let time pass by moving every deadline closer."""
+
+from datetime import timedelta
+
+from django.db.models import F
+
+from ..models import BreakerState, Job, Phase
+
+
+def let_pass(seconds: float) -> None:
+    delta = timedelta(seconds=seconds)
+
+    def earlier(*columns: str) -> dict[str, object]:
+        return {column: F(column) - delta for column in columns}
+
+    open_jobs = Job.objects.filter(phase__lt=Phase.SUCCEEDED)
+    open_jobs.update(**earlier("due_at", "wake_at", "expires_at", "held_since"))
+    Job.objects.filter(held_key__isnull=False).update(**earlier("held_until"))
+    BreakerState.objects.update(**earlier("open_until", "check_at"))
+
+
+def recall_sent() -> None:
+    """There is no broker, so whatever is marked as sent is simply due."""
+    Job.objects.filter(phase=Phase.SENT).update(phase=Phase.WAITING)

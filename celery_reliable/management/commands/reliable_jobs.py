@@ -1,0 +1,143 @@
+import re
+from typing import Any
+
+from django.core.management.base import CommandError
+from django.db.models import QuerySet
+from django.db.transaction import set_rollback
+from tqdm import tqdm
+
+from ... import operations
+from ...db.clock import database_now
+from ...db.connections import alias
+from ...db.transactions import transaction
+from ...models import Job
+from ...reports import jobs as reports
+from ...reports.words import clock, span
+from .. import base
+
+#: Each change, its past tense, and the states to which a filter is narrowed.
+_CHANGES = {
+    "retry": (operations.retry, "retried", ("gave_up", "cancelled")),
+    "run": (operations.run_now, "made due", ("pending",)),
+    "cancel": (operations.cancel, "cancelled", ("pending", "running")),
+    "delete": (operations.delete, "deleted", ("succeeded", "gave_up", "cancelled")),
+}
+_FILTERS = ("state", "task", "queue", "key", "since", "before")
+
+
+def state(text: str) -> str:
+    return re.sub(r"[\s-]+", "_", text.strip().lower()).replace("canceled", "cancelled")
+
+
+class Command(base.Command):
+    help = "List, inspect, retry, run, cancel and delete jobs, by id or by filters."
+    examples = """examples:
+  reliable_jobs list --state gave_up --since 2h
+  reliable_jobs show 019b76da-a800-7c1e-8f3a-5d2b9e41c7aa
+  reliable_jobs retry --task shop.tasks.charge --since 1d --dry-run
+  reliable_jobs cancel --key account:7
+  reliable_jobs delete --state gave_up --before 30d"""
+
+    def add_arguments(self, parser: Any) -> None:
+        group = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+        listing = self.subcommand(group, "list", "List jobs, newest first.", reads=True)
+        self._add_selection(listing)
+        listing.add_argument("--limit", type=base.positive, default=50, help="default: 50")
+        show = self.subcommand(
+            group, "show", "Show a job, why it waits, and its attempts.", reads=True
+        )
+        show.add_argument("id")
+        for name, (action, *_) in _CHANGES.items():
+            change = self.subcommand(group, name, action.__doc__ or "")
+            self._add_selection(change)
+            change.add_argument("--all", action="store_true", help="every job to which it applies")
+            change.add_argument("--dry-run", action="store_true", help="change nothing")
+
+    def _add_selection(self, parser: Any) -> None:
+        parser.add_argument("ids", nargs="*", metavar="ID")
+        parser.add_argument("--state", type=state, choices=list(reports.PHASES))
+        parser.add_argument("--task", type=str.strip, help="the task's full name")
+        parser.add_argument("--queue", type=str.strip)
+        parser.add_argument("--key", help="an idempotency, ordering or breaker key")
+        for name in ("since", "before"):
+            text = f"enqueued {name} this time, or this long ago: '2027-01-31 09:30' or 2h"
+            parser.add_argument(f"--{name}", type=base.past, metavar="WHEN", help=text)
+
+    def handle(self, *args: Any, action: str, **options: Any) -> None:
+        if action == "show":
+            self.show(Job.objects.get(pk=self._find(options["id"])), as_json=options["json"])
+        elif action == "list":
+            self.list(options)
+        else:
+            self.change(action, options)
+
+    def _find(self, text: str) -> str:
+        for job_id in (text, text.strip(), text.strip().lower()):
+            if Job.objects.filter(pk=job_id).exists():
+                return job_id
+        raise CommandError(f"There is no job {text!r}.")
+
+    def _select(self, options: dict[str, Any]) -> QuerySet[Job]:
+        jobs = Job.objects.defer("message", "result")
+        if options["ids"]:
+            jobs = jobs.filter(pk__in=[self._find(text) for text in options["ids"]])
+        if options["state"]:
+            jobs = reports.in_state(jobs, options["state"])
+        if options["key"] is not None:
+            jobs = reports.matching(jobs, options["key"])
+        for name, lookup in (("since", "enqueued_at__gte"), ("before", "enqueued_at__lt")):
+            if options[name]:
+                jobs = jobs.filter(**{lookup: options[name]()})
+        return jobs.filter(**{n: options[n] for n in ("task", "queue") if options[n] is not None})
+
+    def list(self, options: dict[str, Any]) -> None:
+        jobs = self._select(options).order_by("-enqueued_at")[: options["limit"]]
+        if options["json"]:
+            self.json([reports.summary(job) for job in jobs])
+        elif rows := [
+            (j.id, j.task, j.status, j.attempts, j.enqueued_at, j.error[:60]) for j in jobs
+        ]:
+            self.table(("ID", "TASK", "STATE", "ATTEMPTS", "ENQUEUED", "LAST ERROR"), rows)
+        else:
+            self.say("No jobs match.")
+
+    def show(self, job: Job, *, as_json: bool) -> None:
+        details = reports.details(job, database_now())
+        if as_json:
+            self.json(details)
+            return
+        history = details.pop("history")
+        del details["id"], details["state"]
+        self.table(("id", job.id), [(k.replace("_", " "), v) for k, v in details.items() if v])
+        for attempt in history:
+            began = f" at {clock(attempt['started_at'])}" if attempt["started_at"] else ""
+            took = "" if attempt["duration"] is None else f", after {span(attempt['duration'])}"
+            self.say()
+            self.say(
+                f"Attempt {attempt['number']} on {attempt['worker']}{began}: {attempt['outcome']}{took}"
+            )
+            for line in (attempt["traceback"] or attempt["error"]).splitlines():
+                self.say(f"    {line}")
+
+    def change(self, name: str, options: dict[str, Any]) -> None:
+        action, done, states = _CHANGES[name]
+        if not (options["ids"] or options["all"] or any(options[n] is not None for n in _FILTERS)):
+            raise CommandError(f"Say which jobs to {name}: give ids, a filter, or --all.")
+        jobs = self._select(options)
+        if not (options["ids"] or options["state"]):
+            jobs = jobs.filter(state__in=states)
+
+        def rehearse(job_id: str) -> None:
+            with transaction(savepoint=True):
+                action(job_id)
+                set_rollback(True, using=alias())
+
+        with tqdm(total=jobs.count(), unit="job", delay=0.5, disable=None) as bar:
+            summary = operations.for_each(
+                rehearse if options["dry_run"] else action, jobs, bar.update
+            )
+        count = f"{summary.done:,} job{'s' * (summary.done != 1)}"
+        self.say(f"{count} would be {done}." if options["dry_run"] else f"{count} {done}.")
+        if summary.refused:
+            reasons = "; ".join(f"{job_id}: {why}" for job_id, why in summary.reasons.items())
+            raise CommandError(f"{summary.refused:,} refused. {reasons}")

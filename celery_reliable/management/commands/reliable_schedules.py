@@ -1,0 +1,246 @@
+import argparse
+import json
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any
+
+from celery import current_app
+from django.core.management.base import CommandError
+from django.db.models import QuerySet
+
+from ... import operations
+from ...models import Schedule
+from ...models.schedule_fields import ArgumentsDecoder
+from ...reports import schedules as reports
+from ...reports.words import clock
+from ...scheduling.fires import check_call, load_tasks
+from ...scheduling.importing import import_beat
+from .. import base
+
+_TIMES = ("at", "starts_at", "ends_at")
+_TIMING = ("cron", "every", "timezone", *_TIMES)
+_MOST_PREVIEWED = 1000
+
+
+def json_value(text: str) -> Any:
+    try:
+        return json.loads(text, cls=ArgumentsDecoder)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not JSON, which needs double quotes: {error}") from None
+
+
+class Command(base.Command):
+    help = "List, add, switch, run and preview schedules, or import django-celery-beat's."
+    examples = """examples:
+  reliable_schedules add nightly shop.tasks.settle --cron "30 2 * * *" --timezone Europe/Paris
+  reliable_schedules add poll feeds.tasks.poll --every 90s --args '[7]' --overlap skip
+  reliable_schedules preview --cron "0 9 * * mon#1"
+  reliable_schedules disable nightly
+  reliable_schedules import-beat --dry-run"""
+
+    def add_arguments(self, parser: Any) -> None:
+        group = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+        self.subcommand(group, "list", "List the schedules.", reads=True)
+
+        add = self.subcommand(group, "add", "Add a schedule. It waits for its next occurrence.")
+        add.add_argument("name")
+        add.add_argument("task", help="the task's full name")
+        self._add_timing(add)
+        # Django keeps the name "args" for itself.
+        add.add_argument(
+            "--args",
+            dest="arguments",
+            type=json_value,
+            default=[],
+            metavar="JSON",
+            help="such as '[7]'",
+        )
+        for name in ("kwargs", "options"):
+            add.add_argument(
+                f"--{name}", type=json_value, default={}, metavar="JSON", help="an object"
+            )
+        add.add_argument("--queue", default="")
+        add.add_argument("--priority", type=int)
+        add.add_argument("--jitter", metavar="DURATION", help="delay each job by up to this much")
+        add.add_argument("--misfire", default="latest", help="latest (default), all or skip")
+        add.add_argument("--overlap", default="allow", help="allow (default) or skip")
+        add.add_argument("--disabled", action="store_true")
+
+        for name, text in (
+            ("enable", "Switch schedules on. Each waits for its next occurrence."),
+            ("disable", "Switch schedules off."),
+            ("remove", "Delete schedules. Their jobs stay."),
+            ("run", "Send what a fire would, now. The next occurrence is left alone."),
+        ):
+            change = self.subcommand(group, name, text)
+            change.add_argument("names", nargs="+", metavar="NAME")
+            change.add_argument("--dry-run", action="store_true", help="change nothing")
+
+        preview = self.subcommand(
+            group, "preview", "Show the next fires of a schedule or a timing.", reads=True
+        )
+        preview.add_argument("name", nargs="?")
+        self._add_timing(preview)
+        preview.add_argument("--count", type=base.positive, default=5, help="default: 5")
+        preview.add_argument("--after", type=base.timestamp, metavar="TIME", help="default: now")
+
+        importing = self.subcommand(
+            group, "import-beat", "Copy django-celery-beat's rows. Safe to repeat.", reads=True
+        )
+        importing.add_argument("--dry-run", action="store_true", help="change nothing")
+
+    def _add_timing(self, parser: Any) -> None:
+        parser.add_argument("--cron", default="", help='such as "30 2 * * mon-fri"')
+        parser.add_argument("--every", metavar="DURATION", help="such as 90s or 1h30m")
+        parser.add_argument(
+            "--timezone", default="", help="an IANA zone (default: the Celery app's)"
+        )
+        for name in _TIMES:
+            text = "such as '2027-01-31 09:30', in the schedule's zone"
+            parser.add_argument(
+                f"--{name.replace('_', '-')}", type=base.timestamp, metavar="TIME", help=text
+            )
+
+    def handle(self, *args: Any, action: str, **options: Any) -> None:
+        self.app = current_app._get_current_object()
+        if "names" in options:
+            self.change(action, self._named(options["names"]), dry_run=options["dry_run"])
+        else:
+            getattr(self, f"handle_{action.replace('-', '_')}")(options)
+
+    def _named(self, names: list[str]) -> QuerySet[Schedule]:
+        ids = []
+        for name in names:
+            exact = Schedule.objects.filter(name__in=(name, name.strip()))
+            alike = (
+                row
+                for row in Schedule.objects.only("name")
+                if row.name.casefold() == name.strip().casefold()
+            )
+            found = list(exact[:1]) or list(alike)
+            if len(found) != 1:
+                raise CommandError(
+                    f"There is {'more than one' if found else 'no'} schedule {name!r}."
+                )
+            ids.append(found[0].pk)
+        return Schedule.objects.filter(pk__in=ids)
+
+    def _timed(self, options: dict[str, Any]) -> Schedule:
+        schedule = Schedule(**{name: options[name] for name in _TIMING})
+        for name in _TIMES:
+            setattr(schedule, name, _in_zone(options[name], schedule))
+        return schedule
+
+    def handle_list(self, options: dict[str, Any]) -> None:
+        schedules = list(Schedule.objects.order_by("name"))
+        jobs = reports.last_jobs(schedules)
+        rows = [reports.summary(schedule, jobs.get(schedule.pk)) for schedule in schedules]
+        columns = (
+            "name",
+            "task",
+            "description",
+            "timezone",
+            "standing",
+            "next_fire_at",
+            "last_outcome",
+            "last_error",
+        )
+        if options["json"]:
+            self.json(rows)
+        elif rows:
+            headings = (
+                "NAME",
+                "TASK",
+                "WHEN",
+                "ZONE",
+                "STATE",
+                "NEXT FIRE",
+                "LAST OUTCOME",
+                "ERROR",
+            )
+            self.table(headings, [[row[column] for column in columns] for row in rows])
+        else:
+            self.say("There are no schedules.")
+
+    def handle_add(self, options: dict[str, Any]) -> None:
+        schedule = self._timed(options)
+        for name in (
+            "name",
+            "task",
+            "kwargs",
+            "options",
+            "queue",
+            "priority",
+            "jitter",
+            "misfire",
+            "overlap",
+        ):
+            setattr(schedule, name, options[name])
+        schedule.args, schedule.enabled = options["arguments"], not options["disabled"]
+        schedule.clean()
+        known = schedule.task in load_tasks(self.app)
+        check_call(self.app, schedule)
+        schedule.full_clean(exclude=["created_at", "edited"])
+        schedule.save()
+        next_fire = schedule.next_fire_at and clock(schedule.next_fire_at, schedule.zone)
+        self.say(f"Added {schedule.name}: {schedule.describe()}. Next fire: {next_fire or 'none'}.")
+        if not known:
+            self.say(f"This project has no task {schedule.task}, so it is sent by name.")
+
+    def change(self, action: str, schedules: QuerySet[Schedule], *, dry_run: bool) -> None:
+        for schedule in schedules:
+            if dry_run:
+                self.say(f"Would {action} {schedule.name}.")
+            elif action == "run":
+                self.say(f"Sent {schedule.name} as job {operations.run_schedule(schedule).id}.")
+            elif action == "remove":
+                schedule.delete()
+                again = (
+                    " It is in code, so it returns when a beat starts."
+                    if schedule.declared and not schedule.retired
+                    else ""
+                )
+                self.say(f"Removed {schedule.name}.{again}")
+            else:
+                operations.set_enabled(schedules.filter(pk=schedule.pk), action == "enable")
+                self.say(f"{action.capitalize()}d {schedule.name}.")
+
+    def handle_preview(self, options: dict[str, Any]) -> None:
+        if bool(options["name"]) == any(options[name] for name in _TIMING):
+            raise CommandError("Give either a schedule's name, or --cron, --every or --at.")
+        if options["count"] > _MOST_PREVIEWED:
+            raise CommandError(f"--count is at most {_MOST_PREVIEWED}.")
+        schedule = self._named([options["name"]]).get() if options["name"] else self._timed(options)
+        schedule.clean()
+        times = schedule.upcoming(options["count"], _in_zone(options["after"], schedule))
+        if options["json"]:
+            self.json([time.isoformat() for time in times])
+            return
+        self.say(f"{schedule.describe()} ({schedule.zone})")
+        for time in times:
+            self.say(f"  {time.astimezone(schedule.zone):%a} {clock(time, schedule.zone)}")
+
+    def handle_import_beat(self, options: dict[str, Any]) -> None:
+        rows = list(import_beat(self.app, dry_run=options["dry_run"]))
+        totals = Counter(row.outcome for row in rows)
+        if options["json"]:
+            self.json([row._asdict() for row in rows])
+            return
+        self.table(("NAME", "OUTCOME", "DETAIL"), rows)
+        verb = "would be imported" if options["dry_run"] else "imported"
+        self.say(
+            f"{totals['imported']} {verb}, {totals['exists']} there already, {totals['not carried']} not carried."
+        )
+
+
+def _in_zone(time: datetime | None, schedule: Schedule) -> datetime | None:
+    if time is None or time.tzinfo:
+        return time
+    first, second = (
+        time.replace(tzinfo=schedule.zone, fold=fold).astimezone(UTC) for fold in (0, 1)
+    )
+    if first != second:
+        raise CommandError(
+            f"The clocks change at {time} in {schedule.zone}: add an offset such as +01:00."
+        )
+    return first

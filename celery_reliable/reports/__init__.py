@@ -1,0 +1,1 @@
+"""Reading the ledger for people: the admin, the commands and the metrics share these."""

@@ -1,0 +1,28 @@
+"""Times as people read them."""
+
+from datetime import datetime, tzinfo
+
+from django.utils import timezone
+
+from ..policy.durations import format_duration
+
+
+def clock(moment: datetime, zone: tzinfo | None = None) -> str:
+    return f"{moment.astimezone(zone or timezone.get_current_timezone()):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def span(seconds: float) -> str:
+    return format_duration(round(seconds) if seconds >= 10 else seconds, parts=2)
+
+
+def relative(moment: datetime, now: datetime) -> str:
+    seconds = round((moment - now).total_seconds())
+    return f"in {span(seconds)}" if seconds > 0 else f"{span(-seconds)} ago"
+
+
+def when(moment: datetime, now: datetime, zone: tzinfo | None = None) -> str:
+    return f"{clock(moment, zone)} ({relative(moment, now)})"
+
+
+def capped(count: int, cap: int | None) -> str:
+    return f"{count:,}{'+' if cap and count >= cap else ''}"
