@@ -5,7 +5,6 @@ Each function is safe beside a worker, and raises `Refused` with the reason if i
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from celery import current_app

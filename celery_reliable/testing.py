@@ -17,7 +17,7 @@ from .broker.publisher import switched_off
 from .db.clock import to_utc
 from .db.connections import connection, shared
 from .ledger import agenda, breakers, due, lines, recovery, schedules, time_travel
-from .models import Job, State
+from .models import Job, Phase, State
 from .policy.keys import typed_text
 from .policy.text import Failure
 from .scheduling import ticking
@@ -118,7 +118,8 @@ def drain(*, skip_waits: bool = False, limit: int = 10_000) -> list[Job]:
                     _deliver(app, job)
             if not worked:
                 wait = agenda.read().seconds_to_next()
-                if wait is None or (wait > 0 and not skip_waits):
+                waiting = Job.objects.filter(phase__lt=Phase.SUCCEEDED).exists()
+                if wait is None or not waiting or (wait > 0 and not skip_waits):
                     found = Job.objects.in_bulk(delivered)
                     return [found[job_id] for job_id in delivered if job_id in found]
                 time_travel.let_pass(max(wait, 0) + 0.001)

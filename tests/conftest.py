@@ -2,7 +2,7 @@ import os
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.project.web_settings"
 
-import django  # noqa: E402
+import django
 
 django.setup()
 

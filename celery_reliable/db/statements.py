@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from ..exceptions import MessageTooLarge
 from .clock import LATER, NOW
 from .connections import PRIVATE_ALIAS, connection
 
 #: A connection that has run this many is likely to be kept, so preparing pays.
 _PREPARE_AFTER = 5
+LARGE = 2**18
 
 
 def execute(sql: str, params: Sequence[object], *, prepare: bool = True) -> Any:
@@ -30,6 +32,16 @@ def execute(sql: str, params: Sequence[object], *, prepare: bool = True) -> Any:
     return cursor
 
 
+def require_room(value: bytes) -> None:
+    """MySQL answers a statement that is too large by dropping the connection."""
+    if len(value) <= LARGE or connection().vendor != "mysql":
+        return
+    (limit,) = execute("SELECT @@max_allowed_packet", ()).fetchone()
+    needed = len(connection().connection.literal(value)) + 2**16
+    if needed > limit:
+        raise MessageTooLarge(f"This needs a max_allowed_packet of {needed:,}, not {limit:,}")
+
+
 @lru_cache(maxsize=256)
 def _dialect(sql: str, vendor: str) -> str:
     return sql.format(now=NOW[vendor], later=LATER[vendor])
@@ -38,6 +50,8 @@ def _dialect(sql: str, vendor: str) -> str:
 def _prepared_cursor(current: Any) -> Any:
     raw = current.connection
     if not hasattr(raw, "prepare_threshold") or raw.closed:  # also psycopg2, and no connection
+        return None
+    if current.queries_logged and current.alias != PRIVATE_ALIAS:  # keep the log readable
         return None
     raw.reliable_uses = getattr(raw, "reliable_uses", 0) + 1
     if raw.reliable_uses == _PREPARE_AFTER:

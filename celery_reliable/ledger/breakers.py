@@ -38,7 +38,7 @@ def admit(job: Job) -> bool:
     state = _lock(job.breaker) if job.breaker and open_among({job.breaker}) else None
     if state is None or state.open_until is None:
         return True
-    if state.open_until <= job.now and (state.probe in (None, job.pk) or not _probing(state)):
+    if state.open_until <= job.now and (state.probe == job.pk or _is_first_due(job, state)):
         _update(state.pk, probe=job.pk, check_at=Now(_PROBE_CHECK))
         return True
     since = job.held_since or job.now
@@ -50,6 +50,11 @@ def admit(job: Job) -> bool:
     if state.check_at is None:
         _update(state.pk, check_at=state.open_until)
     return False
+
+
+def _is_first_due(job: Job, state: BreakerState) -> bool:
+    earlier = Job.objects.filter(breaker=state.pk, phase=Phase.HELD, due_at__lt=job.due_at)
+    return not (state.probe and _probing(state)) and not earlier.exists()
 
 
 def waited_too_long(job: Job) -> Job:
@@ -79,6 +84,11 @@ def record_failure(job: Job) -> None:
     until = job.now + timedelta(seconds=rules.cool_off)
     _update(state.pk, failures=failures, open_until=until, check_at=until, probe=None)
     events.breaker_changed(state.key, "open", job.pk)
+
+
+def record_no_verdict(job: Job) -> None:
+    """If this was the probe, the next job takes over."""
+    BreakerState.objects.filter(pk=job.breaker, probe=job.pk).update(probe=None, check_at=Now())
 
 
 def record_success(breaker: str, job_id: str) -> None:

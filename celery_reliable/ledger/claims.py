@@ -176,6 +176,8 @@ def apply_setback(job: Job, setback: Setback, *, keep_claim: bool = False) -> Jo
     _record(job, setback.outcome, setback.failure)
     if job.breaker and setback.counts_against_breaker:
         breakers.record_failure(job)
+    elif job.breaker:
+        breakers.record_no_verdict(job)
     if setback.wait is None:
         return endings.give_up(job, setback.reason, setback.failure, keep_claim=keep_claim)
     due = job.now + timedelta(seconds=setback.wait)

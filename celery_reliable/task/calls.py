@@ -17,6 +17,7 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from ..broker.message import ETA, Message
 from ..broker.recording import Recorder
 from ..conf import settings
+from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
 from ..ledger.enqueue import NewJob
 from ..models.job import MAX_ID, MAX_NAME
@@ -68,6 +69,7 @@ def build(
     expires = options.get("expires", None if plain else task.expires)
 
     recorder = Recorder(app)
+    options["retry"] = False  # or Celery 5.7 would ask the recorder about its connection
     result = (send or partial(app.send_task, name))(args, kwargs, producer=recorder, **options)
     result.duplicate = False
     message = recorder.message
@@ -82,6 +84,7 @@ def build(
             f"{limit:,}. Pass a reference to the data instead."
         )
     job = new_job(None if plain else task, message, recorder.queue, in_canvas=in_canvas)
+    require_room(job.message)
     job.due = due
     job.expires = (
         expires if expires is None or isinstance(expires, int | float) else moment(app, expires)

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from celery.canvas import Signature
 from ..broker import dispatch
 from ..broker.publisher import BrokerAway, Link, publisher
 from ..conf import settings
-from ..db.connections import after_commit, connection, is_private, private
+from ..db.connections import after_commit, connection, insist, is_private, private
 from ..db.transactions import transaction
 from ..exceptions import IdempotencyConflict
 from ..ledger import due
@@ -26,7 +27,26 @@ from .calls import Call, as_follower
 logger = logging.getLogger("celery_reliable")
 
 
+_patient: ContextVar[bool] = ContextVar("patient", default=False)
+
+
+@contextmanager
+def patiently() -> Iterator[None]:
+    """Calls in this block wait out a database outage, for which Celery would fail a chord."""
+    token = _patient.set(True)
+    try:
+        yield
+    finally:
+        _patient.reset(token)
+
+
 def enqueue(app: Any, call: Call) -> Any:
+    if _patient.get() and not connection().in_atomic_block:
+        return insist(partial(_enqueue, app, call))
+    return _enqueue(app, call)
+
+
+def _enqueue(app: Any, call: Call) -> Any:
     started = _prepare(app, [call])
     _resolve(app, call, ledger.add(call.job))
     _publish_on_commit(app, [call], started)

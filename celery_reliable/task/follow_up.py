@@ -25,6 +25,7 @@ from ..ledger import follow_ups
 from ..models import Attempt, Hook, Job, Reason, State
 from ..policy.text import Failure
 from . import calls, continuations
+from .enqueuing import patiently
 from .options import GivenUpJob
 from .results import load_result
 
@@ -125,7 +126,7 @@ class FollowUp:
         # A plain task's message cannot wait for a commit, so it goes out before any transaction.
         together = continuations.all_reliable(app, following)
         try:
-            with ExitStack() as stack:
+            with patiently(), ExitStack() as stack:
                 if together:
                     stack.enter_context(self._once())
                 self._send(value, replaced)

@@ -5,6 +5,8 @@ from typing import Any
 from kombu import serialization
 
 from ..conf import settings
+from ..db.connections import insist
+from ..db.statements import LARGE, require_room
 from ..exceptions import MessageTooLarge
 
 
@@ -16,7 +18,10 @@ def dump_result(value: Any, serializer: str) -> bytes:
         raise MessageTooLarge(
             f"The result is {len(data):,} bytes, which is over CELERY_RELIABLE_MAX_MESSAGE_BYTES"
         )
-    return f"{content_type} {encoding}\n".encode() + bytes(data)
+    stored = f"{content_type} {encoding}\n".encode() + bytes(data)
+    if len(stored) > LARGE:
+        insist(lambda: require_room(stored))
+    return stored
 
 
 def load_result(app: Any, stored: bytes | memoryview | None) -> Any:

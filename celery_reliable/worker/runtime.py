@@ -9,9 +9,9 @@ from typing import Any
 
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.exceptions import Retry, TimeLimitExceeded
+from celery.utils.functional import maybe_list
 from celery.worker import state
 from celery.worker.control import Panel
-from celery.utils.functional import maybe_list
 
 from ..conf import settings
 from ..db.connections import close_private, insist

@@ -65,7 +65,7 @@ def test_canvases(db):
     db.configure(CELERY_RESULT_BACKEND="cache+memory://")
     results = [
         chain(tasks.add.s(0, 1, "fail ok"), tasks.add.s(2))(),
-        chord([tasks.add.s(0, 3)] * 1, tasks.add.s(4))(),
+        chord([tasks.add.s(0, 3)], tasks.add.s(4))(),
     ]
     testing.drain(skip_waits=True)
     assert [result.get(timeout=1) for result in results] == [3, 7]
@@ -94,9 +94,11 @@ def test_a_hook_that_never_succeeds_is_visible(db):
     def broken(task, job):
         raise RuntimeError("mail is down")
 
-    db.app.task(base=ReliableTask, name="t", shared=False, backoff=[], on_give_up=broken)(
-        lambda: 1 / 0
-    ).delay()
+    @db.app.task(base=ReliableTask, shared=False, backoff=[], on_give_up=broken)
+    def failing():
+        raise ValueError
+
+    failing.delay()
     (row,) = testing.drain(skip_waits=True)
     assert (row.hook, row.follow_ups, row.follow_up_error) == (
         "failed",
@@ -121,7 +123,11 @@ def test_overrides_and_handlers_are_part_of_the_attempt(db):
     class Base(Tenant, ReliableTask):
         pass
 
-    result = db.app.task(base=Base, name="t", shared=False)(lambda: None).delay()
+    @db.app.task(base=Base, shared=False)
+    def empty():
+        pass
+
+    result = empty.delay()
     testing.drain(skip_waits=True)
     assert (outcomes(result), calls) == (["failed", "succeeded"], ["before", "before", "call"])
 

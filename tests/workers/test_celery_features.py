@@ -403,7 +403,7 @@ def test_monitors_get_the_usual_events(site):
     with site.app.connection_for_read() as connection:
         receiver = site.app.events.Receiver(connection, handlers={"*": seen.append})
         with receiver.consumer_context(wakeup=False) as (listening, *_):
-            wait_for(lambda: drain(listening) or tasks.echo.delay() and seen)
+            wait_for(lambda: drain(listening) or (tasks.echo.delay() and seen))
             result = tasks.work.delay("a", "fail ok")
             wait_for(lambda: drain(listening) or "succeeded" in kinds_of(seen, result))
     assert kinds_of(seen, result) == {"sent", "received", "started", "retried", "succeeded"}

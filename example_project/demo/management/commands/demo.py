@@ -1,0 +1,150 @@
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError
+from django.db.models import QuerySet
+from django.utils import timezone
+from documents import changes
+from documents.models import Activity, Document
+from feeds.models import Feed
+from webhooks.models import Delivery, Endpoint, Event
+from webhooks.tasks import deliver, emit
+
+from celery_reliable import operations
+from celery_reliable.models import Job, Process, Schedule
+
+from ...processes import Processes
+from ...receiver import Receiver
+
+DOCUMENTS = 3
+
+
+class Command(BaseCommand):
+    help = "Run real workers and beats, kill some, and check that nothing was lost or doubled."
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        self.began, self.since = time.monotonic(), timezone.now()
+        with Receiver() as self.receiver, Processes(self.receiver, "503-200") as self.processes:
+            for model in (Event, Endpoint, Feed, Document, Activity, Schedule):  # of an earlier run
+                model.objects.all().delete()
+            self.say("Starting two workers and two beats.")
+            alive = Process.objects.filter(seen_at__gt=self.since, kind="sweeper")
+            self.wait("the workers and beats", lambda: alive.count() >= 4)
+            self.failures()
+            self.kills()
+            operations.set_enabled(Schedule.objects.all(), False)
+            self.wait("the last jobs", lambda: not self.jobs().filter(phase__lt=7).exists())
+            self.tally()
+
+    def failures(self) -> None:
+        for answers in ("200", "503-drop-200", "500", "410"):
+            self.endpoint(answers)
+        emit(Event(type="invoice.paid"))
+        self.say("An event goes to four endpoints: sound, flaky, broken and gone.")
+        flaky = Delivery.objects.get(endpoint__url__contains="drop")
+        again = deliver.delay(flaky.pk, flaky.endpoint_id)
+        self.say(f"Enqueuing one delivery again gives the same job (duplicate={again.duplicate}).")
+        for answers in ("200/feed", "404/feed"):
+            Feed.objects.create(url=self.receiver.url(answers))
+        self.say("Both beats race to fire the schedule that polls two feeds.")
+        for number in range(DOCUMENTS):
+            document = changes.create(Document(title=f"Report {number}"))
+            changes.publish(document)
+            changes.delete(document)
+        self.say("Three documents are created, published and deleted, while their mirror fails.")
+        self.wait("the deliveries", lambda: not Delivery.objects.filter(status="pending").exists())
+        self.wait("the documents", lambda: Activity.objects.count() >= 3 * DOCUMENTS)
+
+    def kills(self) -> None:
+        Endpoint.objects.update(enabled=False)
+        self.endpoint("hang-200")
+        emit(Event(type="invoice.refunded"))
+        self.wait("a slow delivery", lambda: bool(self.receiver.statuses("hang")))
+        job = self.jobs().get(task=deliver.name, state="running")
+        self.processes.kill(job.worker.partition("@")[0])
+        self.processes.kill("beat1")
+        self.say(f"SIGKILL for {job.worker}, in the middle of a delivery, and for one beat.")
+        self.wait("its recovery", lambda: self.jobs().get(pk=job.pk).state == "succeeded")
+
+    def endpoint(self, answers: str) -> None:
+        endpoint = Endpoint.objects.create(
+            url=self.receiver.url(answers), owner_email="owner@example.com"
+        )
+        self.receiver.secrets[f"/{answers}"] = endpoint.secret
+
+    def jobs(self) -> QuerySet[Job]:
+        return Job.objects.filter(enqueued_at__gte=self.since).order_by("enqueued_at")
+
+    def say(self, text: str) -> None:
+        self.stdout.write(f"{time.monotonic() - self.began:5.1f}s  {text}")
+        self.stdout.flush()
+
+    def wait(self, what: str, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + 60
+        while not done():
+            self.processes.check()
+            self.narrate()
+            if time.monotonic() > deadline:
+                raise CommandError(f"Waited a minute for {what}: a job was lost.")
+            time.sleep(0.1)
+        self.narrate()
+
+    def narrate(self) -> None:
+        told = self.__dict__.setdefault("told", set())
+        for job in self.jobs().filter(task=deliver.name):
+            lines = [
+                f"attempt {a.number} {a.outcome} {a.error[:60]}"
+                for a in job.history
+                if a.finished_at
+            ]
+            for line in [*lines, *["gave up, and its owner was told"] * (job.hook == "done")]:
+                if (job.pk, line) not in told:
+                    told.add((job.pk, line))
+                    self.say(f"  delivery ..{job.pk[-4:]}: {line.strip()}")
+
+    def tally(self) -> None:
+        self.stdout.write(f"\n{'task':34}{'succeeded':>10}{'gave up':>9}{'attempts':>10}")
+        for task in sorted(set(self.jobs().values_list("task", flat=True))):
+            jobs = self.jobs().filter(task=task)
+            states, attempts = Counter(job.state for job in jobs), sum(job.attempts for job in jobs)
+            self.stdout.write(
+                f"{task:34}{states['succeeded']:>10}{states['gave_up']:>9}{attempts:>10}"
+            )
+        accepted = Counter(
+            r.path for r in self.receiver.requests if (r.method, r.status) == ("POST", 200)
+        )
+        fires = sorted(
+            self.jobs().filter(schedule__isnull=False).values_list("scheduled_for", flat=True)
+        )
+        timelines: dict[int, list[str]] = {}
+        for activity in Activity.objects.all():
+            timelines.setdefault(activity.document_id, []).append(activity.verb)
+        checks = {
+            "every job ended": not self.jobs().exclude(state__in=("succeeded", "gave_up")).exists(),
+            "each working endpoint accepted its event once": accepted
+            == dict.fromkeys(("/200", "/503-drop-200", "/hang-200"), 1),
+            "the repeated key made no second job": self.jobs().filter(task=deliver.name).count()
+            == 5,
+            "both failed deliveries ran their hook": Delivery.objects.filter(
+                status="failed"
+            ).count()
+            == 2,
+            "each document's effects happened once, in order": list(timelines.values())
+            == [["created", "published", "deleted"]] * DOCUMENTS,
+            f"{len(fires)} occurrences fired once each": {
+                (b - a).total_seconds() for a, b in pairwise(fires)
+            }
+            == {2},
+            "the sound feed was polled with conditional requests": self.receiver.statuses(
+                "200/feed"
+            )[-1:]
+            == [304],
+        }
+        self.stdout.write("")
+        for claim, holds in checks.items():
+            self.stdout.write(f"{'ok    ' if holds else 'FAILED'}  {claim}")
+        if not all(checks.values()):
+            raise CommandError("A job was lost or an effect doubled.")

@@ -1,0 +1,42 @@
+from demo.testing import ReceiverTestCase
+from django.db import transaction
+
+from celery_reliable.testing import assert_enqueued, crashing, drain, enqueued
+
+from . import changes
+from .models import Activity, Document
+from .tasks import record_activity
+
+
+def timeline(document):
+    return list(Activity.objects.filter(document_id=document.pk).values_list("verb", flat=True))
+
+
+class DocumentTests(ReceiverTestCase):
+    def test_a_change_that_rolls_back_has_no_effects(self):
+        with self.assertRaises(RuntimeError), transaction.atomic():
+            document = changes.create(Document(title="Draft"))
+            assert_enqueued(record_activity, document.pk, "created", "Draft")
+            raise RuntimeError
+        self.assertEqual(enqueued(), [])
+
+    def test_effects_keep_their_order_while_the_mirror_fails(self):
+        self.enterContext(self.settings(DOCUMENT_MIRROR_URL=self.receiver.url("503-200-404")))
+        first = changes.create(Document(title="First"))
+        changes.publish(first)
+        other = changes.create(Document(title="Other"))
+        drain()
+        self.assertEqual((timeline(first), timeline(other)), (["created"], ["created"]))
+        drain(skip_waits=True)
+        changes.delete(first)
+        drain()
+        self.assertEqual(timeline(first), ["created", "published", "deleted"])
+        self.assertEqual(
+            [request.method for request in self.receiver.requests], ["PUT", "PUT", "DELETE"]
+        )
+
+    def test_a_crash_does_not_double_an_activity(self):
+        document = changes.create(Document(title="Once"))
+        with crashing(record_activity):
+            (job,) = drain()
+        self.assertEqual((job.attempts, timeline(document)), (2, ["created"]))
