@@ -28,6 +28,7 @@ _RECONCILE_EVERY = 3
 class DatabaseScheduler(Scheduler):  # type: ignore[misc]
     max_interval = LONGEST_SLEEP
     sweeper: Sweeper | None = None
+    closed = ticking = False
 
     def setup_schedule(self) -> None:
         """Not called on the lazy scheduler that Celery builds for its banner."""
@@ -41,6 +42,9 @@ class DatabaseScheduler(Scheduler):  # type: ignore[misc]
         self.sweeper.start()
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
+        if self.closed:  # the signal handler's SystemExit was lost in a rollback
+            raise SystemExit
+        self.ticking = True
         try:
             with private():
                 pause = self._tick()
@@ -51,6 +55,8 @@ class DatabaseScheduler(Scheduler):  # type: ignore[misc]
                 logger.warning("Beat is waiting: %r", error, exc_info=not outage)
             self.grace.failure()
             return LONGEST_SLEEP / 2
+        finally:
+            self.ticking = False
         return pause
 
     def _tick(self) -> float:
@@ -72,7 +78,9 @@ class DatabaseScheduler(Scheduler):  # type: ignore[misc]
         return max(wait - (time.monotonic() - read_at), 0) if wait > 0 else SHORTEST_SLEEP
 
     def close(self) -> None:
-        if self.sweeper:
+        # Celery calls this from its signal handler, where a tick may hold any lock, and then again.
+        self.closed = True
+        if self.sweeper and not self.ticking:
             self.sweeper.stop()
             with suppress(*UNAVAILABLE), private():
                 processes.leave(self.id)

@@ -1,5 +1,6 @@
 from typing import TYPE_CHECKING, Any
 
+import django
 from django.contrib import admin
 from django.contrib.admin.utils import quote
 from django.http import HttpRequest
@@ -26,7 +27,18 @@ class LedgerAdmin(ModelAdmin):  # type: ignore[valid-type, misc]
 
     def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
         request.current_app = self.admin_site.name
-        common = self.admin_site.each_context(request) | {"opts": self.opts}
+        site = self.admin_site.name
+        crumbs = [
+            ("Home", reverse(f"{site}:index")),
+            (
+                self.opts.app_config.verbose_name,
+                reverse(f"{site}:app_list", args=[self.opts.app_label]),
+            ),
+        ]
+        if "list_url" in context:
+            crumbs.append((self.opts.verbose_name_plural.capitalize(), context["list_url"]))
+        common = self.admin_site.each_context(request)
+        common.update(opts=self.opts, crumbs=crumbs, crumbs_as_list=django.VERSION >= (6, 1))
         return TemplateResponse(request, f"admin/celery_reliable/{template}.html", common | context)
 
 

@@ -179,7 +179,7 @@ class JobAdmin(LedgerAdmin):
     def confirm_then(self, request: HttpRequest, jobs: QuerySet[Job], action: Any) -> Any:
         count = jobs.order_by().values("phase")[: BULK_LIMIT + 1].count()
         if count > BULK_LIMIT:
-            text = f"Over {BULK_LIMIT:,} jobs match. Narrow the filter, or use: manage.py reliable_jobs"
+            text = f"Over {BULK_LIMIT:,} jobs match. Narrow the filter, or use reliable_jobs."
             self.message_user(request, text, messages.ERROR)
             return None
         if "confirmed_at" not in request.POST:

@@ -57,7 +57,9 @@ class OverviewAdmin(LedgerAdmin):
                 jobs=self.url("job_changelist", q=row["key"]),
             )
         for row in (report["sweepers"], report["beats"]):
-            row["ago"] = relative(row["last_seen"], now) if row["last_seen"] else "never"
+            row["ago"] = (
+                f"last seen {relative(row['last_seen'], now)}" if row["last_seen"] else "never seen"
+            )
         states = [
             (
                 state,
@@ -112,7 +114,8 @@ def _chart(title: str, unit: str, now: datetime, step: timedelta, buckets: int) 
                 row[name] / peak * (_HEIGHT - 4), 2
             )  # one give-up in a million still shows
             top -= height
-            label = f"From {row['start'].astimezone(zone):%H:%M}: {row[name]:,} {name.replace('_', ' ')}"
+            since = f"{row['start'].astimezone(zone):%H:%M}"
+            label = f"From {since}: {row[name]:,} {name.replace('_', ' ')}"
             # As text, because a locale's decimal comma is not SVG.
             box = {"x": index * width + 1, "width": width - 2, "y": top, "height": height}
             bars.append({"state": name, "label": label, **{k: f"{v:.1f}" for k, v in box.items()}})

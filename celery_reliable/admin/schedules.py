@@ -24,7 +24,7 @@ from .schedule_form import ScheduleForm
 class ScheduleList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        jobs = reports.last_jobs(self.result_list)  # type: ignore[arg-type]
+        jobs = reports.last_jobs(self.result_list)
         for row in self.result_list:
             row.last_job = jobs.get(row.pk)
 
@@ -128,7 +128,10 @@ class ScheduleAdmin(LedgerAdmin):
         form = form_class(request.GET, instance=saved)
         if not form.is_valid():
             return JsonResponse(
-                {"lines": [f"{k}: {' '.join(v)}" for k, v in form.errors.items()], "valid": False}
+                {
+                    "lines": [f"{k}: {' '.join(map(str, v))}" for k, v in form.errors.items()],
+                    "valid": False,
+                }
             )
         return JsonResponse({"lines": list(_preview(form.instance)), "valid": True})
 
@@ -139,7 +142,7 @@ class ScheduleAdmin(LedgerAdmin):
         except ValidationError:
             lines = []
         return format_html(
-            '<span id="reliable-preview" aria-live="polite" data-url="{}" data-schedule="{}">{}</span>',
+            '<span id="reliable-preview" role="status" data-url="{}" data-schedule="{}">{}</span>',
             *(self.url("schedule_preview"), row.pk or "", "\n".join(lines)),
         )
 
@@ -187,7 +190,8 @@ class ScheduleAdmin(LedgerAdmin):
         lines = [
             f"{clock(skip.first, zone)}: {skip.reason}"
             if skip.count == 1
-            else f"{clock(skip.first, zone)} to {clock(skip.last, zone)}: {skip.count or 'many'}, {skip.reason}"
+            else f"{clock(skip.first, zone)} to {clock(skip.last, zone)}: "
+            f"{skip.count or 'many'}, {skip.reason}"
             for skip in Skip.objects.filter(schedule=row).order_by("-id")[:10]
         ]
         return format_html_join("", "{}<br>", zip(lines)) or "-"

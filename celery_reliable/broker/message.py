@@ -40,13 +40,13 @@ class Message:
     def dump(self) -> bytes:
         envelope = {name: value for name, value in vars(self).items() if name != "body"}
         try:
-            rest = json.dumps(envelope, separators=(",", ":")).encode() + b"\n" + self.body
+            rest: bytes = json.dumps(envelope, separators=(",", ":")).encode() + b"\n" + self.body
         except (TypeError, ValueError) as error:
             raise EncodeError(f"the call's headers or options cannot be stored: {error}") from error
         return b"%d %08x\n" % (FORMAT, zlib.crc32(rest)) + rest
 
     @classmethod
-    def load(cls, stored: bytes) -> "Message":
+    def load(cls, stored: bytes | memoryview) -> "Message":
         """Raises `NewerFormat`, or ``ValueError`` if the message is damaged."""
         try:
             head, _, rest = bytes(stored).partition(b"\n")

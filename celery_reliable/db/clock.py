@@ -1,7 +1,7 @@
 """The database's clock, in UTC, and the column type that goes with it."""
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.db import models
 from django.db.models.sql import Query
@@ -39,7 +39,13 @@ def to_database(value: datetime | None, vendor: str) -> datetime | str | None:
     return value.replace(tzinfo=None).isoformat(" ", "microseconds")
 
 
-class InstantField(models.DateTimeField):
+if TYPE_CHECKING:
+    _DateTimeField = models.DateTimeField[Any, Any]
+else:
+    _DateTimeField = models.DateTimeField
+
+
+class InstantField(_DateTimeField):
     """Stored in UTC and read as aware, even with ``USE_TZ`` off: local times repeat."""
 
     def get_prep_value(self, value: Any) -> Any:

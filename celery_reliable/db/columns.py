@@ -18,6 +18,11 @@ class ExactCharField(models.CharField):
         return f"varchar({self.max_length})"
 
 
+class ComputedField(models.GeneratedField):
+    def _check_supported(self, databases: Any) -> list[Any]:
+        return []  # all of ours do, and asking would stop a worker from starting during an outage
+
+
 class SparseIndex(models.Index):
     """Indexes only the rows that match `where`, by default those whose first field is set.
 

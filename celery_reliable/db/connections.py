@@ -56,7 +56,7 @@ class PrivateConnection:
     """A connection that Django and Celery do not know of. ``with`` makes it the ledger's."""
 
     def __init__(self) -> None:
-        source = connections[settings().database]
+        source: Any = connections[settings().database]
         config = copy.deepcopy(source.settings_dict)
         config.update(AUTOCOMMIT=True, CONN_MAX_AGE=None, CONN_HEALTH_CHECKS=False)
         config["OPTIONS"] = _NETWORK_OPTIONS[source.vendor] | config["OPTIONS"]
@@ -67,7 +67,8 @@ class PrivateConnection:
             )
         self.wrapper: Any = type(source)(config, PRIVATE_ALIAS)
         self.wrapper.inc_thread_sharing()
-        self.wrapper.make_debug_cursor = self.wrapper.make_cursor  # DEBUG would keep every query
+        # With DEBUG on, Django would log every query.
+        self.wrapper.make_debug_cursor = self.wrapper.make_cursor
         self.in_use = threading.RLock()
         self.deferred: list[Callable[[], object]] = []
         _pool.everyone.append(self)

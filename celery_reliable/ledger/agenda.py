@@ -76,4 +76,5 @@ def read() -> Agenda:
         any_sent=in_phase(Phase.SENT),
         any_turn_over=earliest(lines.unpassed(), "turn_over"),
     )
-    return Agenda(**{k: bool(v) if k.startswith("any_") else v for k, v in found.items()})
+    found.update({name: bool(found[name]) for name in found if name.startswith("any_")})
+    return Agenda(**found)

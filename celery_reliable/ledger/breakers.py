@@ -67,7 +67,7 @@ def _probing(state: BreakerState) -> bool:
     rows = Job.objects.filter(pk=state.probe).annotate(clock=Now())
     for phase, status, wake_at, now in rows.values_list("phase", "state", "wake_at", "clock"):
         on_its_way = phase == Phase.SENT or (phase == Phase.WAITING and wake_at <= now)
-        return phase == Phase.RUNNING or (status == "pending" and on_its_way)
+        return bool(phase == Phase.RUNNING or (status == "pending" and on_its_way))
     return False
 
 

@@ -103,8 +103,16 @@ def claim(ticket: Ticket) -> Claim | Job | None:
         corrupt = Setback(Outcome.FAILED, Failure(str(error)), None, Reason.CORRUPT)
         return set_back(ticket.job_id, ticket.token, corrupt)
     return Claim(
-        *(ticket.job_id, ticket.token, ticket.lease),
-        *(attempts, crashes, rules, bool(key), line, breaker, duplicate_of),
+        ticket.job_id,
+        ticket.token,
+        ticket.lease,
+        attempts,
+        crashes,
+        rules,
+        bool(key),
+        line,
+        breaker,
+        duplicate_of,
     )
 
 

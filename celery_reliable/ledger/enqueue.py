@@ -94,7 +94,7 @@ def add_many(jobs: Sequence[NewJob]) -> dict[str, Job]:
     if all(job.ordering_key is None for job in jobs):
         # One order for everyone, so that two batches with the same keys cannot deadlock.
         jobs = sorted(jobs, key=lambda job: job.held_key or "")
-    rivals = {}
+    rivals: dict[str, Job] = {}
     with transaction(savepoint=True):
         for chunk in _chunks(jobs):
             if connection().vendor == "mysql" and chunk[0].held_key:
@@ -128,10 +128,7 @@ def _insert(jobs: Sequence[NewJob]) -> int:
     rows = [_row(job, vendor) for job in jobs]
     columns, values = rows[0][0]
     into = f"INTO celery_reliable_job ({columns}) VALUES {', '.join([values] * len(rows))}"
-    if vendor == "mysql":
-        sql = f"INSERT IGNORE {into}"
-    else:
-        sql = f"INSERT {into} ON CONFLICT DO NOTHING"
+    sql = f"INSERT IGNORE {into}" if vendor == "mysql" else f"INSERT {into} ON CONFLICT DO NOTHING"
     params = [value for _, row in rows for value in row]
     inserted: int = execute(sql, params, prepare=len(rows) == 1).rowcount
     return inserted

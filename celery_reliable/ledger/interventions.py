@@ -54,7 +54,9 @@ def retry(job_id: str) -> Job:
             _retake_key(job)
         return change(
             job,
-            state=State.PENDING, phase=Phase.WAITING, revision=job.revision + 1,
+            state=State.PENDING,
+            phase=Phase.WAITING,
+            revision=job.revision + 1,
             **dict.fromkeys(("due_at", "wake_at"), job.now),
             **dict.fromkeys(("attempts", "crashes", "sends", "follow_ups"), 0),
             **dict.fromkeys(("reason", "error", "hook", "follow_up_error"), ""),

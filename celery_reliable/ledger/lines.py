@@ -8,7 +8,7 @@ holder's end has committed: whoever passes it sees everyone who waits.
 
 from collections.abc import Collection
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db import IntegrityError
 from django.db.models import F, QuerySet
@@ -88,6 +88,6 @@ def _pass_turn(line: str, head: Head | None, successor: str | None) -> bool:
     return True
 
 
-def unpassed() -> QuerySet[Job, str | None]:
+def unpassed() -> QuerySet[Job, Any]:
     """Lines whose turn is over and was not passed on."""
     return Job.objects.filter(turn_over__isnull=False).values_list("turn_over", flat=True)

@@ -24,8 +24,8 @@ def purgeable(phase: Phase, age: float) -> QuerySet[Job]:
 
 def ages(retention: float | None, gave_up_retention: float | None) -> dict[Phase, float]:
     kept = dict.fromkeys((Phase.SUCCEEDED, Phase.FORWARDED, Phase.CANCELLED), retention)
-    kept[Phase.GAVE_UP] = gave_up_retention
-    return {phase: age for phase, age in kept.items() if age is not None}
+    every = {**kept, Phase.GAVE_UP: gave_up_retention}
+    return {phase: age for phase, age in every.items() if age is not None}
 
 
 def purge_jobs(ages: dict[Phase, float]) -> Iterator[int]:

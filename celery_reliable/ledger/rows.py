@@ -15,7 +15,7 @@ CLOSED = (Phase.SUCCEEDED, Phase.GAVE_UP, Phase.CANCELLED, Phase.FORWARDED)
 
 def light() -> QuerySet[Job]:
     """Jobs without their large columns, and with the database's time as `now`."""
-    return Job.objects.defer("message", "result").annotate(now=Now())  # type: ignore[no-redef]
+    return Job.objects.defer("message", "result").annotate(now=Now())
 
 
 def lock(job_id: str, *, skip_locked: bool = False) -> Job | None:

@@ -60,12 +60,12 @@ def _lock(rows: QuerySet[Schedule]) -> list[Schedule]:
         return list(_loaded(rows)[:BATCH])
     except UNAVAILABLE:
         raise
-    except Exception:  # a value that Python cannot hold, such as the time 'infinity'
+    except Exception:  # a value that Python cannot hold, such as the year 20000
         return [row for pk in rows.values_list("pk", flat=True)[:BATCH] for row in _load_one(pk)]
 
 
 def _loaded(rows: QuerySet[Schedule]) -> QuerySet[Schedule]:
-    return rows.defer("checked", "declared").annotate(now=Now())  # type: ignore[no-redef]
+    return rows.defer("checked", "declared").annotate(now=Now())
 
 
 def _load_one(pk: int) -> list[Schedule]:

@@ -382,7 +382,7 @@ class Migration(migrations.Migration):
                 ("checked", models.TextField(db_default="", default="", editable=False)),
                 (
                     "edited",
-                    models.GeneratedField(
+                    celery_reliable.db.columns.ComputedField(
                         db_persist=True,
                         expression=models.Case(
                             models.When(

@@ -22,8 +22,9 @@ class LedgerModel(models.Model):
         base_manager_name = "objects"
         default_permissions: tuple[str, ...] = ()
 
-    def save(self, **kwargs: Any) -> None:  # type: ignore[override]
-        super().save(**kwargs | {"using": kwargs.get("using") or alias()})
+    def save(self, **kwargs: Any) -> None:
+        kwargs["using"] = kwargs.get("using") or alias()
+        super().save(**kwargs)
 
-    def delete(self, using: str | None = None, keep_parents: bool = False) -> Any:
+    def delete(self, using: Any = None, keep_parents: bool = False) -> Any:
         return super().delete(using or alias(), keep_parents)

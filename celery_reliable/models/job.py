@@ -202,7 +202,7 @@ class Job(LedgerModel):
     @property
     def status(self) -> str:
         """The state as people are shown it: a plain task was only ever sent."""
-        return "sent" if self.reason == Reason.SENT else State(self.state).label
+        return "sent" if self.reason == Reason.SENT else self.state.replace("_", " ")
 
     @property
     def history(self) -> list["Attempt"]:
@@ -254,5 +254,5 @@ class Attempt(LedgerModel):
     @property
     def duration(self) -> float | None:
         if self.started_at and self.finished_at:
-            return (self.finished_at - self.started_at).total_seconds()
+            return float((self.finished_at - self.started_at).total_seconds())
         return None

@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 from django.db import models
 
 from ..db.clock import InstantField, Now, database_now, to_utc
-from ..db.columns import ExactCharField, Snapshot, SparseIndex
+from ..db.columns import ComputedField, ExactCharField, Snapshot, SparseIndex
 from ..db.transactions import transaction
 from ..policy.cron import MAX_LENGTH, Cron, parse_cron
 from ..policy.cron_words import describe_cron
@@ -119,7 +119,7 @@ class Schedule(LedgerModel):
     #: The definition that a beat last checked. The database itself compares it with the row,
     #: so that an edit made by any means is found by index.
     checked = models.TextField(default="", db_default="", editable=False)
-    edited = models.GeneratedField(
+    edited = ComputedField(
         expression=models.Case(models.When(checked=SNAPSHOT, then=0), default=1),
         output_field=models.SmallIntegerField(),
         db_persist=True,
@@ -148,7 +148,7 @@ class Schedule(LedgerModel):
     def __str__(self) -> str:
         return self.name
 
-    def save(self, **kwargs: Any) -> None:  # type: ignore[override]
+    def save(self, **kwargs: Any) -> None:
         """Refuse a wrong timing, and never write back a stale copy of the scheduler's columns."""
         self.clean()
         if kwargs.get("update_fields") is not None:

@@ -2,7 +2,7 @@
 
 import json
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.core.exceptions import ValidationError
@@ -29,7 +29,13 @@ class DurationInput(forms.Field):
         return _to_timedelta(value)
 
 
-class DurationField(models.DurationField):
+if TYPE_CHECKING:
+    _DurationField = models.DurationField[Any, Any]
+else:
+    _DurationField = models.DurationField
+
+
+class DurationField(_DurationField):
     """Takes seconds, a ``timedelta`` or text such as ``"5m"``."""
 
     def to_python(self, value: Any) -> timedelta | None:
@@ -45,11 +51,11 @@ class DurationField(models.DurationField):
         value = self.value_from_object(obj)
         return "" if value is None else format_duration(value.total_seconds())
 
-    def formfield(self, **kwargs: Any) -> Any:  # type: ignore[override]
+    def formfield(self, **kwargs: Any) -> Any:
         return super().formfield(**{"form_class": DurationInput, **kwargs})
 
 
-class ArgumentsEncoder(kombu_json.JSONEncoder):
+class ArgumentsEncoder(kombu_json.JSONEncoder):  # type: ignore[misc]
     """Keeps dates, decimals and UUIDs as Celery's JSON serializer does."""
 
 

@@ -71,7 +71,9 @@ def parse_cron(expression: str, both_days: bool = False) -> Cron:
     """Read an expression. Raises ``ValueError`` naming the field at fault."""
     if len(expression) > MAX_LENGTH:
         raise ValueError(f"a cron expression is at most {MAX_LENGTH} characters long")
-    text = re.sub(r"\s*([,/#-])\s*", r"\1", " ".join(expression.lower().split()).replace("–", "-"))
+    text = re.sub(
+        r"\s*([,/#-])\s*", r"\1", " ".join(expression.lower().split()).replace("\N{EN DASH}", "-")
+    )
     if text.startswith("@") and text not in _ALIASES:
         raise ValueError(f"{text!r} is not one of {', '.join(_ALIASES)}")
     parts = _ALIASES.get(text, text).split()

@@ -81,7 +81,7 @@ def _runs(values: Sequence[int], name: Callable[[int], str]) -> list[str]:
             runs[-1].append(value)
         else:
             runs.append([value])
-    words = []
+    words: list[str] = []
     for run in runs:
         words += [f"{name(run[0])} to {name(run[-1])}"] if len(run) > 2 else map(name, run)
     return words

@@ -62,7 +62,7 @@ def _parse(original: str) -> float:
 def format_duration(seconds: float, *, parts: int = 5) -> str:
     """Write seconds as text that `to_seconds` reads, cut to the largest `parts` units."""
     rest = round(seconds * 1000)
-    found = []
+    found: list[str] = []
     for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)):
         count, rest = divmod(rest, size)
         if count or found:

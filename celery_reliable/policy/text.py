@@ -2,6 +2,7 @@
 
 import traceback
 from dataclasses import dataclass
+from types import TracebackType
 
 MAX_ERROR = 2_000
 MAX_TRACEBACK = 16_000
@@ -22,6 +23,10 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def _is_plumbing(frames: TracebackType) -> bool:
+    return frames.tb_frame.f_globals.get("__name__", "").startswith(("celery.", "celery_reliable."))
+
+
 @dataclass(frozen=True)
 class Failure:
     """What went wrong in an attempt, ready to store."""
@@ -37,5 +42,8 @@ class Failure:
             summary = f"{type(error).__name__}: {error}".removesuffix(": ")
         except Exception:  # its __str__ is user code
             summary = type(error).__name__
-        trace = "".join(traceback.format_exception(error))
+        frames = error.__traceback__
+        while frames and frames.tb_next and _is_plumbing(frames):
+            frames = frames.tb_next
+        trace = "".join(traceback.format_exception(type(error), error, frames))
         return cls(storable(summary, MAX_ERROR), storable(trace, MAX_TRACEBACK), exception)

@@ -112,7 +112,8 @@ def _why_waiting(job: Job, now: datetime) -> Explanation:
         )
     if job.phase == Phase.SENT:
         return Explanation(
-            f"Sent to the queue {job.queue} at {when(job.wake_at, now)}, and not yet taken by a worker."
+            f"Sent to the queue {job.queue} at {when(job.wake_at, now)}, "
+            "and not yet taken by a worker."
         )
     if job.wake_at <= now:
         return Explanation(

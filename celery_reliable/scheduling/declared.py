@@ -176,7 +176,7 @@ class Declared:
             applied, retired = found[0]
             if applied is None:
                 logger.warning(
-                    "The beat_schedule entry %s is not applied: a row of that name was made by hand",
+                    "The beat_schedule entry %s is ignored: a row of that name was made by hand",
                     printable(name),
                 )
             elif applied != text or retired:

@@ -83,7 +83,7 @@ def build_fire(
     job_id: str | None,
     delay: timedelta,
 ) -> calls.Call:
-    options = dict(schedule.options or {}, task_id=job_id)
+    options: dict[str, Any] = dict(schedule.options or {}, task_id=job_id)
     options["headers"] = {**(options.get("headers") or {}), SCHEDULED_FOR: occurrence.isoformat()}
     if schedule.queue:
         options["queue"] = schedule.queue

@@ -58,7 +58,7 @@ def _convert(old: Any, now: datetime) -> Schedule:
         "exchange": old.exchange,
         "routing_key": old.routing_key,
         "headers": {**json.loads(old.headers or "{}"), "periodic_task_name": old.name},
-        # `expires` ends the schedule and expires its messages. `expire_seconds` does only the second.
+        # `expires` ends the schedule and its messages, and `expire_seconds` only its messages.
         "expires": to_utc(old.expires) if old.expires else old.expire_seconds,
     }
     schedule = Schedule(

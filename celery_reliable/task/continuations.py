@@ -50,6 +50,6 @@ def _names(signatures: Any) -> Iterator[str]:
 
 
 def release_chord(backend: Any, request: Any) -> None:
-    """Celery 5.7 lets one part claim a chord's callback. If that was us, before a crash, undo it."""
+    """Celery 5.7 lets one part claim a chord's callback. Undo that, in case it crashed."""
     if request.chord and request.group and isinstance(backend, RedisBackend):
         backend.client.delete(backend.get_key_for_group(request.group, ".c"))

@@ -17,18 +17,18 @@ def follow_first(task: Any, claim: Claim) -> None:
     first = insist(
         lambda: light().defer(None).defer("message").filter(pk=claim.duplicate_of).first()
     )
-    state, result = (first.state, first.result) if first else (None, None)
+    state = first.state if first else None
+    result = bytes(first.result) if first and first.result else None
     if first and first.reason == Reason.REPLACED:
         state, result = _outcome_of_replacement(task, first)
     if state == State.SUCCEEDED:
-        stored = result and bytes(result)
-        insist(lambda: claims.succeed(claim, stored, owed=True, reason=Reason.DUPLICATE))
+        insist(lambda: claims.succeed(claim, result, owed=True, reason=Reason.DUPLICATE))
     else:
         if first and state in UNFINISHED:
             note = Failure(f"it is a duplicate, and waits for job {first.pk}")
             setback = Setback(Outcome.SNOOZED, note, _next_look(first))
         elif first and state == State.GAVE_UP:
-            failure = Failure(first.error, exception=result and bytes(result))
+            failure = Failure(first.error, exception=result)
             setback = Setback(Outcome.FAILED, failure, None, Reason.DUPLICATE)
         else:
             gone = Failure(

@@ -185,9 +185,18 @@ class FollowUp:
     def _run_hook(self, job: Job) -> None:
         if self.task is None:
             raise GiveUp(f"no worker knows the task {job.task}")
-        call = (tuple(self.request.args), dict(self.request.kwargs))
-        ending = (job.attempts, job.error, str(job.reason), job.scheduled_for)
-        self.task.reliable.hook(self.task, GivenUpJob(job.pk, job.task, *call, *ending))
+        args, kwargs = tuple(self.request.args), dict(self.request.kwargs)
+        told = GivenUpJob(
+            job.pk,
+            job.task,
+            args,
+            kwargs,
+            job.attempts,
+            job.error,
+            str(job.reason),
+            job.scheduled_for,
+        )
+        self.task.reliable.hook(self.task, told)
 
     def _stores(self, *, errors: bool = False) -> bool:
         if self.task is None:

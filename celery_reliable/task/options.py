@@ -126,10 +126,10 @@ def read_options(cls: type[Any]) -> Options:
     with option("breaker") as breaker:
         if breaker is not None and not isinstance(breaker, Breaker):
             raise ValueError(f"expected a Breaker, not {breaker!r}")
-        breaker_key = breaker and compile_key(breaker.key, signature)
+        breaker_key = compile_key(breaker.key, signature) if breaker else None
     with option("lease") as value:
         lease = None if value is None else parse_lease(value)
-    limits = breaker and BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait)
+    limits = BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait) if breaker else None
     return Options(
         signature=signature,
         rules=Rules(backoff, ttl, limits, hook=hook is not None, celery_retries=celery_retries),

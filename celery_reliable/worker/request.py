@@ -1,4 +1,4 @@
-"""Celery's request, as the main process sees it. Where Celery would store an outcome, the row decides."""
+"""Celery's request in the main process. Where Celery would store an outcome, the row decides."""
 
 import time
 from typing import Any

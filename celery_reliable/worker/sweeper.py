@@ -122,7 +122,8 @@ class Sweeper:
             worked = self._do(plan)
             searching = plan.any_sent or self.search.running
             routines = [self.tidying, self.burying, *([self.search] if searching else [])]
-            worked = any([self._guarded(routine.step) for routine in routines]) or worked
+            unfinished = [self._guarded(routine.step) for routine in routines]
+            worked = any(unfinished) or worked
         if worked:
             return 0 if worked is True else SHORTEST_SLEEP
         now = time.monotonic()

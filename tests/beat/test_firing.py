@@ -238,3 +238,20 @@ def test_an_embedded_beat(site):
     worker = site.worker("-B")
     started("a", 2)
     assert worker.stop() == 0
+
+
+STOPPED_MID_QUERY = """
+from celery import signals
+@signals.beat_init.connect(weak=False)
+def arm(**_):
+    from celery_reliable.db.statements import execute
+    from celery_reliable.ledger import schedules
+    from tests.project.shop.journal import note
+    schedules.outlook = lambda _: (note("querying", ""), execute("SELECT pg_sleep(600)", ()))
+"""
+
+
+def test_beat_stops_when_told_to_in_the_middle_of_a_query(site):
+    beat = site.beat(prelude=STOPPED_MID_QUERY)
+    wait_for(lambda: notes("querying"))
+    assert beat.stop() == 0

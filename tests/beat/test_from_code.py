@@ -7,7 +7,8 @@ from tests.harness.waiting import wait_for
 
 def code(**entries):
     listed = "".join(
-        f"app.add_periodic_task({rule}, app.signature('shop.work'), [{name!r}], name={name!r}, {options})\n"
+        f"app.add_periodic_task({rule}, app.signature('shop.work'), [{name!r}], "
+        f"name={name!r}, {options})\n"
         for name, (rule, options) in entries.items()
     )
     return f"from celery.schedules import crontab, solar\n{listed}"

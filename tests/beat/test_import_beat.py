@@ -24,7 +24,8 @@ def row(name, **fields):
     return PeriodicTask.objects.get(name=name)
 hourly = {"interval": IntervalSchedule.objects.create(every=1, period="hours")}
 for old in (
-    row("friday 13th", **cron(minute="0", hour="9", day_of_month="13", day_of_week="fri", timezone="Asia/Tokyo")),
+    row("friday 13th", **cron(minute="0", hour="9", day_of_month="13",
+                              day_of_week="fri", timezone="Asia/Tokyo")),
     row("weekend", **cron(minute="*/25", hour="3", day_of_week="fri-mon")),
 ):
     rule, times, last = old.schedule, [], now
@@ -33,11 +34,13 @@ for old in (
         last += rule.remaining_estimate(last.astimezone(rule.tz))
         times.append(last.isoformat())
     note("theirs", old.name, after=now.isoformat(), times=times)
-row("interval", **hourly, last_run_at=now - timedelta(minutes=20), args="[7]", queue="q", priority=3,
+row("interval", **hourly, last_run_at=now - timedelta(minutes=20), args="[7]",
+    queue="q", priority=3,
     headers='{"tenant": 1}', expire_seconds=30)
 row("expiring", **hourly, expires=now + timedelta(days=1), start_time=now + timedelta(hours=5))
 row("paused", **hourly, enabled=False)
-row("clocked", clocked=ClockedSchedule.objects.create(clocked_time=now + timedelta(days=2)), one_off=True)
+row("clocked", clocked=ClockedSchedule.objects.create(clocked_time=now + timedelta(days=2)),
+    one_off=True)
 row("one-off", **cron(minute="0", hour="0"), one_off=True)
 row("dormant", **cron(day_of_week="7"))
 row("solar", solar=SolarSchedule.objects.create(event="sunset", latitude=0, longitude=0))

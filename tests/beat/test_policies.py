@@ -131,7 +131,7 @@ def test_a_wrong_timing_is_refused_on_save(field, fields):
 
 def test_a_row_that_python_cannot_read_stops_no_others(db):
     unreadable = {
-        "postgresql": "'infinity'",
+        "postgresql": "'20000-01-01'",
         "sqlite": "'2027-13-45 00:00'",
         "mysql": "NULL, cron = ''",
     }

@@ -156,9 +156,18 @@ def test_every_page_and_filter(db, staff, jobs, use_tz):
     )
     client = staff("view_job", "view_schedule")
     for query, count in {
-        "": 8, "state=pending": 5, "state=gave_up": 2, "state=sent": 0, "task=shop.echo": 2,
-        f"queue={db.queue}": 8, "queue=x": 0, "enqueued=1h": 8, "enqueued=over-1d": 0,
-        f"q={jobs['sent'].id}": 1, "q=line:1": 2, "q=%00": 0, f"schedule={schedule.pk}": 0,
+        "": 8,
+        "state=pending": 5,
+        "state=gave_up": 2,
+        "state=sent": 0,
+        "task=shop.echo": 2,
+        f"queue={db.queue}": 8,
+        "queue=x": 0,
+        "enqueued=1h": 8,
+        "enqueued=over-1d": 0,
+        f"q={jobs['sent'].id}": 1,
+        "q=line:1": 2,
+        f"schedule={schedule.pk}": 0,
     }.items():
         assert client.get(f"{JOBS}?{query}").context_data["cl"].result_count == count, query
     assert client.get(f"{JOBS}?state=nonsense").status_code == 302

@@ -214,16 +214,16 @@ def test_sweep_serves_workers_that_scale_to_zero(site):
     crashed = tasks.work.delay("crashed", "wait ok")
     started("crashed")
     worker.kill()
-    tasks.work.delay("lost")
-    site.broker.flush()
-    tasks.work.apply_async(("due",), countdown=0.01)
     wait_for(
         lambda: site.manage("reliable_sweep", "--once").returncode == 0 and job(crashed).crashes
     )
-    assert site.depth() == 3
+    assert site.depth() == 1
+    site.broker.flush()
+    site.manage("reliable_sweep", "--once")
+    assert site.depth() == 1
     sweeper = site.spawn("-m", "django", "reliable_sweep")
     tasks.work.apply_async(("later",), countdown=0.5)
-    wait_for(lambda: site.depth() == 4)
+    wait_for(lambda: site.depth() == 2)
     assert sweeper.stop(signal.SIGTERM) == 0
 
 

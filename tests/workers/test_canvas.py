@@ -41,10 +41,10 @@ from celery import signals
 @signals.worker_process_init.connect(weak=False)
 def arm(**_):
     import os
-    from kombu.utils.imports import symbol_by_name
     from tests.project.shop.journal import first_time
     *path, name = {name!r}.split(".")
-    owner = symbol_by_name({module!r} + ":" + path[0]) if path else __import__({module!r}, fromlist="x")
+    module = __import__({module!r}, fromlist="x")
+    owner = getattr(module, path[0]) if path else module
     original = getattr(owner, name)
     def fatal(*args, **kwargs):
         if not first_time("killed"):

@@ -114,7 +114,8 @@ class Command(base.Command):
             took = "" if attempt["duration"] is None else f", after {span(attempt['duration'])}"
             self.say()
             self.say(
-                f"Attempt {attempt['number']} on {attempt['worker']}{began}: {attempt['outcome']}{took}"
+                f"Attempt {attempt['number']} on {attempt['worker']}{began}: "
+                f"{attempt['outcome']}{took}"
             )
             for line in (attempt["traceback"] or attempt["error"]).splitlines():
                 self.say(f"    {line}")

@@ -229,7 +229,8 @@ class Command(base.Command):
         self.table(("NAME", "OUTCOME", "DETAIL"), rows)
         verb = "would be imported" if options["dry_run"] else "imported"
         self.say(
-            f"{totals['imported']} {verb}, {totals['exists']} there already, {totals['not carried']} not carried."
+            f"{totals['imported']} {verb}, {totals['exists']} there already, "
+            f"{totals['not carried']} not carried."
         )
 
 

@@ -64,8 +64,11 @@ def act(task, name, script):
     occurrence = getattr(request, "scheduled_for", None)
     note(
         *("start", name),
-        id=request.id, retries=request.retries, headers=request.headers,
-        route=request.delivery_info, occurrence=occurrence and occurrence.isoformat(),
+        id=request.id,
+        retries=request.retries,
+        headers=request.headers,
+        route=request.delivery_info,
+        occurrence=occurrence and occurrence.isoformat(),
     )
     try:
         for action in step.split("+"):

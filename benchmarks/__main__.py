@@ -1,0 +1,39 @@
+import argparse
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+from . import scale, scheduling, throughput
+from .rig import close_servers
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(throughput.drain, throughput.drain_10ms, throughput.enqueue, throughput.latency),
+        *(
+            throughput.ordering,
+            throughput.other_stacks,
+            scheduling.burst,
+            scheduling.many_schedules,
+        ),
+        *(scale.large_table, scale.admin, scale.bursts, scale.soak),
+    )
+}
+PACKAGES = "celery django procrastinate dbos relier celery-redbeat django-celery-beat django-celery-results"
+
+parser = argparse.ArgumentParser("python -m benchmarks", description="Run it on an idle machine.")
+parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of: {' '.join(SECTIONS)}")
+parser.add_argument("--runs", type=int, default=3)
+parser.add_argument("--chart", type=Path, help="write the drain rates to this SVG file")
+options = parser.parse_args()
+if unknown := set(options.sections) - set(SECTIONS):
+    parser.error(f"there is no section {unknown.pop()}")
+
+print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+print(", ".join(f"{name} {version(name)}" for name in PACKAGES.split()), flush=True)
+try:
+    for name in options.sections or SECTIONS:
+        SECTIONS[name](options)
+finally:
+    close_servers()

@@ -1,0 +1,20 @@
+"""What every system's job does: nothing, or a sleep, and now and then note the time."""
+
+import json
+import os
+import time
+
+CONFIG = json.loads(os.environ.get("BENCH", "{}"))
+MARK_EVERY = 20
+
+
+def note(text):
+    with open(CONFIG["marks"], "a") as marks:
+        marks.write(f"{text}\n")
+
+
+def body(number, seconds=0):
+    if seconds:
+        time.sleep(seconds)
+    if number % MARK_EVERY == 0:
+        note(time.time())

@@ -1,0 +1,29 @@
+import sys
+import threading
+
+from dbos import DBOS
+
+from ..body import CONFIG, body
+
+url = "postgresql://{USER}@{HOST}:{PORT}/{NAME}".format(**CONFIG["database"])
+DBOS(
+    config={
+        "name": "bench",
+        "system_database_url": url,
+        "application_version": "1",
+        "log_level": "WARNING",
+    }
+)
+job = DBOS.workflow(name="job")(body)
+
+if sys.argv[1] == "fill":
+    DBOS.listen_queues([])
+    DBOS.launch()
+    # With no limit on concurrency, which is its fastest setting: a limit leaves slots idle between polls.
+    queue = DBOS.register_queue("jobs", polling_interval_sec=0.1)
+    for number in range(int(sys.argv[2])):
+        queue.enqueue(job, number)
+    DBOS.destroy()
+else:
+    DBOS.launch()
+    threading.Event().wait()

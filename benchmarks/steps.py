@@ -1,0 +1,177 @@
+"""What runs inside a system's own settings: ``python -m benchmarks.steps NAME ARGUMENTS``."""
+
+import json
+import statistics
+import sys
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import django
+
+from . import tasks
+from .body import CONFIG
+
+django.setup()
+
+OURS = CONFIG["system"] == "celery_reliable"
+
+
+def fill(name, count, seconds=0, options=None):
+    task, extra = getattr(tasks, name), [seconds] * bool(seconds)
+    for start in range(0, count, 10_000):
+        calls = [(number, *extra) for number in range(start, min(start + 10_000, count))]
+        if OURS:
+            task.delay_many(calls, **options or {})
+        else:
+            for call in calls:
+                task.delay(*call)
+
+
+def enqueue_rate(count, bulk):
+    for number in range(20):
+        tasks.job.delay(number)
+    began = time.perf_counter()
+    if bulk:
+        fill("job", count)
+    else:
+        for number in range(count):
+            tasks.job.delay(number)
+    return count / (time.perf_counter() - began)
+
+
+def ping(count):
+    """Median milliseconds from just before a commit to the start of the body."""
+    from django.db import transaction
+
+    marks, delays = Path(CONFIG["marks"]), []
+    for _ in range(count):
+        marks.write_text("")
+        with transaction.atomic():
+            if OURS:
+                tasks.ping.delay()
+            else:
+                transaction.on_commit(tasks.ping.delay)
+            committing = time.time()
+        while not marks.read_text():
+            time.sleep(0.03)
+        delays.append(float(marks.read_text()) - committing)
+    return statistics.median(delays) * 1000
+
+
+def backoff_lateness():
+    from celery_reliable.models import Job
+
+    row = Job.objects.filter(pk=tasks.backing_off.delay().id, state="gave_up")
+    while not row.exists():
+        time.sleep(0.5)
+    history = row.get().history
+    gaps = [
+        (b.started_at - a.finished_at).total_seconds()
+        for a, b in zip(history, history[1:], strict=False)
+    ]
+    return max(gap - wait for gap, wait in zip(gaps, (0.5, 1, 2), strict=True)) * 1000
+
+
+def add_schedules(count, due, prefix="s"):
+    """Cron rows that all occur at the timestamp `due`, which is a whole minute."""
+    at = datetime.fromtimestamp(due, UTC)
+    names = [f"{prefix}{number}" for number in range(count)]
+    if OURS:
+        from celery_reliable.models import Schedule
+
+        cron = f"{at.second} {at.minute} {at.hour} {at.day} * *"
+        Schedule.objects.bulk_create(
+            [Schedule(name=n, task="job", args=[1], cron=cron) for n in names], 2000
+        )
+    elif CONFIG["system"] == "RedBeat":
+        from celery.schedules import crontab
+        from redbeat import RedBeatSchedulerEntry
+
+        for name in names:
+            entry = RedBeatSchedulerEntry(
+                name, "job", crontab(at.minute, at.hour), args=[1], app=tasks.app
+            )
+            entry.save()
+            entry.reschedule(datetime.now(UTC))
+    else:
+        from django_celery_beat.models import CrontabSchedule, PeriodicTask
+
+        cron = CrontabSchedule.objects.create(minute=at.minute, hour=at.hour)
+        rows = [PeriodicTask(name=n, task="job", args="[1]", crontab=cron) for n in names]
+        PeriodicTask.objects.bulk_create(rows, 2000)
+
+
+def sweep_rate(count):
+    """Due jobs published a second."""
+    from celery_reliable.broker.dispatch import send_due
+    from celery_reliable.db.connections import private
+
+    fill("job", count, options={"countdown": 0.001, "queue": "swept"})
+    began = time.perf_counter()
+    with private():
+        while send_due(tasks.app):
+            pass
+    return count / (time.perf_counter() - began)
+
+
+def purge_rate():
+    from celery_reliable.db.connections import private
+    from celery_reliable.ledger import retention
+
+    began = time.perf_counter()
+    with private():
+        count = sum(retention.purge_jobs(retention.ages(14 * 86400, None)))
+    return count / (time.perf_counter() - began)
+
+
+def admin_pages():
+    """The median of three loads of each page, in milliseconds."""
+    from django.contrib.auth.models import User
+    from django.test import Client, RequestFactory
+
+    from celery_reliable.metrics import metrics_view
+    from celery_reliable.models import Job
+
+    client, job = Client(), Job.objects.earliest("enqueued_at").pk
+    client.force_login(User.objects.create_superuser("bench"))
+    filters = [
+        *(
+            f"state={state}"
+            for state in ("pending", "running", "succeeded", "gave_up", "cancelled", "sent")
+        ),
+        *(
+            "task=task3",
+            "task=rare",
+            "queue=celery",
+            "queue=rare",
+            "enqueued=1d",
+            "enqueued=over-7d",
+        ),
+        *("state=gave_up&task=task3", "state=pending&task=rare", "state=succeeded&queue=celery"),
+        *(f"q={job}", "q=no-such-key", "p=200"),
+    ]
+    pages = [
+        "overview/",
+        "job/",
+        f"job/{job}/change/",
+        "schedule/",
+        *(f"job/?{query}" for query in filters),
+    ]
+
+    def timed(load):
+        times = []
+        for _ in range(3):
+            began = time.perf_counter()
+            assert load().status_code == 200
+            times.append(time.perf_counter() - began)
+        return statistics.median(times) * 1000
+
+    found = {
+        page: timed(lambda page=page: client.get(f"/admin/celery_reliable/{page}"))
+        for page in pages
+    }
+    return found | {"metrics": timed(lambda: metrics_view(RequestFactory().get("/")))}
+
+
+print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

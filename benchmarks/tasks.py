@@ -1,0 +1,34 @@
+import time
+
+from celery import Celery, shared_task
+
+from .body import CONFIG, body, note
+
+app = Celery("bench")
+app.config_from_object("django.conf:settings", namespace="CELERY")
+
+if CONFIG["system"] == "celery_reliable":
+    from celery_reliable import Backoff, reliable_task
+
+    task = reliable_task
+
+    @reliable_task(name="ordered", ordering_key="one")
+    def ordered(number):
+        body(number)
+
+    @reliable_task(name="backing_off", backoff=Backoff([0.5, 1, 2], jitter=0))
+    def backing_off():
+        raise ValueError
+
+else:
+    task = shared_task
+
+
+@task(name="job")
+def job(number, seconds=0):
+    body(number, seconds)
+
+
+@task(name="ping")
+def ping():
+    note(time.time())

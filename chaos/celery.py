@@ -1,0 +1,26 @@
+import os
+from datetime import UTC, datetime, timedelta
+
+import time_machine
+from celery import Celery, signals
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "chaos.settings"
+
+if os.environ.get("CHAOS_WRONG_CLOCK"):
+    time_machine.travel(datetime.now(UTC) + timedelta(minutes=10)).start()
+
+app = Celery("chaos")
+app.config_from_object("django.conf:settings", namespace="CELERY")
+
+
+@signals.import_modules.connect
+def sabotage(**_):
+    """Take a safeguard out, to show that the checker notices."""
+    if os.environ.get("CHAOS_WITHOUT") == "token":
+        from celery_reliable.ledger import claims
+
+        claims._FENCE = claims._FENCE.replace("token = %s", "%s <> ''")
+    elif os.environ.get("CHAOS_WITHOUT") == "sweeper":
+        from celery_reliable.worker.sweeper import Sweeper
+
+        Sweeper.sweep = lambda self: 1

@@ -1,0 +1,94 @@
+"""The seven promises, checked against the orders, the effects and the journal."""
+
+from collections import Counter, defaultdict
+
+from celery_reliable.models import Job, Phase
+
+from . import journal
+from .models import Effect, Order
+
+
+def check(occurrences):
+    """Maps each promise to its violations. `occurrences` are the effects that schedules owe."""
+    jobs = {job.id: job for job in Job.objects.defer("message", "result", "policy")}
+    orders, effects = list(Order.objects.order_by("pk")), list(Effect.objects.order_by("pk"))
+    notes = defaultdict(lambda: defaultdict(list))
+    for event, job_id, attempt in journal.read():
+        notes[event][job_id].append(attempt)
+    made = Counter(effect.name for effect in effects)
+    fires = {job_id for job_id, job in jobs.items() if job.schedule_id}
+
+    owed = set(occurrences)
+    for order in orders:
+        if order.kind == "chain":
+            owed.update(f"{order.name}/{step}" for step in range(3))
+        elif order.kind not in ("plain", "failing"):
+            owed.add(order.key if order.kind == "keyed" else order.name)
+    # A chain's order names its last step only.
+    ordered_for = {order.job_id for order in orders} | {e.job_id for e in effects if e.name in owed}
+    failing = {order.job_id for order in orders if order.kind == "failing"}
+
+    winners = defaultdict(
+        list, {job_id: list(found) for job_id, found in notes["accepted"].items()}
+    )
+    for effect in effects:
+        winners[effect.job_id].append(effect.attempt)
+
+    holders, lines, line_of = defaultdict(set), defaultdict(list), {}
+    for order in orders:
+        if order.kind == "keyed":
+            holders[order.key].add(order.job_id)
+        elif order.kind == "ordered":
+            lines[order.key].append(order.name)
+            line_of[order.name] = order.key
+    happened = defaultdict(list)
+    for effect in effects:
+        happened[line_of.get(effect.name)].append(effect.name)
+
+    return {
+        "1. A job exists if and only if its transaction committed": [
+            *(f"no job for {order.name}" for order in orders if order.job_id not in jobs),
+            *(
+                f"nobody ordered {j}"
+                for j in (jobs.keys() | notes["start"].keys()) - ordered_for - fires
+            ),
+        ],
+        "2. Every job ends, and only the failing ones give up": [
+            f"{job.task} {job.id} is {job.state}, {Phase(job.phase).name}: {job.error}"
+            for job in jobs.values()
+            if job.phase != (Phase.GAVE_UP if job.id in failing else Phase.SUCCEEDED)
+        ],
+        "3. Only a job's latest claim can finish it": [
+            f"{job_id} was finished by attempts {found}, of {notes['start'][job_id]}"
+            for job_id, found in winners.items()
+            if set(found) != {max(notes["start"][job_id])}
+        ],
+        "4. A succeeded body ran, and atomic effects happened once": [
+            *(
+                f"{j.id} never ran"
+                for j in jobs.values()
+                if j.state == "succeeded" and not notes["start"][j.id]
+            ),
+            *(
+                f"{name} happened {made[name]} times"
+                for name in owed | made.keys()
+                if made[name] != (name in owed)
+            ),
+        ],
+        "5. Every give-up ran its hook": [
+            f"no hook for {j.id}"
+            for j in jobs.values()
+            if j.state == "gave_up" and j.id not in notes["hook"]
+        ],
+        "6. One key gives one job": [
+            f"{key} gave {ids}" for key, ids in holders.items() if len(ids) > 1
+        ],
+        "7. One occurrence gives one job": [
+            *(f"{name} fired {made[name]} times" for name in occurrences if made[name] != 1),
+            *[f"{len(fires)} jobs for {len(occurrences)} occurrences"]
+            * (len(fires) != len(occurrences)),
+        ],
+        "Ordered jobs kept their order": [
+            key for key, names in lines.items() if happened[key] != names
+        ],
+    }

@@ -1,0 +1,166 @@
+"""The processes of a run, and the faults that are done to them."""
+
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from django.db import connection, transaction
+
+from celery_reliable.broker import dispatch
+from celery_reliable.broker.message import MARK
+from celery_reliable.broker.publisher import BrokerAway, publisher
+from celery_reliable.ledger.due import Outgoing
+from celery_reliable.models import Job
+from tests.harness.processes import Process
+from tests.harness.waiting import wait_for
+
+from . import tasks
+from .celery import app
+from .journal import path
+from .models import Order
+
+ROLES = {"worker": 3, "beat": 3, "producer": 2}
+LEASE = 3
+
+
+class Cluster:
+    def __init__(self, folder, database, broker, rng, options):
+        self.folder, self.database, self.broker = folder, database, broker
+        self.rng, self.options = rng, options
+        self.numbers = itertools.count()
+        self.processes = {}
+        self.thaws = {}
+        self.done = Counter()
+
+    def start_all(self):
+        for role, count in ROLES.items():
+            for slot in range(count):
+                self.start(role, slot)
+
+    def start(self, role, slot):
+        name = f"{role}{slot}"
+        celery = ["-m", "celery", "-A", "chaos.celery"]
+        quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        rate = self.options.rate / ROLES["producer"]
+        arguments = {
+            "worker": [*celery, "worker", "-c", "3", "-n", f"{name}@chaos", *quiet],
+            "beat": [*celery, "beat"],
+            "producer": ["-m", "chaos.producer", f"p{next(self.numbers)}", self.options.seed, rate],
+        }[role]
+        # Slot 0 of every role is one host, whose clock is ten minutes fast.
+        host = {
+            "CHAOS_WRONG_CLOCK": "" if slot else "1",
+            "CHAOS_WITHOUT": self.options.without or "",
+        }
+        self.processes[role, slot] = Process(
+            [sys.executable, *arguments],
+            self.folder / f"{name}.log",
+            env=os.environ | host | {"C_FORCE_ROOT": "1"},
+            cwd=Path(__file__).parent.parent,
+        )
+
+    def restart_the_dead(self):
+        """As a supervisor would. Celery itself exits on some broker errors."""
+        for (role, slot), process in list(self.processes.items()):
+            if not process.alive:
+                self.done[f"({role} exited by itself)"] += 1
+                self.start(role, slot)
+
+    def stop(self, *roles):
+        for key in [key for key in self.processes if key[0] in roles]:
+            self.processes.pop(key).kill()
+
+    def thaw_all(self):
+        for process, timer in self.thaws.items():
+            timer.cancel()
+            process.resume()
+
+    def faults(self):
+        """Each round does every kind of fault, in a seeded order."""
+        deck = [
+            *[(self.kill_child,)] * 4,
+            *[(self.kill, role) for role in ROLES],
+            *[(self.freeze, role) for role in ROLES],
+            *[(self.flush_broker,), (self.double_messages,)] * 2,
+            *[(self.freeze_past_lease,), (self.restart_broker,), (self.crash_database,)],
+        ]
+        while True:
+            self.rng.shuffle(deck)
+            yield from deck
+
+    def inflict(self, fault, *arguments):
+        fault(*arguments)
+        self.done[" ".join([fault.__name__.replace("_", " "), *arguments])] += 1
+
+    def pick(self, role):
+        return self.rng.randrange(ROLES[role])
+
+    def kill(self, role):
+        slot = self.pick(role)
+        self.processes[role, slot].kill()
+        self.start(role, slot)
+
+    def kill_child(self):
+        first, luck = self.pick("worker"), self.rng.random()
+
+        def children():
+            slots = (self.processes["worker", (first + n) % 3] for n in range(3))
+            return next(filter(None, (worker.family()[1:] for worker in slots)), None)
+
+        pids = wait_for(children)
+        with suppress(ProcessLookupError):
+            os.kill(pids[int(luck * len(pids))], signal.SIGKILL)
+
+    def freeze(self, role):
+        process, seconds = self.processes[role, self.pick(role)], self.rng.uniform(0.5, 2.5 * LEASE)
+        process.freeze()
+        self.thaws[process] = threading.Timer(seconds, process.resume)
+        self.thaws[process].start()
+
+    def freeze_past_lease(self):
+        """Freeze a worker in the middle of a job, and wake it while another is rerunning that job."""
+        name = f"slow-{next(self.numbers)}"
+        with transaction.atomic():
+            job_id = tasks.slow.delay(name).id
+            Order.objects.create(name=name, kind="slow", job_id=job_id)
+        row = Job.objects.filter(pk=job_id)
+        with suppress(AssertionError):  # another fault got in the way
+            job = wait_for(row.filter(state="running").first, 10)
+            wait_for(lambda: f"start {job_id}" in path().read_text()[-200_000:], 2)
+            process = self.processes["worker", int(job.worker[len("worker")])]
+            process.freeze()
+            try:
+                wait_for(row.filter(attempts__gt=job.attempts).exists, 5 * LEASE)
+            finally:
+                process.resume()
+            wait_for(row.filter(state="succeeded").exists, 5)
+
+    def flush_broker(self):
+        self.broker.flush("celery")
+
+    def restart_broker(self):
+        with self.broker.down():
+            time.sleep(self.rng.uniform(0, LEASE))
+
+    def double_messages(self):
+        recent = Job.objects.order_by("-enqueued_at")[:200]
+        copies = [
+            Outgoing(j.id, j.task, j.queue, j.priority, j.message, j.revision) for j in recent
+        ]
+        wait_for(lambda: publisher(app).usable)
+        with suppress(BrokerAway):
+            messages = [dispatch.load(copy) for copy in copies]
+            for copy, message in zip(copies, messages, strict=True):
+                message.headers[MARK] = dispatch.mark(copy)
+            publisher(app).publish(messages)
+
+    def crash_database(self):
+        with self.database.down():
+            time.sleep(self.rng.uniform(0, 1.5 * LEASE))
+        connection.close()

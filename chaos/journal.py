@@ -1,0 +1,18 @@
+"""One appended line for each thing that a body or hook did."""
+
+import os
+from pathlib import Path
+
+
+def path():
+    return Path(os.environ["CHAOS_FOLDER"]) / "journal"
+
+
+def note(event, job_id, attempt=0):
+    with open(path(), "a") as journal:
+        journal.write(f"{event} {job_id} {attempt}\n")
+
+
+def read():
+    lines = path().read_text().splitlines() if path().exists() else []
+    return [(event, job_id, int(attempt)) for event, job_id, attempt in map(str.split, lines)]

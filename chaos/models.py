@@ -1,0 +1,20 @@
+"""The record that is kept outside the ledger. The rest of it is the journal file."""
+
+from django.db import models
+
+
+class Order(models.Model):
+    """Written in the same transaction as a call, so it exists if and only if that committed."""
+
+    name = models.CharField(max_length=60)
+    kind = models.CharField(max_length=10)
+    key = models.CharField(max_length=60)
+    job_id = models.CharField(max_length=40)
+
+
+class Effect(models.Model):
+    """Written by an atomic task."""
+
+    name = models.CharField(max_length=60)
+    job_id = models.CharField(max_length=40)
+    attempt = models.IntegerField()

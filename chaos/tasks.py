@@ -1,0 +1,69 @@
+import time
+
+from celery_reliable import AtomicTask, IdempotentTask, ReliableTask, reliable_task
+
+from .journal import note
+from .models import Effect
+
+
+class Recorded(ReliableTask):
+    backoff = [0.2] * 30  # enough that only the failing jobs give up
+
+    def __call__(self, *args, **kwargs):
+        note("start", self.request.id, self.request.retries)
+        return super().__call__(*args, **kwargs)
+
+    def on_success(self, retval, task_id, args, kwargs):
+        note("accepted", task_id, self.request.retries)
+
+    def on_give_up(self, job):
+        note("hook", job.id)
+
+
+class Atomic(Recorded, AtomicTask):
+    def effect(self, name):
+        Effect.objects.create(name=name, job_id=self.request.id, attempt=self.request.retries)
+
+
+class Scheduled(Atomic, IdempotentTask):
+    pass
+
+
+@reliable_task(base=Recorded, bind=True)
+def plain(self, name, flaky):
+    if flaky and not self.request.retries:
+        raise ConnectionError("the first attempt fails")
+
+
+@reliable_task(base=Recorded, backoff=[0.1])
+def failing(name):
+    raise ValueError("every attempt fails")
+
+
+@reliable_task(base=Atomic, bind=True)
+def atomic(self, name):
+    self.effect(name)
+
+
+@reliable_task(base=Atomic, bind=True, idempotency_key="{key}")
+def keyed(self, key):
+    self.effect(key)
+
+
+@reliable_task(base=Atomic, bind=True, ordering_key="{key}")
+def ordered(self, name, key, flaky):
+    self.effect(name)
+    if flaky and not self.request.retries:
+        raise ConnectionError("the first attempt fails")
+
+
+@reliable_task(base=Atomic, bind=True)
+def slow(self, name):
+    """Its rerun lasts long enough for a frozen first attempt to wake up beside it."""
+    self.effect(name)
+    time.sleep(3 if self.request.retries else 1.5)
+
+
+@reliable_task(base=Scheduled, bind=True)
+def scheduled(self, name):
+    self.effect(f"{name}@{self.request.scheduled_for.timestamp():.0f}")

@@ -1,0 +1,39 @@
+"""A short chaos run, and proof that its checker can fail."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.site import ROOT
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture
+def chaos(servers):
+    servers("postgresql"), servers("redis")  # skip if they are not installed
+
+    def run(arguments):
+        command = [sys.executable, "-m", "chaos", *arguments.split()]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    return run
+
+
+def test_a_short_run_keeps_every_promise(chaos):
+    done = chaos("--jobs 1000 --faults 17 --rate 30")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "promise"),
+    [
+        ("--without token --only freeze_past_lease --faults 3", "BROKEN 3."),
+        ("--without sweeper --only kill --faults 2 --settle 5", "BROKEN 2."),
+    ],
+    ids=["token", "sweeper"],
+)
+def test_the_checker_notices_a_missing_safeguard(chaos, arguments, promise):
+    done = chaos(f"--jobs 50 --rate 10 {arguments}")
+    assert (done.returncode, promise in done.stdout) == (1, True), done.stdout + done.stderr
