@@ -20,7 +20,8 @@ SECTIONS = {
         *(scale.large_table, scale.admin, scale.bursts, scale.soak),
     )
 }
-PACKAGES = "celery django procrastinate dbos relier celery-redbeat django-celery-beat django-celery-results"
+PACKAGES = "celery django procrastinate dbos relier celery-redbeat"
+PACKAGES += " django-celery-beat django-celery-results"
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Run it on an idle machine.")
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of: {' '.join(SECTIONS)}")

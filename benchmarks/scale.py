@@ -17,7 +17,8 @@ def _copy(rig, count, state, phase, time, task="'task' || n % 20", queue="'celer
     rig.sql(f"""
         INSERT INTO {JOBS} (id, task, queue, message, policy, state, phase, attempts,
                             enqueued_at, due_at, wake_at, started_at, finished_at)
-        SELECT to_hex((extract(epoch FROM least({time}, now())) * 1000)::bigint) || md5(random()::text)::char(25),
+        SELECT to_hex((extract(epoch FROM least({time}, now())) * 1000)::bigint)
+                   || md5(random()::text)::char(25),
                {task}, {queue}, message, policy, '{state}', {phase}, {int(state != "pending")},
                least({time}, now()), {time}, {time}, {ended}, {ended}
         FROM (SELECT message, policy FROM {JOBS} WHERE task = 'job' LIMIT 1) job,
@@ -71,7 +72,8 @@ def admin(options):
         _copy(rig, 20_000, "gave_up", 8, "now() - n * interval '1 minute'")
         _copy(rig, 5, "succeeded", 7, "now() - interval '13 days'", "'rare'", "'rare'")
         rig.sql(f"""
-            INSERT INTO celery_reliable_attempt (job_id, task, number, worker, finished_at, outcome, error, traceback)
+            INSERT INTO celery_reliable_attempt
+                (job_id, task, number, worker, finished_at, outcome, error, traceback)
             SELECT id, task, n, 'w', finished_at, 'failed', 'ValueError: ' || n, repeat('x', 1500)
             FROM {JOBS}, generate_series(1, 6) n WHERE phase = 8
         """)
@@ -122,7 +124,8 @@ def soak(options):
             rig.step("fill", "job", 50_000)
             rig.rate(done, 600)
             (connections,) = rig.sql(
-                "SELECT count(*) - 1 FROM pg_stat_activity WHERE datname = current_database() AND backend_type = 'client backend'"
+                "SELECT count(*) - 1 FROM pg_stat_activity "
+                "WHERE datname = current_database() AND backend_type = 'client backend'"
             )
             figures[f"after {done:,} jobs, with {connections} connections"] = megabytes(
                 *worker.family()

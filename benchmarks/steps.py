@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 
 import django
@@ -66,10 +67,7 @@ def backoff_lateness():
     while not row.exists():
         time.sleep(0.5)
     history = row.get().history
-    gaps = [
-        (b.started_at - a.finished_at).total_seconds()
-        for a, b in zip(history, history[1:], strict=False)
-    ]
+    gaps = [(b.started_at - a.finished_at).total_seconds() for a, b in pairwise(history)]
     return max(gap - wait for gap, wait in zip(gaps, (0.5, 1, 2), strict=True)) * 1000
 
 

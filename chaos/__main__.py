@@ -92,9 +92,7 @@ def run(options, folder, database, broker, stack):
     seconds = range(int(first.timestamp()), int(last.timestamp()) + 1)
     report = check([f"{name}@{second}" for name in names for second in seconds])
     crashed = Job.objects.filter(crashes__gt=0).count()
-    print(
-        f"\nSeed {options.seed}: {Job.objects.count()} jobs, {count} faults, {crashed} jobs recovered"
-    )
+    print(f"\nSeed {options.seed}: {Job.objects.count()} jobs, {count} faults, {crashed} recovered")
     print(", ".join(f"{fault}: {times}" for fault, times in sorted(cluster.done.items())))
     for promise, violations in report.items():
         print(

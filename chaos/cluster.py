@@ -124,7 +124,7 @@ class Cluster:
         self.thaws[process].start()
 
     def freeze_past_lease(self):
-        """Freeze a worker in the middle of a job, and wake it while another is rerunning that job."""
+        """Freeze a worker in the middle of a job, and wake it while another reruns that job."""
         name = f"slow-{next(self.numbers)}"
         with transaction.atomic():
             job_id = tasks.slow.delay(name).id

@@ -19,7 +19,7 @@ job = DBOS.workflow(name="job")(body)
 if sys.argv[1] == "fill":
     DBOS.listen_queues([])
     DBOS.launch()
-    # With no limit on concurrency, which is its fastest setting: a limit leaves slots idle between polls.
+    # With no limit on concurrency, because a limit leaves its slots idle between polls.
     queue = DBOS.register_queue("jobs", polling_interval_sec=0.1)
     for number in range(int(sys.argv[2])):
         queue.enqueue(job, number)

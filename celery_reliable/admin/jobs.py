@@ -11,6 +11,7 @@ from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.shortcuts import redirect
+from django.utils.html import format_html
 from django.utils.text import Truncator
 
 from .. import operations
@@ -64,7 +65,7 @@ ACTIONS = [
 
 
 class JobAdmin(LedgerAdmin):
-    list_display = ("id", "task", "state_badge", "attempts", "queue", "enqueued", "last_error")
+    list_display = ("job", "state_badge", "attempts", "queue", "enqueued", "last_error")
     list_filter = (
         *(filters.StateFilter, filters.TimeFilter, filters.ScheduleFilter),
         *(filters.QueueFilter, filters.TaskFilter),
@@ -91,6 +92,9 @@ class JobAdmin(LedgerAdmin):
         return super().changelist_view(
             request, {"title": "Jobs", "cap": COUNT_CAP, **(extra_context or {})}
         )
+
+    def job(self, job: Job) -> str:
+        return format_html("{}<br><small>{}</small>", job.task, Truncator(job.id).chars(40))
 
     @admin.display(description="state")
     def state_badge(self, job: Job) -> str:

@@ -24,7 +24,8 @@ def printable(text: object) -> str:
 
 
 def _is_plumbing(frames: TracebackType) -> bool:
-    return frames.tb_frame.f_globals.get("__name__", "").startswith(("celery.", "celery_reliable."))
+    module = str(frames.tb_frame.f_globals.get("__name__"))
+    return module.startswith(("celery.", "celery_reliable."))
 
 
 @dataclass(frozen=True)
