@@ -159,7 +159,7 @@ def _sweep() -> tuple[bool, list[due.Outgoing]]:
 
 
 def _deliver(app: Any, job: due.Outgoing) -> None:
-    message, task = dispatch.load(job), app.tasks.get(job.task)
+    message, task = dispatch.load(app, job), app.tasks.get(job.task)
     if message is None:
         return
     request = vars(message.request(["json", *app.conf.accept_content]))

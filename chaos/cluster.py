@@ -14,7 +14,7 @@ from django.db import connection, transaction
 
 from celery_reliable.broker import dispatch
 from celery_reliable.broker.message import MARK
-from celery_reliable.broker.publisher import BrokerAway, publisher
+from celery_reliable.broker.publisher import publisher
 from celery_reliable.ledger.due import Outgoing
 from celery_reliable.models import Job
 from tests.harness.processes import Process
@@ -154,11 +154,10 @@ class Cluster:
             Outgoing(j.id, j.task, j.queue, j.priority, j.message, j.revision) for j in recent
         ]
         wait_for(lambda: publisher(app).usable)
-        with suppress(BrokerAway):
-            messages = [dispatch.load(copy) for copy in copies]
-            for copy, message in zip(copies, messages, strict=True):
-                message.headers[MARK] = dispatch.mark(copy)
-            publisher(app).publish(messages)
+        messages = [dispatch.load(app, copy) for copy in copies]
+        for copy, message in zip(copies, messages, strict=True):
+            message.headers[MARK] = dispatch.mark(copy)
+        publisher(app).publish(messages)
 
     def crash_database(self):
         with self.database.down():

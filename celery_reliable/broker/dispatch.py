@@ -5,11 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..db.connections import is_private
 from ..ledger import due, lines
 from ..ledger.due import Outgoing
 from ..models import Job, Phase, Reason
 from .message import FORMAT, MARK, Message, NewerFormat, blank
-from .publisher import BrokerAway, publisher
+from .publisher import publisher
 
 logger = logging.getLogger("celery_reliable")
 
@@ -42,22 +43,20 @@ def after_change(app: Any, job: Job | None) -> None:
 def publish(app: Any, jobs: Sequence[Outgoing], built: Sequence[Message] | None = None) -> None:
     """Publish jobs that are marked as sent, and tell the ledger of any that did not go."""
     if built is None:
-        readable = [(job, message) for job in jobs if (message := load(job))]
+        readable = [(job, message) for job in jobs if (message := load(app, job))]
         jobs, built = [job for job, _ in readable], [message for _, message in readable]
     if not jobs:
         return
     for job, message in zip(jobs, built, strict=True):
         if not job.plain:
             message.headers[MARK] = mark(job)
-    try:
-        refused, done = publisher(app).publish(built), len(jobs)
-    except BrokerAway as away:
-        refused, done = {}, away.done
-        due.unsent([job.id for job in jobs[done:]])
-    for index, error in refused.items():
-        logger.warning("The broker refused job %r: %r", jobs[index].id, error)
-        due.postpone(jobs[index].id, Reason.UNDELIVERABLE, f"the broker refused it: {error!r}")
-    if plain := [job.id for i, job in enumerate(jobs[:done]) if job.plain and i not in refused]:
+    offered, failed = publisher(app).publish(built, patient=is_private())
+    if offered < len(jobs):
+        due.unsent([job.id for job in jobs[offered:]])
+    for index, error in failed.items():
+        logger.warning("The broker did not take job %r: %r", jobs[index].id, error)
+        due.postpone(jobs[index].id, Reason.UNDELIVERABLE, f"{due.NOT_TAKEN}: {error!r}")
+    if plain := [job.id for i, job in enumerate(jobs[:offered]) if job.plain and i not in failed]:
         due.forwarded(plain)
 
 
@@ -71,7 +70,10 @@ def mark(job: Outgoing) -> dict[str, Any]:
     return found
 
 
-def load(job: Outgoing) -> Message | None:
+def load(app: Any, job: Outgoing) -> Message | None:
+    """The message to publish. None if the ledger has been told that there is none."""
+    if job.follow_up and job.refused:  # its own route may be the very reason that the job ended
+        return blank(job.id, job.task, app.conf.task_default_queue)
     try:
         message = Message.load(job.message)
     except NewerFormat as error:

@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from operator import methodcaller
+from typing import Any, NamedTuple, TypeVar
 
-from amqp.exceptions import ChannelError, FrameSyntaxError, MessageNacked
+from amqp.exceptions import ChannelError, FrameError, FrameSyntaxError, MessageNacked
 from kombu import Exchange, Producer, Queue
 
 from .message import Message
@@ -18,29 +19,27 @@ logger = logging.getLogger("celery_reliable")
 
 TIMEOUT = 1.0
 _KEPT_LINKS = 8
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "redis": {
-        "socket_timeout": TIMEOUT,
-        "socket_connect_timeout": TIMEOUT,
-        "retry_on_timeout": False,
-    },
-    "amqp": {"confirm_publish": True, "read_timeout": TIMEOUT, "write_timeout": TIMEOUT},
-}
+_BYTES_PER_TIMEOUT = 2**18
 #: The broker is there, and will not take this one message.
-_REFUSALS = (ChannelError, MessageNacked, FrameSyntaxError, TypeError, UnicodeError)
+REFUSALS = (ChannelError, MessageNacked, FrameError, FrameSyntaxError, TypeError, UnicodeError)
 
 
 class BrokerAway(Exception):
-    def __init__(self, done: int = 0) -> None:
-        #: How many messages of the batch were dealt with first.
-        self.done = done
+    pass
+
+
+class Receipt(NamedTuple):
+    #: How many messages were offered before the broker went away, or all of them.
+    offered: int
+    #: Those of them that it did not take, by index.
+    failed: dict[int, BaseException]
 
 
 class Link:
     """One open connection."""
 
-    def __init__(self, app: Any, connection: Any) -> None:
-        self.app, self.connection = app, connection
+    def __init__(self, app: Any, connection: Any, timeout: float) -> None:
+        self.app, self.connection, self.timeout = app, connection, timeout
         self.kind = connection.transport.driver_type
         self.channel = connection.default_channel
         self.producer = Producer(self.channel, auto_declare=False)
@@ -73,7 +72,7 @@ class Link:
                 headers=message.headers,
                 exchange=message.exchange,
                 routing_key=message.routing_key,
-                timeout=TIMEOUT,
+                timeout=self.timeout,
                 **message.properties,
             )
 
@@ -124,21 +123,27 @@ class Publisher:
     def usable(self) -> bool:
         return not (self.away or self.off)
 
-    def publish(self, messages: Sequence[Message]) -> dict[int, Exception]:
-        """Returns the messages that the broker refused, by index. Raises `BrokerAway`."""
-        if self.kind == "redis" and len(messages) > 1:
-            with suppress(*_REFUSALS):  # then one at a time, to learn which
-                self.use(lambda link: link.publish(messages))
-                return {}
-        refused: dict[int, Exception] = {}
+    def publish(self, messages: Sequence[Message], *, patient: bool = False) -> Receipt:
+        """With `patient`, a large message gets the time that it needs."""
+        sizes = [len(message.body) for message in messages]
+        if self.kind == "redis" and len(messages) > 1 and max(sizes) < _BYTES_PER_TIMEOUT:
+            # If this fails, the loop below learns which message is refused, or that none went.
+            with suppress(*REFUSALS, BrokerAway):
+                self.use(methodcaller("publish", messages))
+                return Receipt(len(messages), {})
+        failed: dict[int, BaseException] = {}
         for index, message in enumerate(messages):
+            timeout = TIMEOUT * (1 + patient * (sizes[index] // _BYTES_PER_TIMEOUT))
             try:
-                self.use(lambda link, message=message: link.publish([message]))  # type: ignore[misc]
-            except BrokerAway:
-                raise BrokerAway(min(refused, default=index)) from None
-            except _REFUSALS as error:
-                refused[index] = error
-        return refused
+                self.use(methodcaller("publish", [message]), timeout)
+            except REFUSALS as error:
+                failed[index] = error
+            except BrokerAway as away:
+                if away.__cause__ is None:
+                    return Receipt(index, failed)
+                # It may be this message that breaks the connection, so it must not go first again.
+                return Receipt(index + 1, failed | {index: away.__cause__})
+        return Receipt(len(messages), failed)
 
     def depth(self, queue: str, priority: int) -> int:
         return self.use(lambda link: link.depth(queue, priority))
@@ -148,40 +153,49 @@ class Publisher:
         for link in list(self.idle):
             link.connection.declared_entities.clear()
 
-    def use(self, action: Callable[[Link], T]) -> T:
-        started = time.monotonic()
+    def use(self, action: Callable[[Link], T], timeout: float = TIMEOUT) -> T:
+        """Raises `BrokerAway`, with a cause if it was `action` that failed."""
+        started, pooled = time.monotonic(), timeout == TIMEOUT
         while self.usable:
             link = kept = None
             with suppress(IndexError):
-                link = kept = self.idle.pop()
+                link = kept = self.idle.pop() if pooled else None
             try:
-                link = link or self._connect()
+                link = link or self._connect(timeout)
                 result = action(link)
             except BaseException as error:
                 if link:
                     link.close()
-                if isinstance(error, _REFUSALS) or not isinstance(error, Exception):
+                if isinstance(error, REFUSALS) or not isinstance(error, Exception):
                     raise
-                # A kept connection may only have gone stale, which shows at once.
-                if not kept or time.monotonic() - started > TIMEOUT / 4:
-                    self._went_away(error)
+                if kept and time.monotonic() - started < TIMEOUT / 4:
+                    continue  # it had only gone stale, which shows at once
+                self._went_away(error)
+                raise BrokerAway from (error if link else None)
+            if pooled and len(self.idle) < _KEPT_LINKS:
+                self.idle.append(link)
             else:
-                if len(self.idle) < _KEPT_LINKS:
-                    self.idle.append(link)
-                else:
-                    link.close()
-                return result
+                link.close()
+            return result
         raise BrokerAway
 
-    def _connect(self) -> Link:
-        options = {**_OPTIONS.get(self.kind, {}), "max_retries": 0}
+    def _connect(self, timeout: float = TIMEOUT) -> Link:
+        options: dict[str, Any] = {
+            "redis": {
+                "socket_timeout": timeout,
+                "socket_connect_timeout": TIMEOUT,
+                "retry_on_timeout": False,
+            },
+            "amqp": {"confirm_publish": True, "read_timeout": timeout, "write_timeout": timeout},
+        }
         connection = self.app.connection_for_write(
-            connect_timeout=TIMEOUT, transport_options=options
+            connect_timeout=TIMEOUT,
+            transport_options={**options.get(self.kind, {}), "max_retries": 0},
         )
         if connection.alt:
             connection.switch(connection.alt[self.failovers % len(connection.alt)])
         try:
-            return Link(self.app, connection)
+            return Link(self.app, connection, timeout)
         except BaseException:
             with suppress(Exception):
                 connection.collect(socket_timeout=0.01)

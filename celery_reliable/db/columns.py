@@ -1,8 +1,13 @@
 """Columns and indexes that behave alike on every database."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.db import models
+
+if TYPE_CHECKING:
+    _TextField = models.TextField[Any, str]
+else:
+    _TextField = models.TextField
 
 
 class ExactCharField(models.CharField):
@@ -16,6 +21,13 @@ class ExactCharField(models.CharField):
             collation = "utf8mb4_nopad_bin" if connection.mysql_is_mariadb else "utf8mb4_0900_bin"
             return f"varchar({self.max_length}) CHARACTER SET utf8mb4 COLLATE {collation}"
         return f"varchar({self.max_length})"
+
+
+class AnyTextField(_TextField):
+    """Text in any script, whatever MySQL's default character set."""
+
+    def db_type(self, connection: Any) -> str:
+        return "longtext CHARACTER SET utf8mb4" if connection.vendor == "mysql" else "text"
 
 
 class ComputedField(models.GeneratedField):

@@ -48,6 +48,7 @@ def _dialect(sql: str, vendor: str) -> str:
 
 
 def _prepared_cursor(current: Any) -> Any:
+    current.close_if_health_check_failed()
     raw = current.connection
     if not hasattr(raw, "prepare_threshold") or raw.closed:  # also psycopg2, and no connection
         return None

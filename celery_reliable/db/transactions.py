@@ -15,7 +15,7 @@ IDLE_TIMEOUT = 5
 @contextmanager
 def transaction(*, savepoint: bool = False) -> Iterator[None]:
     current = connection()
-    outermost = not current.in_atomic_block
+    outermost = not current.in_atomic_block and current.get_autocommit()
     with atomic(using=alias(), savepoint=savepoint):
         if outermost or current.alias != PRIVATE_ALIAS:
             lock_sqlite()

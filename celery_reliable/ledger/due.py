@@ -22,6 +22,7 @@ BATCH = 500
 BATCH_BYTES = 32 * 2**20
 #: How long a job waits for a worker that knows it, or a broker that takes it.
 PATIENCE = timedelta(days=3)
+NOT_TAKEN = "the broker did not take it"
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Outgoing:
     plain: bool = False
     #: None for a first message, which was stamped as its job was enqueued.
     sent_at: datetime | None = None
+    #: The broker did not take this follow-up last time.
+    refused: bool = False
 
 
 @dataclass
@@ -60,7 +63,7 @@ def take(ids: Collection[str] | None = None) -> Taken:
         else:
             rows = rows.filter(pk__in=ids)
         values = rows.annotate(clock=Now(), size=Length("message")).values_list(
-            *names, "line", "turn", "breaker", "clock", "size", named=True
+            *names, "line", "turn", "breaker", "follow_up_error", "clock", "size", named=True
         )
         due = [r for r in values[:BATCH] if r.phase == Phase.WAITING and r.wake_at <= r.clock]
         admitted = _admitted(_within_budget(due), taken)
@@ -111,7 +114,10 @@ def _admitted(due: list[Any], taken: Taken) -> list[Outgoing]:
             if row.breaker in opened and (job := lock(row.id)) and not breakers.admit(job):
                 continue
         address = (row.id, row.task, row.queue, row.priority)
-        admitted.append(Outgoing(*address, b"", row.revision, not pending, plain, row.clock))
+        refused = row.follow_up_error.startswith(NOT_TAKEN)
+        admitted.append(
+            Outgoing(*address, b"", row.revision, not pending, plain, row.clock, refused)
+        )
     return admitted
 
 

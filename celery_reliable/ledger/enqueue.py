@@ -210,6 +210,8 @@ def take_over(new: NewJob) -> Job | None:
             new.revision = old.revision + 1
             new.schedule_id, new.scheduled_for = old.schedule_id, old.scheduled_for
             _move_aside(old)
+            if new.held_key:  # or a task that replaces itself would wait for itself
+                Job.objects.filter(held_key=new.held_key, duplicate_of=new.id).update(held_key=None)
         return add(new)
 
 

@@ -8,7 +8,14 @@ from django.db import IntegrityError
 from ..db.transactions import transaction
 from ..models import Hook, Job, Phase, Reason, State
 from . import endings, lines
-from .rows import CLAIMED, UNFINISHED, change, light, lock
+from .rows import CLAIMED, UNFINISHED, change, light, lock, rules_or_safest
+
+_CLEAN_SLATE = {
+    **dict.fromkeys(("attempts", "crashes", "sends", "follow_ups"), 0),
+    **dict.fromkeys(("reason", "error", "hook", "follow_up_error"), ""),
+    **dict.fromkeys(("started_at", "finished_at", "result", "token", "turn_over")),
+    "continuation_owed": False,
+}
 
 
 class Refused(Exception):
@@ -52,17 +59,10 @@ def retry(job_id: str) -> Job:
         _require_at_rest(job)
         if job.key_digest:
             _retake_key(job)
-        return change(
-            job,
-            state=State.PENDING,
-            phase=Phase.WAITING,
-            revision=job.revision + 1,
-            **dict.fromkeys(("due_at", "wake_at"), job.now),
-            **dict.fromkeys(("attempts", "crashes", "sends", "follow_ups"), 0),
-            **dict.fromkeys(("reason", "error", "hook", "follow_up_error"), ""),
-            **dict.fromkeys(("started_at", "finished_at", "result", "token", "turn_over")),
-            continuation_owed=False,
-        )
+        # A plain task's messages are never claimed, and `forwarded` knows its job by revision 0.
+        revision = job.revision + (not rules_or_safest(job).plain)
+        fresh = {"state": State.PENDING, "phase": Phase.WAITING, "revision": revision}
+        return change(job, **fresh, **_CLEAN_SLATE, due_at=job.now, wake_at=job.now)
 
 
 def _retake_key(job: Job) -> None:

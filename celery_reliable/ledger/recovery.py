@@ -83,10 +83,3 @@ def _crash(job: Job, failure: Failure) -> Job:
     if not cancelled:
         events.recovered(job)
     return job
-
-
-def purge_leases() -> None:
-    old = Lease.objects.filter(until__lt=Now(-60))
-    with transaction():
-        tokens = list(old.select_for_update(skip_locked=True).values_list("pk", flat=True)[:10_000])
-        Lease.objects.filter(pk__in=tokens).delete()

@@ -9,8 +9,7 @@ from django.db.models import Q, QuerySet
 from ..conf import settings
 from ..db.clock import Now
 from ..db.transactions import transaction
-from ..models import BreakerState, Job, Phase, Process, Skip
-from . import recovery
+from ..models import BreakerState, Job, Lease, Phase, Process, Skip
 
 BATCH = 500
 _DAY = 86400
@@ -48,10 +47,10 @@ def purge_jobs(ages: dict[Phase, float]) -> Iterator[int]:
 def purge_the_rest() -> Iterator[int]:
     """Old leases, processes, skips and idle breakers."""
     retention = settings().retention
-    recovery.purge_leases()
     idle = Now(-min(_DAY if retention is None else retention, _DAY))
     closed_or_cooled = Q(open_until=None) | Q(open_until__lt=idle)
     stale: list[QuerySet[Any]] = [
+        Lease.objects.filter(until__lt=Now(-60)),
         Process.objects.filter(seen_at__lt=Now(-7 * _DAY)),
         BreakerState.objects.filter(closed_or_cooled, changed_at__lt=idle, check_at=None),
     ]

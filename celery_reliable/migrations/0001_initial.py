@@ -16,7 +16,7 @@ class Migration(migrations.Migration):
             name="BreakerState",
             fields=[
                 ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
-                ("key", models.TextField()),
+                ("key", celery_reliable.db.columns.AnyTextField()),
                 ("failures", models.IntegerField(default=0)),
                 ("open_until", celery_reliable.db.clock.InstantField(db_index=True, null=True)),
                 ("probe", celery_reliable.db.columns.ExactCharField(max_length=512, null=True)),
@@ -50,7 +50,7 @@ class Migration(migrations.Migration):
                 ("priority", models.SmallIntegerField(db_default=0)),
                 ("message", models.BinaryField()),
                 ("revision", models.IntegerField(db_default=0)),
-                ("policy", models.TextField()),
+                ("policy", celery_reliable.db.columns.AnyTextField()),
                 (
                     "state",
                     models.CharField(
@@ -110,7 +110,10 @@ class Migration(migrations.Migration):
                 ("held_since", celery_reliable.db.clock.InstantField(null=True)),
                 ("token", models.CharField(max_length=32, null=True)),
                 ("lease", models.FloatField(db_default=0)),
-                ("worker", models.CharField(db_default="", max_length=255)),
+                (
+                    "worker",
+                    celery_reliable.db.columns.ExactCharField(db_default="", max_length=255),
+                ),
                 (
                     "reason",
                     models.CharField(
@@ -135,7 +138,7 @@ class Migration(migrations.Migration):
                         max_length=16,
                     ),
                 ),
-                ("error", models.TextField(db_default="")),
+                ("error", celery_reliable.db.columns.AnyTextField(db_default="")),
                 ("result", models.BinaryField(null=True)),
                 ("continuation_owed", models.BooleanField(db_default=False)),
                 (
@@ -152,8 +155,8 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("follow_ups", models.IntegerField(db_default=0)),
-                ("follow_up_error", models.TextField(db_default="")),
-                ("idempotency_key", models.TextField(db_default="")),
+                ("follow_up_error", celery_reliable.db.columns.AnyTextField(db_default="")),
+                ("idempotency_key", celery_reliable.db.columns.AnyTextField(db_default="")),
                 ("key_digest", models.CharField(max_length=32, null=True)),
                 ("held_key", models.CharField(max_length=32, null=True)),
                 ("held_until", celery_reliable.db.clock.InstantField(null=True)),
@@ -162,12 +165,12 @@ class Migration(migrations.Migration):
                     "duplicate_of",
                     celery_reliable.db.columns.ExactCharField(max_length=512, null=True),
                 ),
-                ("ordering_key", models.TextField(db_default="")),
+                ("ordering_key", celery_reliable.db.columns.AnyTextField(db_default="")),
                 ("line", models.CharField(max_length=32, null=True)),
                 ("position", models.BigIntegerField(db_default=0)),
                 ("turn", models.CharField(max_length=32, null=True)),
                 ("turn_over", models.CharField(max_length=32, null=True)),
-                ("breaker_key", models.TextField(db_default="")),
+                ("breaker_key", celery_reliable.db.columns.AnyTextField(db_default="")),
                 ("breaker", models.CharField(max_length=32, null=True)),
                 ("scheduled_for", celery_reliable.db.clock.InstantField(null=True)),
             ],
@@ -205,7 +208,7 @@ class Migration(migrations.Migration):
             fields=[
                 ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
                 ("kind", models.CharField(max_length=7)),
-                ("name", models.CharField(max_length=255)),
+                ("name", celery_reliable.db.columns.ExactCharField(max_length=255)),
                 ("seen_at", celery_reliable.db.clock.InstantField()),
                 ("gone", models.BooleanField(default=False)),
                 ("holding", models.JSONField(default=list)),
@@ -374,12 +377,22 @@ class Migration(migrations.Migration):
                     celery_reliable.db.clock.InstantField(db_index=True, editable=False, null=True),
                 ),
                 ("last_fired_at", celery_reliable.db.clock.InstantField(editable=False, null=True)),
-                ("last_error", models.TextField(db_default="", default="", editable=False)),
+                (
+                    "last_error",
+                    celery_reliable.db.columns.AnyTextField(
+                        db_default="", default="", editable=False
+                    ),
+                ),
                 (
                     "planned_for",
                     models.CharField(db_default="", default="", editable=False, max_length=32),
                 ),
-                ("checked", models.TextField(db_default="", default="", editable=False)),
+                (
+                    "checked",
+                    celery_reliable.db.columns.AnyTextField(
+                        db_default="", default="", editable=False
+                    ),
+                ),
                 (
                     "edited",
                     celery_reliable.db.columns.ComputedField(
@@ -413,7 +426,7 @@ class Migration(migrations.Migration):
                         output_field=models.SmallIntegerField(),
                     ),
                 ),
-                ("declared", models.TextField(editable=False, null=True)),
+                ("declared", celery_reliable.db.columns.AnyTextField(editable=False, null=True)),
                 ("declared_digest", models.CharField(editable=False, max_length=32, null=True)),
                 ("retired", models.BooleanField(db_default=False, default=False, editable=False)),
             ],
@@ -482,7 +495,7 @@ class Migration(migrations.Migration):
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
                 ("task", celery_reliable.db.columns.ExactCharField(max_length=255)),
                 ("number", models.IntegerField()),
-                ("worker", models.CharField(max_length=255)),
+                ("worker", celery_reliable.db.columns.ExactCharField(max_length=255)),
                 ("started_at", celery_reliable.db.clock.InstantField(null=True)),
                 ("finished_at", celery_reliable.db.clock.InstantField(null=True)),
                 (
@@ -500,8 +513,8 @@ class Migration(migrations.Migration):
                         max_length=11,
                     ),
                 ),
-                ("error", models.TextField(default="")),
-                ("traceback", models.TextField(default="")),
+                ("error", celery_reliable.db.columns.AnyTextField(default="")),
+                ("traceback", celery_reliable.db.columns.AnyTextField(default="")),
                 (
                     "job",
                     models.ForeignKey(

@@ -1,7 +1,7 @@
 from django.db import models
 
 from ..db.clock import InstantField, Now
-from ..db.columns import ExactCharField
+from ..db.columns import AnyTextField, ExactCharField
 from .base import LedgerModel
 from .job import MAX_ID
 
@@ -10,7 +10,7 @@ class BreakerState(LedgerModel):
     """One breaker key. A key that has never failed has no row."""
 
     id = models.CharField(primary_key=True, max_length=32)
-    key = models.TextField()
+    key = AnyTextField()
     failures = models.IntegerField(default=0)
     #: Set while it is open: when its cool-off ends.
     open_until = InstantField(null=True, db_index=True)

@@ -3,7 +3,7 @@ from datetime import datetime
 from django.db import models
 
 from ..db.clock import InstantField, Now
-from ..db.columns import ExactCharField, SparseIndex
+from ..db.columns import AnyTextField, ExactCharField, SparseIndex
 from ..policy.keys import digest
 from ..policy.rules import Rules, load_rules
 from .base import LedgerModel
@@ -91,7 +91,7 @@ class Job(LedgerModel):
     message = models.BinaryField()
     #: Goes up when the message changes, so that older copies on the broker claim nothing.
     revision = models.IntegerField(db_default=0)
-    policy = models.TextField()
+    policy = AnyTextField()
 
     state = models.CharField(max_length=9, choices=State, db_default=State.PENDING.value)
     phase = models.SmallIntegerField(choices=Phase, db_default=Phase.WAITING.value)
@@ -111,19 +111,19 @@ class Job(LedgerModel):
 
     token = _digest()
     lease = models.FloatField(db_default=0)
-    worker = models.CharField(max_length=MAX_NAME, db_default="")
+    worker = ExactCharField(max_length=MAX_NAME, db_default="")
 
     reason = models.CharField(max_length=16, choices=Reason, db_default="")
-    error = models.TextField(db_default="")
+    error = AnyTextField(db_default="")
     #: The return value or exception, kept if anything may need it after a crash.
     result = models.BinaryField(null=True)
     #: The result backend and the canvas have yet to be told.
     continuation_owed = models.BooleanField(db_default=False)
     hook = models.CharField(max_length=6, choices=Hook, db_default="")
     follow_ups = models.IntegerField(db_default=0)
-    follow_up_error = models.TextField(db_default="")
+    follow_up_error = AnyTextField(db_default="")
 
-    idempotency_key = models.TextField(db_default="")
+    idempotency_key = AnyTextField(db_default="")
     key_digest = _digest()
     #: Set while this job holds its key; the unique index settles every race.
     held_key = _digest()
@@ -132,7 +132,7 @@ class Job(LedgerModel):
     #: A duplicate inside a canvas waits for this job and takes its outcome.
     duplicate_of = ExactCharField(max_length=MAX_ID, null=True)
 
-    ordering_key = models.TextField(db_default="")
+    ordering_key = AnyTextField(db_default="")
     line = _digest()
     #: Orders jobs that were enqueued at the same instant.
     position = models.BigIntegerField(db_default=0)
@@ -141,7 +141,7 @@ class Job(LedgerModel):
     #: Equals `line` from that job's end until the turn has been passed on.
     turn_over = _digest()
 
-    breaker_key = models.TextField(db_default="")
+    breaker_key = AnyTextField(db_default="")
     breaker = _digest()
 
     schedule = models.ForeignKey(
@@ -238,12 +238,12 @@ class Attempt(LedgerModel):
     job = models.ForeignKey(Job, models.CASCADE, "+", db_constraint=False)
     task = ExactCharField(max_length=MAX_NAME)
     number = models.IntegerField()
-    worker = models.CharField(max_length=MAX_NAME)
+    worker = ExactCharField(max_length=MAX_NAME)
     started_at = InstantField(null=True)
     finished_at = InstantField(null=True)
     outcome = models.CharField(max_length=11, choices=Outcome)
-    error = models.TextField(default="")
-    traceback = models.TextField(default="")
+    error = AnyTextField(default="")
+    traceback = AnyTextField(default="")
 
     class Meta(LedgerModel.Meta):
         indexes = (models.Index(fields=["finished_at"], name="reliable_attempt_finished"),)

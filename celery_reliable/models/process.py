@@ -30,7 +30,7 @@ class Process(LedgerModel):
 
     id = models.CharField(primary_key=True, max_length=32)
     kind = models.CharField(max_length=7)
-    name = models.CharField(max_length=MAX_NAME)
+    name = ExactCharField(max_length=MAX_NAME)
     seen_at = InstantField()
     gone = models.BooleanField(default=False)
     #: A worker's running jobs, or the digests of the schedules that a beat's code declares.

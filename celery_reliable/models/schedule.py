@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 from django.db import models
 
 from ..db.clock import InstantField, Now, database_now, to_utc
-from ..db.columns import ComputedField, ExactCharField, Snapshot, SparseIndex
+from ..db.columns import AnyTextField, ComputedField, ExactCharField, Snapshot, SparseIndex
 from ..db.transactions import transaction
 from ..policy.cron import MAX_LENGTH, Cron, parse_cron
 from ..policy.cron_words import describe_cron
@@ -113,19 +113,19 @@ class Schedule(LedgerModel):
     created_at = InstantField(db_default=Now(), editable=False)
     next_fire_at = InstantField(null=True, editable=False, db_index=True)
     last_fired_at = InstantField(null=True, editable=False)
-    last_error = models.TextField(default="", db_default="", editable=False)
+    last_error = AnyTextField(default="", db_default="", editable=False)
     #: The digest of the timing that `next_fire_at` was worked out for.
     planned_for = models.CharField(max_length=32, default="", db_default="", editable=False)
     #: The definition that a beat last checked. The database itself compares it with the row,
     #: so that an edit made by any means is found by index.
-    checked = models.TextField(default="", db_default="", editable=False)
+    checked = AnyTextField(default="", db_default="", editable=False)
     edited = ComputedField(
         expression=models.Case(models.When(checked=SNAPSHOT, then=0), default=1),
         output_field=models.SmallIntegerField(),
         db_persist=True,
     )
     #: For a row from `beat_schedule`: what the code said when it was last applied.
-    declared = models.TextField(null=True, editable=False)
+    declared = AnyTextField(null=True, editable=False)
     declared_digest = models.CharField(max_length=32, null=True, editable=False)
     #: It came from code that no living beat runs.
     retired = models.BooleanField(default=False, db_default=False, editable=False)

@@ -54,7 +54,7 @@ def queue_of(app: Any, received: Any) -> str:
 def adopt(job: NewJob) -> NewJob | None:
     """Store the job. Returns what was stored, or None if this message had a job already."""
     rival = ledger.add(job)
-    if rival and rival.pk == job.id and ledger.stands_in(rival):
+    if calls.takes_over(job, rival):
         rival = ledger.take_over(job)
     if rival is None:
         return job

@@ -19,7 +19,8 @@ from ..broker.recording import Recorder
 from ..conf import settings
 from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
-from ..ledger.enqueue import NewJob
+from ..ledger.enqueue import NewJob, stands_in
+from ..models import Job, Reason
 from ..models.job import MAX_ID, MAX_NAME
 from ..policy.durations import to_seconds
 from ..policy.ids import job_id
@@ -149,6 +150,18 @@ def set_keys(
     job.breaker_key = render("breaker", options.breaker_key)
     if job.idempotency_key is not None or compare:
         job.arguments_digest = digest(typed_text(call))
+
+
+def takes_over(job: NewJob, rival: Job | None) -> bool:
+    """Whether `rival` only stands in under this job's id, and is not this call sent twice."""
+    if rival is None or rival.pk != job.id or job.rules.plain or not stands_in(rival):
+        return False
+    if rival.reason != Reason.REPLACED:
+        return True
+    new, old = (Message.load(stored).headers for stored in (job.message, rival.message))
+    return any(
+        new.get(name) != old.get(name) for name in ("task", "parent_id", "replaced_task_nesting")
+    )
 
 
 def as_follower(job: NewJob, first: str) -> NewJob:

@@ -1,13 +1,22 @@
 """Telling the result backend and the canvas how a job ended, as Celery's tracer would."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from celery import group
+from celery.app.task import Context
 from celery.backends.redis import RedisBackend
 from celery.canvas import maybe_signature
+from django.apps import apps
+from django.db import router
+from kombu.exceptions import OperationalError
 
+from ..db.connections import UNAVAILABLE
 from .base import ReliableTask
+
+logger = logging.getLogger("celery_reliable")
 
 
 def successors(app: Any, request: Any, value: Any) -> None:
@@ -32,6 +41,42 @@ def counts_chords_in_database(backend: Any) -> bool:
     return any(
         c.__module__ == "django_celery_results.backends.database" for c in type(backend).__mro__
     )
+
+
+@contextmanager
+def keeping_chord_counters(backend: Any) -> Iterator[None]:
+    """django-celery-results refuses to start a chord again, as a second sending must."""
+    if not counts_chords_in_database(backend):
+        yield
+        return
+    start = backend.apply_chord
+    counters = apps.get_model("django_celery_results", "ChordCounter")._default_manager
+
+    def start_once(header: Any, *args: Any, **options: Any) -> None:
+        group_id = header.id if hasattr(header, "id") else header[0]
+        if (
+            not counters.using(router.db_for_write(counters.model))
+            .filter(group_id=group_id)
+            .exists()
+        ):
+            start(header, *args, **options)
+
+    backend.apply_chord = start_once  # each thread has a backend of its own
+    try:
+        yield
+    finally:
+        backend.apply_chord = start
+
+
+def errbacks(backend: Any, request: Any, error: BaseException, trace: str) -> None:
+    """Call or send each errback. Before Celery 5.7, one that raises would stop all that follows."""
+    for errback in request.errbacks or ():
+        try:
+            backend._call_task_errbacks(Context(vars(request), errbacks=[errback]), error, trace)
+        except (OperationalError, *UNAVAILABLE):
+            raise
+        except Exception:
+            logger.exception("An errback of job %r raised", request.id)
 
 
 def all_reliable(app: Any, signatures: list[Any]) -> bool:

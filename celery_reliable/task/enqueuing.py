@@ -22,7 +22,7 @@ from ..ledger import due
 from ..ledger import enqueue as ledger
 from ..models import Job
 from .base import Collector
-from .calls import Call, as_follower
+from .calls import Call, as_follower, takes_over
 
 logger = logging.getLogger("celery_reliable")
 
@@ -106,7 +106,7 @@ def _will_hear_of_commit() -> bool:
 def _resolve(app: Any, call: Call, rival: Job | None) -> None:
     """Decide what a call means whose id or key was taken."""
     job = call.job
-    if rival and rival.pk == job.id and ledger.stands_in(rival) and not job.rules.plain:
+    if takes_over(job, rival):
         rival = ledger.take_over(job)
     if rival is None:
         return

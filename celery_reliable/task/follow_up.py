@@ -143,10 +143,11 @@ class FollowUp:
 
     def _send(self, value: Any, replaced: bool) -> None:
         try:
-            if replaced:
-                maybe_signature(value, app=self.app).delay()
-            else:
-                continuations.successors(self.app, self.request, value)
+            with continuations.keeping_chord_counters(self.app.backend):
+                if replaced:
+                    maybe_signature(value, app=self.app).delay()
+                else:
+                    continuations.successors(self.app, self.request, value)
         except _PERMANENT as error:
             raise _Unsendable(error) from None
 
@@ -155,10 +156,12 @@ class FollowUp:
     ) -> None:
         backend, request, stores = self.backend, self.request, self._stores(errors=True)
         # Errbacks are user code, so they stay outside the transaction that counts a chord.
-        backend.mark_as_failure(request.id, error, trace, _without_canvas(request), stores)
+        if stores:
+            backend.store_result(request.id, error, states.FAILURE, trace, request=request)
+        continuations.errbacks(backend, request, error, trace)
         if replay and self.task:
             self._call_handlers(error)
-        with self._once(hook_next=hook_next):
+        with patiently(), self._once(hook_next=hook_next):
             if request.chord or request.chain:
                 backend.mark_as_failure(
                     request.id, error, trace, request, stores, call_errbacks=False
@@ -206,10 +209,6 @@ class FollowUp:
 
 class _Unsendable(Exception):
     pass
-
-
-def _without_canvas(request: Any) -> Any:
-    return type(request)(vars(request), chord=None, chain=None)
 
 
 def replay(app: Any, task: Any, job: Job) -> None:

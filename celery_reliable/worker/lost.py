@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..broker.publisher import publisher
+from ..broker.publisher import REFUSALS, publisher
 from ..conf import settings
 from ..db.clock import database_now
 from ..ledger import due, lost
@@ -54,7 +54,13 @@ class LostSearch:
         self.backlogs = {route: self.backlogs[route] for route in routes if route in self.backlogs}
         for route in routes:
             now = database_now()
-            depth = publisher(self.app).depth(*route)
+            try:
+                depth = publisher(self.app).depth(*route)
+            except REFUSALS as error:
+                logger.warning(
+                    "Queue %r cannot be searched for lost messages: %r", route.queue, error
+                )
+                continue
             if horizon := self._horizon(route, now, depth):
                 self.horizons[route] = horizon
             if route in earlier:

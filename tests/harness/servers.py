@@ -160,7 +160,8 @@ class MariaDB(Server):
         return [
             *(program("mariadbd", "mariadb-server", "/usr/sbin"), "--no-defaults"),
             *(f"--datadir={self.folder}/data", f"--socket={self.folder}/socket"),
-            *(f"--port={self.port}", "--bind-address=127.0.0.1", "--character-set-server=utf8mb4"),
+            # Its default character set is latin1, which the ledger must cope with.
+            *(f"--port={self.port}", "--bind-address=127.0.0.1"),
         ]
 
     def connect(self):

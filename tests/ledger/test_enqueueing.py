@@ -220,3 +220,20 @@ FORMAT_1 = (
     b'{"correlation_id":"job-1","delivery_mode":2},"exchange":"","routing_key":"celery",'
     b'"declare":["celery"]}\n[["a"], {"script": "ok"}, {"callbacks": null, "chain": null}]'
 )
+
+
+@pytest.mark.databases("postgresql")
+def test_the_callers_connection_keeps_its_own_rules(db):
+    use_database(
+        db.settings["DATABASES"]["default"] | {"CONN_HEALTH_CHECKS": True, "CONN_MAX_AGE": None}
+    )
+    for _ in range(10):
+        tasks.echo.delay()
+    with db.database.down():
+        connection.close_if_unusable_or_obsolete()  # as between two requests
+    tasks.echo.delay()
+    transaction.set_autocommit(False)
+    tasks.echo.delay_many([()])
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW idle_in_transaction_session_timeout")
+        assert cursor.fetchone() == ("0",)

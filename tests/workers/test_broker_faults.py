@@ -221,12 +221,37 @@ def test_a_deleted_queue_is_declared_again(site):
 
 
 @pytest.mark.brokers("rabbitmq")
-def test_a_message_that_the_broker_refuses_holds_up_no_other(site):
+@pytest.mark.parametrize(
+    "options",
+    [{"exchange": "missing", "routing_key": "x"}, {"headers": {"context": "x" * 200_000}}],
+    ids=["exchange", "header"],
+)
+def test_a_message_that_the_broker_refuses_holds_up_no_other_and_gives_up(site, options):
+    refused = tasks.work.apply_async(("refused",), countdown=0.01, **options)
+    others = [tasks.work.apply_async((f"n{n}",), countdown=0.02) for n in range(5)]
     site.worker()
-    refused = tasks.work.apply_async(("refused",), exchange="missing", routing_key="x")
-    ended(tasks.work.delay("fine"))
-    assert "the broker refused it" in job(refused).error
-    assert publisher(site.app).usable
+    assert all(map(ended, others))
+    assert "the broker did not take it" in job(refused).error
+    Job.objects.filter(pk=refused.id).update(held_since="2020-01-01 00:00Z")
+    assert (ended(refused, "gave_up").reason, len(notes("hook"))) == ("undeliverable", 1)
+
+
+@pytest.mark.brokers("rabbitmq")
+def test_a_queue_that_cannot_be_measured_hides_no_losses_on_others(site):
+    with kombu.Connection(site.broker.url) as connection:
+        locked = kombu.Queue(f"a-{site.queue}", exclusive=True, channel=connection.default_channel)
+        locked.declare()
+        tasks.echo.apply_async(queue=locked.name, declare=[])
+        lost = tasks.work.delay("lost")
+        drop_messages(site, 1)
+        site.worker()
+        ended(lost)
+
+
+def test_a_large_message_goes_through_the_sweeper(site):
+    site.worker()
+    sent = [tasks.echo.apply_async((value,), countdown=0.1) for value in (1, "x" * 5 * 2**20, 2)]
+    assert all(map(ended, sent))
 
 
 def test_a_second_broker_address_is_used_when_the_first_is_dead(site):

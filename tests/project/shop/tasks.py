@@ -237,3 +237,15 @@ def stubborn():
     if not earlier:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         wait_at("never")
+
+
+@reliable_task(name="shop.paging", bind=True, idempotency_key="{account}")
+def paging(self, account, page):
+    note("start", "paging", page=page)
+    return self.replace(paging.s(account, page + 1)) if page < 3 else page
+
+
+@shared_task(name="shop.broken_errback")
+def broken_errback(request, exc, traceback):
+    note("errback", request.id)
+    raise RuntimeError("the errback failed")

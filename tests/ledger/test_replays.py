@@ -1,0 +1,75 @@
+"""Follow-ups that fail half-way, and are run again from the row."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from celery import chain, chord
+from kombu.exceptions import OperationalError
+
+from celery_reliable import operations, testing
+from celery_reliable.ledger import follow_ups, retention
+from celery_reliable.models import Job, Lease, Schedule
+from tests.project.shop import tasks
+from tests.project.shop.journal import notes
+from tests.site import runs
+
+pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
+
+
+def fail_once(monkeypatch, owner, name):
+    original = getattr(owner, name)
+
+    def failing(*args, **kwargs):
+        monkeypatch.setattr(owner, name, original)
+        raise OperationalError("lost")
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+def test_a_task_may_replace_itself_under_its_own_key():
+    first = tasks.paging.delay(7, 0)
+    testing.drain(skip_waits=True, limit=50)
+    assert [run["page"] for run in notes("start")] == [0, 1, 2, 3]
+    assert tasks.paging.delay(7, 0).id == first.id
+
+
+def test_a_step_that_replaced_itself_is_not_run_again_by_a_replay(db, monkeypatch):
+    db.configure(CELERY_RESULT_BACKEND="cache+memory://")
+    fail_once(monkeypatch, follow_ups, "continued")
+    chain(tasks.add.s(0, 1), tasks.replacing.s("plain"))()
+    testing.drain(skip_waits=True)
+    assert (runs("replacing-plain"), Job.objects.filter(follow_ups=1).count()) == (1, 1)
+
+
+def test_a_chord_of_plain_tasks_starts_after_a_failed_send(db, monkeypatch):
+    db.configure(CELERY_RESULT_BACKEND="django-db")
+    chain(tasks.add.s(0, 1), chord([tasks.plain_add.s(2), tasks.plain_add.s(3)], tasks.add.s(4)))()
+    fail_once(monkeypatch, db.app.amqp, "send_task_message")
+    (first,) = testing.drain(skip_waits=True, limit=50)
+    with db.app.connection_for_read() as connection:
+        assert (first.follow_ups, connection.default_channel._size(db.queue)) == (1, 2)
+
+
+def test_an_errback_that_raises_does_not_hang_a_chord(db):
+    db.configure(CELERY_RESULT_BACKEND="django-db")
+    member = tasks.add.s(0, 1, "give_up").set(link_error=tasks.broken_errback.s())
+    result = chord([member, tasks.add.s(0, 2)], tasks.add.s(3))()
+    testing.drain(skip_waits=True, limit=50)
+    assert (result.state, len(notes("errback"))) == ("FAILURE", 1)
+
+
+def test_a_plain_tasks_job_that_is_retried_is_sent_once():
+    Schedule.objects.create(name="s", task="shop.plain", args=["a"], every="1h")
+    (job,) = testing.fire_schedules(datetime.now(UTC) + timedelta(minutes=61))
+    operations.cancel(job.id), operations.retry(job.id)
+    assert [row.status for row in testing.drain(skip_waits=True, limit=50)] == ["sent"]
+    assert runs("a") == 1
+
+
+def test_all_old_leases_are_purged():
+    old = datetime.now(UTC) - timedelta(hours=1)
+    Lease.objects.bulk_create(
+        Lease(token=str(n), until=old) for n in range(2 * retention.BATCH + 1)
+    )
+    list(retention.purge_the_rest())
+    assert not Lease.objects.exists()
