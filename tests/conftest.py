@@ -1,6 +1,7 @@
 import os
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.project.web_settings"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of workers compiles it all
 
 import django
 

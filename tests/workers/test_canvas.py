@@ -26,7 +26,7 @@ def backend(request, site):
     if request.param == "redis":
         request.getfixturevalue("results")
     else:
-        site.configure(CELERY_RESULT_BACKEND="django-db")
+        site.configure(CELERY_RESULT_BACKEND="django-db", CELERY_RESULT_EXTENDED=True)
 
 
 def get(result):
