@@ -8,6 +8,7 @@ import copy
 import logging
 import math
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,14 @@ POOL_SIZE = 4
 #: Errors that say nothing about the statement, so that it is worth trying again.
 UNAVAILABLE = (db.OperationalError, db.InterfaceError, db.InternalError)
 
+#: Seconds after which the server ends a transaction whose client has gone quiet.
+IDLE_TIMEOUT = 5
+# Every query has an index, and a queue's statistics are always out of date.
+_SESSION = f"""
+    SET enable_seqscan = off; SET enable_sort = off; SET jit = off;
+    SET plan_cache_mode = force_generic_plan;
+    SET idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}
+"""
 _NETWORK_OPTIONS: dict[str, dict[str, int]] = {
     "postgresql": {"connect_timeout": 5, "keepalives_idle": 5, "tcp_user_timeout": 10_000},
     "mysql": {"connect_timeout": 5, "read_timeout": 60, "write_timeout": 60},
@@ -37,6 +46,8 @@ _NETWORK_OPTIONS: dict[str, dict[str, int]] = {
 
 class _Scope(threading.local):
     private: "PrivateConnection | None" = None
+    #: The one that this thread's ORM knows by `PRIVATE_ALIAS`.
+    registered: "PrivateConnection | None" = None
     #: Tests run workers' code inside their own transaction.
     shared = False
 
@@ -50,6 +61,18 @@ def alias() -> str:
 
 def connection() -> Any:
     return _scope.private.wrapper if _scope.private else connections[settings().database]
+
+
+def is_direct(wrapper: Any) -> bool:
+    """Whether a PostgreSQL connection has a session to itself, with psycopg 3 and no pooler."""
+    raw = wrapper.connection
+    if not hasattr(raw, "pgconn"):
+        return False
+    if not hasattr(raw, "reliable_direct"):
+        with wrapper.wrap_database_errors:
+            (process,) = raw.execute("SELECT pg_backend_pid()").fetchone()
+        raw.reliable_direct = process == raw.info.backend_pid  # a pooler announces a made-up one
+    return bool(raw.reliable_direct)
 
 
 class PrivateConnection:
@@ -70,13 +93,22 @@ class PrivateConnection:
         # With DEBUG on, Django would log every query.
         self.wrapper.make_debug_cursor = self.wrapper.make_cursor
         self.in_use = threading.RLock()
+        if source.vendor == "postgresql":
+            self.wrapper.init_connection_state = self._tune_session
         self.deferred: list[Callable[[], object]] = []
         _pool.everyone.append(self)
+
+    def _tune_session(self) -> None:
+        type(self.wrapper).init_connection_state(self.wrapper)
+        if is_direct(self.wrapper):
+            with self.wrapper.wrap_database_errors:
+                self.wrapper.connection.cursor().execute(_SESSION)
 
     def __enter__(self) -> None:
         self.in_use.acquire()
         _scope.private = self
-        connections[PRIVATE_ALIAS] = self.wrapper
+        if _scope.registered is not self:
+            connections[PRIVATE_ALIAS], _scope.registered = self.wrapper, self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
@@ -96,10 +128,23 @@ class PrivateConnection:
 
 class _Pool:
     def __init__(self) -> None:
-        self.slots = threading.BoundedSemaphore(POOL_SIZE)
+        self.slots: queue.SimpleQueue[None] = queue.SimpleQueue()  # a cheaper semaphore
+        for _ in range(POOL_SIZE):
+            self.slots.put(None)
         self.idle: list[PrivateConnection] = []
         self.everyone: list[PrivateConnection] = []
         self.paused: list[PrivateConnection] = []
+
+    def borrow(self) -> PrivateConnection:
+        self.slots.get()
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return PrivateConnection()
+
+    def give_back(self, borrowed: PrivateConnection) -> None:
+        self.idle.append(borrowed)
+        self.slots.put(None)
 
 
 _pool = _Pool()
@@ -134,29 +179,26 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-@contextmanager
-def private() -> Iterator[None]:
+class private:
     """Do the ledger's work in this block on one of a few kept connections."""
-    if _scope.private or _scope.shared:
-        yield
-        return
-    pool = _pool
-    deferred: list[Callable[[], object]] = []
-    try:
-        with pool.slots:
+
+    borrowed: PrivateConnection | None = None
+
+    def __enter__(self) -> None:
+        if not (_scope.private or _scope.shared):
+            self.pool = _pool
+            self.borrowed = self.pool.borrow()
+            self.borrowed.__enter__()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if borrowed := self.borrowed:
+            deferred, borrowed.deferred = borrowed.deferred, []
             try:
-                borrowed = pool.idle.pop()
-            except IndexError:
-                borrowed = PrivateConnection()
-            borrowed.deferred = deferred
-            try:
-                with borrowed:
-                    yield
+                borrowed.__exit__(kind, error, traceback)
             finally:
-                pool.idle.append(borrowed)
-    finally:
-        for callback in deferred:
-            callback()
+                self.pool.give_back(borrowed)
+            for callback in deferred:
+                callback()
 
 
 @contextmanager

@@ -1,34 +1,58 @@
 """Runs the few hand-written statements on a job's hot path."""
 
+import socket
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from ..exceptions import MessageTooLarge
 from .clock import LATER, NOW
-from .connections import PRIVATE_ALIAS, connection
+from .connections import PRIVATE_ALIAS, connection, is_direct
+from .libpq import Statements, numbered
 
 #: A connection that has run this many is likely to be kept, so preparing pays.
 _PREPARE_AFTER = 5
 LARGE = 2**18
 
 
-def execute(sql: str, params: Sequence[object], *, prepare: bool = True) -> Any:
+def execute(sql: str, params: Sequence[object]) -> Any:
     """Run `sql`, in which ``{now}`` is the database's time and ``{later}`` adds a parameter."""
     current = connection()
-    sql = _dialect(sql, current.vendor) if prepare else _dialect.__wrapped__(sql, current.vendor)
-    cursor = _prepared_cursor(current) if prepare and current.vendor == "postgresql" else None
-    if cursor is None:
+    sql = _dialect(sql, current.vendor)
+    if not _worth_preparing(current):
         cursor = current.cursor()
         cursor.execute(sql, params)
         return cursor
     raw = current.connection
-    # Django leaves preparing off, in case of PgBouncer.
-    threshold, raw.prepare_threshold = raw.prepare_threshold, 0
+    cursor = current._prepare_cursor(current.Database.Cursor(raw))
+    threshold, raw.prepare_threshold = raw.prepare_threshold, 0  # Django leaves preparing off
     try:
         cursor.execute(sql, params)
     finally:
         raw.prepare_threshold = threshold
+    return cursor
+
+
+def execute_hot(sql: str, params: Sequence[object]) -> Any:
+    """`execute`, for a worker's claim and success."""
+    current = connection()
+    raw = current.connection
+    if not hasattr(raw, "reliable_statements"):
+        green = socket.socket.__module__ != "socket"  # libpq would block every greenlet
+        if green or current.alias != PRIVATE_ALIAS or not is_direct(current):
+            return execute(sql, params)
+        raw.reliable_statements = Statements(raw)
+    return raw.reliable_statements.execute(current, _dialect(sql, "postgresql"), params)
+
+
+def execute_large(sql: str, params: Sequence[object]) -> Any:
+    """`execute`, for a statement of many rows that is run once."""
+    current = connection()
+    sql, cursor = _dialect.__wrapped__(sql, current.vendor), current.cursor()
+    if hasattr(current.Database, "RawCursor") and not current.queries_logged:
+        # psycopg is slow to find thousands of "%s".
+        sql, cursor = numbered(sql), current._prepare_cursor(current.Database.RawCursor(current.connection))
+    cursor.execute(sql, params)
     return cursor
 
 
@@ -47,22 +71,13 @@ def _dialect(sql: str, vendor: str) -> str:
     return sql.format(now=NOW[vendor], later=LATER[vendor])
 
 
-def _prepared_cursor(current: Any) -> Any:
+def _worth_preparing(current: Any) -> bool:
+    # Not on a private connection, where psycopg's DEALLOCATE ALL would undo what `libpq` prepared.
+    if current.vendor != "postgresql" or current.alias == PRIVATE_ALIAS or current.queries_logged:
+        return False
     current.close_if_health_check_failed()
     raw = current.connection
-    if not hasattr(raw, "prepare_threshold") or raw.closed:  # also psycopg2, and no connection
-        return None
-    if current.queries_logged and current.alias != PRIVATE_ALIAS:  # keep the log readable
-        return None
+    if not hasattr(raw, "pgconn") or raw.closed:
+        return False
     raw.reliable_uses = getattr(raw, "reliable_uses", 0) + 1
-    if raw.reliable_uses == _PREPARE_AFTER:
-        with current.cursor() as cursor:
-            # A pooler makes up the process id that it announces.
-            cursor.execute("SELECT pg_backend_pid()")
-            raw.reliable_direct = cursor.fetchone()[0] == raw.info.backend_pid
-            if raw.reliable_direct and current.alias == PRIVATE_ALIAS:
-                # A plan that was made for an empty table is kept while the table grows.
-                cursor.execute("SET enable_seqscan = off")
-    if not getattr(raw, "reliable_direct", False):
-        return None
-    return current._prepare_cursor(current.Database.Cursor(raw))
+    return raw.reliable_uses >= _PREPARE_AFTER and is_direct(current)

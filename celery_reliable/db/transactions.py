@@ -6,10 +6,8 @@ from typing import Any
 
 from django.db.transaction import atomic
 
-from .connections import PRIVATE_ALIAS, alias, connection
+from .connections import IDLE_TIMEOUT, PRIVATE_ALIAS, alias, connection, is_direct
 
-#: Seconds after which the server ends a transaction whose client has gone quiet.
-IDLE_TIMEOUT = 5
 
 
 @contextmanager
@@ -33,8 +31,9 @@ def lock_sqlite() -> None:
 def limit_idle_time() -> None:
     """Have the server free this transaction's locks if we freeze. On MySQL it lasts the session."""
     current = connection()
-    if current.vendor == "postgresql":  # LOCAL, so that it suits PgBouncer
-        _run(f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}")
+    if current.vendor == "postgresql":
+        if not (current.alias == PRIVATE_ALIAS and is_direct(current)):  # which has it already
+            _run(f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}")
     elif current.vendor == "mysql" and not getattr(current.connection, "reliable_limit", False):
         _run(f"SET SESSION {_mysql_timeout(current)} = {IDLE_TIMEOUT}")
         current.connection.reliable_limit = True

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from ..db.connections import connection
-from ..db.statements import execute
+from ..db.statements import execute, execute_hot
 from ..db.transactions import transaction
 from ..models import Attempt, Job, Outcome, Phase, Reason, State
 from ..policy.rules import Rules, load_rules
@@ -69,6 +69,7 @@ _CLAIM = f"""
         AND (expires_at IS NULL OR expires_at > {{now}})
         AND (line IS NULL OR turn IS NOT NULL) AND (breaker IS NULL OR %s)
 """
+_CLAIM_RETURNING = f"{_CLAIM} RETURNING {', '.join(_CLAIMED)}"
 _SUCCEED = """
     UPDATE celery_reliable_job
     SET state = 'succeeded', phase = %s, continuation_owed = %s, reason = %s, result = %s,
@@ -129,14 +130,13 @@ def _is_offered(job: Job, ticket: Ticket) -> bool:
 def _try_claim(ticket: Ticket, *, admitted: bool) -> Any:
     lease = float(ticket.lease)
     params = (lease, lease, ticket.token, ticket.worker, ticket.job_id, ticket.revision, admitted)
-    columns = ", ".join(_CLAIMED)
     current = connection()
     if current.vendor != "mysql" and current.features.can_return_columns_from_insert:
-        rows = execute(f"{_CLAIM} RETURNING {columns}", params).fetchall()
+        rows = execute_hot(_CLAIM_RETURNING, params).fetchall()
         return rows[0] if rows else None
     if not execute(_CLAIM, params).rowcount:
         return None
-    read = f"SELECT {columns} FROM celery_reliable_job WHERE id = %s AND token = %s"
+    read = f"SELECT {', '.join(_CLAIMED)} FROM celery_reliable_job WHERE id = %s AND token = %s"
     return execute(read, (ticket.job_id, ticket.token)).fetchone()
 
 
@@ -154,7 +154,7 @@ def succeed(claim: Claim, result: bytes | None, *, owed: bool = False, reason: s
     elif claim.keyed:
         sql += ", held_key = NULL"
     with transaction() if claim.breaker else nullcontext():
-        if not execute(sql + _FENCE, [*params, claim.job_id, claim.token]).rowcount:
+        if not execute_hot(sql + _FENCE, [*params, claim.job_id, claim.token]).rowcount:
             return False
         if claim.breaker:
             breakers.record_success(claim.breaker, claim.job_id)

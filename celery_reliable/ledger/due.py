@@ -62,8 +62,9 @@ def take(ids: Collection[str] | None = None) -> Taken:
             rows = rows.filter(phase=Phase.WAITING, wake_at__lte=Now()).order_by("wake_at")
         else:
             rows = rows.filter(pk__in=ids)
+        alone = ["message"] if ids and len(ids) == 1 else []  # no budget to keep, so save a query
         values = rows.annotate(clock=Now(), size=Length("message")).values_list(
-            *names, "line", "turn", "breaker", "follow_up_error", "clock", "size", named=True
+            *names, *alone, "line", "turn", "breaker", "follow_up_error", "clock", "size", named=True
         )
         due = [r for r in values[:BATCH] if r.phase == Phase.WAITING and r.wake_at <= r.clock]
         admitted = _admitted(_within_budget(due), taken)
@@ -75,7 +76,9 @@ def take(ids: Collection[str] | None = None) -> Taken:
                 )
                 marked = Job.objects.filter(pk__in=chosen)
                 marked.update(phase=phase, wake_at=when, sends=F("sends") + 1)
-        if admitted:
+        if admitted and alone:
+            admitted[0].message = due[0].message
+        elif admitted:
             stored = Job.objects.filter(pk__in=[job.id for job in admitted])
             messages = dict(stored.values_list("pk", "message"))
             for job in admitted:

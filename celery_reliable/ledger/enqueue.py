@@ -12,7 +12,7 @@ from django.db.models import Q
 
 from ..db.clock import to_database
 from ..db.connections import connection
-from ..db.statements import execute
+from ..db.statements import execute, execute_large
 from ..db.transactions import one_inserter, transaction
 from ..models import Attempt, Job, Phase, Reason, State
 from ..models.job import MAX_ID
@@ -130,7 +130,7 @@ def _insert(jobs: Sequence[NewJob]) -> int:
     into = f"INTO celery_reliable_job ({columns}) VALUES {', '.join([values] * len(rows))}"
     sql = f"INSERT IGNORE {into}" if vendor == "mysql" else f"INSERT {into} ON CONFLICT DO NOTHING"
     params = [value for _, row in rows for value in row]
-    inserted: int = execute(sql, params, prepare=len(rows) == 1).rowcount
+    inserted: int = (execute if len(rows) == 1 else execute_large)(sql, params).rowcount
     return inserted
 
 

@@ -95,8 +95,8 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     ) -> AsyncResult:
         """Store a job in the caller's transaction. Also takes ``idempotency_key``."""
         options.update(task_id=task_id, link=link, link_error=link_error, shadow=shadow)
-        collected = isinstance(producer, Collector)
-        if self.app.conf.task_always_eager and not collected:
+        collected, eager = isinstance(producer, Collector), self.app.conf.task_always_eager
+        if eager and not collected:
             options.pop("idempotency_key", None)
             result = super().apply_async(args, kwargs, **options)
             result.duplicate = False
@@ -105,7 +105,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
             raise ImproperlyConfigured(f'{self.name} needs "celery_reliable" in INSTALLED_APPS')
         from . import calls, enqueuing
 
-        send = None if self.app.conf.task_always_eager else super().apply_async
+        send = None if eager else super().apply_async
         call = calls.build(self.app, self, send, args or (), kwargs or {}, options)
         if collected:
             producer.append(call)

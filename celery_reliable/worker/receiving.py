@@ -16,6 +16,7 @@ from ..db.connections import UNAVAILABLE, insist
 from ..ledger.due import Outgoing
 from ..task import adoption
 from ..task.base import ReliableTask
+from .redis_acks import acknowledge_jobs_in_memory
 from .request import ReliableRequest
 
 logger = logging.getLogger("celery_reliable")
@@ -113,6 +114,8 @@ def intercept(runtime: Any, consumer: Any) -> None:
 
     def update() -> None:
         update_strategies()
+        if consumer.connection and consumer.connection.transport.driver_type == "redis":
+            acknowledge_jobs_in_memory(consumer.connection.default_channel)
         for name, task in consumer.app.tasks.items():
             if not isinstance(task, ReliableTask):
                 consumer.strategies[name] = partial(guarded, consumer.strategies[name])

@@ -199,6 +199,13 @@ def test_enqueueing_is_one_statement():
     assert [query["sql"].split()[0] for query in queries] == ["INSERT"]
 
 
+def test_ordering_by_a_selected_time_can_use_its_index():
+    rows = Job.objects.order_by("-wake_at").values_list("pk", "wake_at")
+    with CaptureQueriesContext(connection) as queries:
+        list(rows)
+    assert "wake_at" in queries[0]["sql"].partition("ORDER BY")[2]
+
+
 def test_format_1_stays_readable():
     """Users have stored this. Never change it; add a case for each new format."""
     message = Message.load(FORMAT_1)

@@ -164,6 +164,22 @@ def test_messages_that_a_dead_worker_had_prefetched_are_sent_again(site):
     assert [ended(result).attempts for result in sent] == [2, 1, 1, 1]
 
 
+def test_a_worker_that_stops_returns_what_it_had_prefetched(site):
+    site.configure(CELERY_RELIABLE_LEASE="1h")
+    worker = site.worker("--prefetch-multiplier", "8", concurrency=1)
+    tasks.work.delay("head", "wait")
+    started("head")
+    tasks.work.delay("job"), tasks.plain.delay("plain")
+    wait_for(lambda: worker.output.count("] received") == 3)
+    worker.popen.send_signal(signal.SIGTERM)
+    wait_for(lambda: "Warm shutdown" in worker.output)
+    site.open_gate("head")
+    assert worker.popen.wait(60) == 0
+    wait_for(lambda: site.depth() + len(notes("start")) == 3)
+    site.worker()
+    started("job"), started("plain")
+
+
 def test_duplicate_messages_change_nothing(site, results):
     site.configure(CELERY_TASK_TRACK_STARTED=True)
     site.worker(concurrency=1)

@@ -20,6 +20,10 @@ def counted(self, sql, *rest):
     note("sql", " ".join(sql.split())[:60])
     return execute(self, sql, *rest)
 CursorWrapper._execute = counted
+from celery_reliable.db.libpq import Statements
+prepared = Statements.execute
+Statements.execute = lambda self, wrapper, sql, params: (
+    note("sql", sql.strip()[:60]) or prepared(self, wrapper, sql, params))
 """
 
 

@@ -1,0 +1,66 @@
+"""Prepared statements straight on libpq, for the two that every attempt runs.
+
+Through Django's and psycopg's cursors, those two cost more than the rest of an empty job.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+_INTEGER_TYPES = (20, 21, 23)
+_OK = (1, 2)  # PGRES_COMMAND_OK and PGRES_TUPLES_OK
+
+
+def numbered(sql: str) -> str:
+    first, *rest = sql.split("%s")
+    return first + "".join(f"${number}{text}" for number, text in enumerate(rest, 1))
+
+
+class Result:
+    """The part of a cursor that callers use, for one row at most, of integers and text."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+        self.rowcount: int = result.command_tuples
+
+    def fetchall(self) -> list[list[Any]]:
+        result, row = self.result, []
+        if not result.ntuples:
+            return []
+        for column in range(result.nfields):
+            value = result.get_value(0, column)
+            if value is not None:
+                value = int(value) if result.ftype(column) in _INTEGER_TYPES else value.decode()
+            row.append(value)
+        return [row]
+
+
+class Statements:
+    """Belongs to one session, which must not be a pooler's."""
+
+    def __init__(self, raw: Any) -> None:
+        self.session = raw.pgconn
+        self.names: dict[str, bytes] = {}
+
+    def execute(self, wrapper: Any, sql: str, params: Sequence[object]) -> Result:
+        values = [
+            value if value is None or type(value) is bytes else str(value).encode()
+            for value in params
+        ]
+        formats = [type(value) is bytes for value in params]
+        with wrapper.wrap_database_errors:
+            name = self.names.get(sql) or self._prepare(wrapper, sql)
+            return Result(self._checked(wrapper, self.session.exec_prepared(name, values, formats)))
+
+    def _prepare(self, wrapper: Any, sql: str) -> bytes:
+        name = b"reliable_%d" % len(self.names)
+        self._checked(wrapper, self.session.prepare(name, numbered(sql).encode()))
+        self.names[sql] = name
+        return name
+
+    def _checked(self, wrapper: Any, result: Any) -> Any:
+        if result.status in _OK:
+            return result
+        driver = wrapper.Database
+        if self.session.status != driver.pq.ConnStatus.OK:
+            raise driver.OperationalError(self.session.get_error_message())
+        raise driver.errors.error_from_result(result)

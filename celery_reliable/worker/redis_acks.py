@@ -1,0 +1,49 @@
+"""Redis has no acknowledgements, so kombu copies each delivery to a hash and deletes it again.
+
+Those two round trips are half the work of a worker's main process, and a message that has a job
+needs neither: if the worker dies, the ledger sends it again, and sooner than the visibility timeout.
+"""
+
+from typing import Any
+
+from kombu.transport import virtual
+
+from ..broker.message import MARK
+
+
+def acknowledge_jobs_in_memory(channel: Any) -> None:
+    qos = channel.qos
+    if not hasattr(qos, "restore_by_tag") or "append" in vars(qos):
+        return
+    append, ack, reject, restore_by_tag = qos.append, qos.ack, qos.reject, qos.restore_by_tag
+    ours: dict[str, Any] = {}
+
+    def remember(message: Any, tag: str) -> None:
+        if MARK in message.headers:
+            ours[tag] = message
+            virtual.QoS.append(qos, message, tag)
+        else:
+            append(message, tag)
+
+    def forget(tag: str) -> None:
+        if ours.pop(tag, None):
+            virtual.QoS.ack(qos, tag)
+        else:
+            ack(tag)
+
+    def refuse(tag: str, requeue: bool = False) -> None:
+        if requeue or tag not in ours:
+            reject(tag, requeue)
+        else:
+            forget(tag)
+
+    def put_back(tag: str, client: Any = None, leftmost: bool = False) -> None:
+        """A worker that stops in good order still returns what it had prefetched."""
+        if message := ours.pop(tag, None):
+            route = (message.delivery_info["exchange"], message.delivery_info["routing_key"])
+            with channel.conn_or_acquire(client) as redis:
+                channel._do_restore_message(message._raw, *route, redis, leftmost)
+        else:
+            restore_by_tag(tag, client, leftmost)
+
+    qos.append, qos.ack, qos.reject, qos.restore_by_tag = remember, forget, refuse, put_back
