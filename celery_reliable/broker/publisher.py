@@ -51,7 +51,13 @@ class Link:
     def publish(self, messages: Sequence[Message]) -> None:
         for message in messages:
             for definition in message.declare:
-                self.producer.maybe_declare(self._queue(definition))
+                # In kombu's own record, but by name: to look a queue up there, it copies it.
+                declared = self.connection.declared_entities
+                if not (isinstance(definition, str) and definition in declared):
+                    queue = self._queue(definition)
+                    self.producer.maybe_declare(queue)
+                    if queue and queue.can_cache_declaration:
+                        declared.add(queue.name)
         pipelined = self.kind == "redis" and len(messages) > 1
         if pipelined and not any(message.exchange for message in messages):
             with self.client.pipeline(transaction=False) as self.target:

@@ -9,7 +9,6 @@ from django.db.transaction import atomic
 from .connections import IDLE_TIMEOUT, PRIVATE_ALIAS, alias, connection, is_direct
 
 
-
 @contextmanager
 def transaction(*, savepoint: bool = False) -> Iterator[None]:
     current = connection()

@@ -64,7 +64,15 @@ def take(ids: Collection[str] | None = None) -> Taken:
             rows = rows.filter(pk__in=ids)
         alone = ["message"] if ids and len(ids) == 1 else []  # no budget to keep, so save a query
         values = rows.annotate(clock=Now(), size=Length("message")).values_list(
-            *names, *alone, "line", "turn", "breaker", "follow_up_error", "clock", "size", named=True
+            *names,
+            *alone,
+            "line",
+            "turn",
+            "breaker",
+            "follow_up_error",
+            "clock",
+            "size",
+            named=True,
         )
         due = [r for r in values[:BATCH] if r.phase == Phase.WAITING and r.wake_at <= r.clock]
         admitted = _admitted(_within_budget(due), taken)

@@ -12,14 +12,14 @@ class LedgerQuerySet(models.QuerySet[M]):
     def order_by(self, *names: Any) -> Self:
         """Django would order by the selected form of an `InstantField`, which no index has."""
         times = {f.name for f in self.model._meta.concrete_fields if isinstance(f, InstantField)}
-        return super().order_by(
-            *(
-                models.OrderBy(models.F(name.lstrip("-")), descending=name.startswith("-"))
-                if isinstance(name, str) and name.lstrip("-") in times
-                else name
-                for name in names
-            )
-        )
+
+        def by_column(name: Any) -> Any:
+            if not (isinstance(name, str) and name.lstrip("-") in times):
+                return name
+            column = models.ExpressionWrapper(models.F(name.lstrip("-")), InstantField())
+            return column.desc() if name.startswith("-") else column.asc()
+
+        return super().order_by(*map(by_column, names))
 
 
 class LedgerManager(models.Manager[M]):

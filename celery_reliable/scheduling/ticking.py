@@ -6,6 +6,7 @@ from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import Any
 
+from ..broker.recording import settled_config
 from ..db.connections import UNAVAILABLE, after_commit
 from ..db.transactions import transaction
 from ..ledger import events, schedules
@@ -34,7 +35,7 @@ def review_edited(app: Any) -> int:
 
 def fire_due(app: Any, declared: Collection[str], at: datetime | None = None) -> int:
     """Claim and fire a batch of due rows. Returns how many rows. Tests pretend that it is `at`."""
-    with transaction():
+    with transaction(), settled_config(app):
         rows = schedules.lock_due(declared, at)
         batch = _Batch(app)
         batch.busy = schedules.with_unfinished_jobs([r.pk for r in rows if r.overlap == "skip"])

@@ -14,6 +14,7 @@ from celery.canvas import Signature
 
 from ..broker import dispatch
 from ..broker.publisher import BrokerAway, Link, publisher
+from ..broker.recording import settled_config
 from ..conf import settings
 from ..db.connections import after_commit, connection, insist, is_private, private
 from ..db.transactions import transaction
@@ -57,7 +58,10 @@ def enqueue_many(task: Any, items: Iterable[Any], options: dict[str, Any]) -> li
     if shared := {"task_id", "idempotency_key"} & options.keys():
         raise TypeError(f"delay_many cannot give every call one {shared.pop()}; use signatures")
     calls = None if task.app.conf.task_always_eager else Collector()
-    results = [task.apply_async(producer=calls, **options | _spread(task, item)) for item in items]
+    with settled_config(task.app):
+        results = [
+            task.apply_async(producer=calls, **options | _spread(task, item)) for item in items
+        ]
     if not calls:
         return results
     store_all(task.app, calls)
