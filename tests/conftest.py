@@ -106,3 +106,11 @@ def results(site, servers):
     server = servers("results")
     site.configure(CELERY_RESULT_BACKEND=server.url)
     return server
+
+
+@pytest.fixture(params=["redis", "django-db"])
+def backend(request, site):
+    if request.param == "redis":
+        request.getfixturevalue("results")
+    else:
+        site.configure(CELERY_RESULT_BACKEND="django-db", CELERY_RESULT_EXTENDED=True)

@@ -155,3 +155,15 @@ def runs(name):
 
 def outcomes(result):
     return [attempt.outcome for attempt in job(result).history]
+
+
+def get(result):
+    return result.get(timeout=60, interval=0.05)
+
+
+def foreign(site, code):
+    """Run `code` with an `app` in a service that has neither Django nor this package."""
+    settings = {"broker_url": site.broker.url, "task_default_queue": site.queue}
+    setup = "import os; del os.environ['DJANGO_SETTINGS_MODULE']\nimport celery\n"
+    process = site.spawn("-c", f"{setup}app = celery.Celery(changes={settings})\n{code}")
+    assert process.popen.wait(30) == 0, process.output

@@ -32,7 +32,8 @@ from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 from . import calls
 from .base import Collector
-from .follow_up import FollowUp, move_on, pass_turn
+from .follow_up import FollowUp
+from .moving_on import move_on, pass_turn
 from .results import dump_result
 from .retrying import call_retry
 from .verdicts import describe, judge, mark_final

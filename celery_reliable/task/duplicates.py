@@ -9,7 +9,8 @@ from ..ledger.rows import UNFINISHED, light
 from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 from . import calls
-from .follow_up import move_on, replay
+from .moving_on import move_on
+from .replay import replay
 from .results import dump_result
 
 

@@ -1,58 +1,31 @@
-"""What follows a job's end. It runs right after the attempt, or later from the row alone."""
+"""What follows a job's end. Its result, its continuation and its hook are sent or run."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from datetime import datetime
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
-from celery._state import _task_stack
 from celery.canvas import maybe_signature
-from celery.exceptions import WorkerLostError
 from django.db.transaction import atomic
-from kombu.exceptions import ContentDisallowed, DecodeError, EncodeError
+from kombu.exceptions import EncodeError
 
-from ..broker import dispatch
-from ..broker.message import SCHEDULED_FOR, Message, NewerFormat, blank
-from ..db.connections import alias, close_stale, insist, private
+from ..db.connections import alias, insist
 from ..db.transactions import lock_sqlite
 from ..exceptions import GiveUp, IdempotencyConflict
 from ..ledger import follow_ups
-from ..models import Attempt, Hook, Job, Reason, State
+from ..models import Hook, Job, Reason
 from ..policy.text import Failure
 from . import calls, continuations
 from .enqueuing import patiently
 from .options import GivenUpJob
-from .results import load_result
 
 logger = logging.getLogger("celery_reliable")
 
 #: Sending the successor again would fail again, so the canvas fails, as it does in Celery.
 _PERMANENT = (TypeError, ValueError, EncodeError, IdempotencyConflict)
-#: Tries that are left to a worker that knows the task, before any worker stores the result.
-_TRIES_FOR_OWNER = 5
-
-
-def move_on(app: Any, job: Job | None) -> None:
-    """Publish what a change made due, if that is easy. The sweeper is behind us."""
-    if job:
-        _best_effort(partial(dispatch.after_change, app, job))
-
-
-def pass_turn(app: Any, line: str) -> None:
-    _best_effort(partial(dispatch.pass_turn, app, line))
-
-
-def _best_effort(step: Callable[[], None]) -> None:
-    try:
-        with private():
-            step()
-    except Exception as error:
-        logger.warning("Leaving the next step to the sweeper: %r", error)
 
 
 class FollowUp:
@@ -64,15 +37,14 @@ class FollowUp:
         self.error: str | None = None
 
     def succeeded(self, value: Any, *, replaced: bool) -> None:
-        if not self._attempt(partial(self._continue_success, value, replaced)):
-            self._finish(hook_ran=False)
+        self.or_later(partial(self._continue_success, value, replaced))
 
     def gave_up(self, job: Job, error: BaseException, trace: str, *, replay: bool = False) -> None:
         hook = job.hook != Hook.DONE and job.reason != Reason.DUPLICATE
         hook = hook and bool(self.task.reliable.hook if self.task else job.hook)
         if job.continuation_owed:
-            self._attempt(partial(self._continue_failure, error, trace, replay, hook))
-        hook_ran = hook and self._attempt(partial(self._run_hook, job))
+            self._tried(partial(self._continue_failure, error, trace, replay, hook))
+        hook_ran = hook and self._tried(partial(self._run_hook, job))
         if hook or self.error or not job.continuation_owed:
             self._finish(hook_ran=hook_ran)
 
@@ -85,10 +57,14 @@ class FollowUp:
                 details = {"terminated": False, "signum": None, "expired": True}
                 signals.task_revoked.send(self.task, request=self.request, **details)
 
-        if not self._attempt(announce):
+        self.or_later(announce)
+
+    def or_later(self, step: Callable[[], None]) -> None:
+        """Do `step`, and if it fails, have the follow-up tried again."""
+        if not self._tried(step):
             self._finish(hook_ran=False)
 
-    def _attempt(self, step: Callable[[], None]) -> bool:
+    def _tried(self, step: Callable[[], None]) -> bool:
         try:
             step()
         except Exception as error:
@@ -209,70 +185,3 @@ class FollowUp:
 
 class _Unsendable(Exception):
     pass
-
-
-def replay(app: Any, task: Any, job: Job) -> None:
-    """Run a claimed follow-up without the attempt that ended the job."""
-    stored = insist(lambda: Job.objects.values_list("message", "result").get(pk=job.pk))
-    request = _rebuild_request(app, job, stored[0])
-    follow_up = FollowUp(app, task, job.token or "", request)
-    with _as_current(task, request):
-        if not follow_up._attempt(partial(_replay, follow_up, job, stored[1])):
-            follow_up._finish(hook_ran=False)
-
-
-def _replay(follow_up: FollowUp, job: Job, result: bytes | None) -> None:
-    backend = follow_up.backend
-    if (
-        follow_up.task is None
-        and job.reason != Reason.UNKNOWN_TASK
-        and job.follow_ups < _TRIES_FOR_OWNER
-    ):
-        raise GiveUp(f"this worker does not know the task {job.task}")
-    if job.continuation_owed:
-        with suppress(Exception):  # if the backend is away, the next step says so
-            continuations.release_chord(backend, follow_up.request)
-    if job.state == State.SUCCEEDED:
-        follow_up.succeeded(
-            load_result(follow_up.app, result), replaced=job.reason == Reason.REPLACED
-        )
-    elif job.state == State.CANCELLED:
-        follow_up.cancelled(job)
-    else:
-        attempts = Attempt.objects.filter(job_id=job.pk).order_by("-id")
-        trace = insist(lambda: attempts.using(alias()).values_list("traceback", flat=True).first())
-        follow_up.gave_up(job, _rebuild_error(backend, job, result), trace or "", replay=True)
-
-
-def _rebuild_request(app: Any, job: Job, stored: bytes) -> Any:
-    try:
-        request = Message.load(stored).request(app.conf.accept_content)
-    except (ValueError, NewerFormat, ContentDisallowed, DecodeError):
-        request = blank(job.pk, job.task, job.queue).request(["json"])
-    if occurrence := request.get(SCHEDULED_FOR):
-        request.scheduled_for = datetime.fromisoformat(occurrence)
-    request.retries = max(job.attempts - 1, 0)
-    return request
-
-
-def _rebuild_error(backend: Any, job: Job, stored: bytes | None) -> BaseException:
-    with suppress(Exception):
-        error: BaseException = backend.exception_to_python(json.loads(bytes(stored or b"")))
-        return error
-    if job.reason == Reason.CRASHED:
-        lost: BaseException = WorkerLostError(job.error.removeprefix("WorkerLostError: "))
-        return lost
-    return GiveUp(job.error)
-
-
-@contextmanager
-def _as_current(task: Any, request: Any) -> Iterator[None]:
-    with ExitStack() as stack:
-        close_stale()
-        stack.callback(close_stale)
-        if task:
-            _task_stack.push(task)
-            stack.callback(_task_stack.pop)
-            task.request_stack.push(request)
-            stack.callback(task.request_stack.pop)
-        yield

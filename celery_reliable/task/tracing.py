@@ -18,7 +18,8 @@ from ..ledger.claims import Claim, Ticket
 from ..policy.text import Failure
 from .attempt import Attempt
 from .duplicates import follow_first
-from .follow_up import move_on, replay
+from .moving_on import move_on
+from .replay import replay
 
 logger = logging.getLogger("celery_reliable")
 

@@ -1,7 +1,7 @@
 """Redis has no acknowledgements, so kombu copies each delivery to a hash and deletes it again.
 
 Those two round trips are half the work of a worker's main process, and a message that has a job
-needs neither: if the worker dies, the ledger sends it again, and sooner than the visibility timeout.
+needs neither: if the worker dies, the ledger sends it again.
 """
 
 from typing import Any

@@ -22,7 +22,8 @@ from ..models import Job, Reason
 from ..models.job import MAX_NAME
 from ..task import revoking
 from ..task.base import ReliableTask
-from ..task.follow_up import move_on, replay
+from ..task.moving_on import move_on
+from ..task.replay import replay
 from ..task.verdicts import describe, judge
 from .chores import Chores
 from .heartbeat import Heartbeat, Holdings
@@ -115,11 +116,8 @@ class Runtime:
         if mark.get("follow_up"):
             self.sweeper.backend_chores.add(partial(self._follow_up_unknown, job_id))
         else:
-            self.chores.add(
-                lambda: move_on(
-                    self.app, insist(lambda: due.postpone(job_id, Reason.UNKNOWN_TASK, why))
-                )
-            )
+            later = partial(due.postpone, job_id, Reason.UNKNOWN_TASK, why)
+            self.chores.add(lambda: move_on(self.app, insist(later)))
 
     def _follow_up_unknown(self, job_id: str) -> None:
         ticket = Ticket(job_id, 0, next(self.tokens), self.name, settings().lease)

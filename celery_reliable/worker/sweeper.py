@@ -107,9 +107,6 @@ class Sweeper:
             if pause:
                 time.sleep(SHORTEST_SLEEP)
                 self.woken.wait(pause - SHORTEST_SLEEP)
-        self.leave()
-
-    def leave(self) -> None:
         with suppress(*UNAVAILABLE), private():
             processes.leave(self.id)
 
@@ -119,13 +116,14 @@ class Sweeper:
             plan = agenda.read()
             read_at = time.monotonic()
             self._report(plan)
-            worked = self._do(plan)
+            done = self._do(plan)
             searching = plan.any_sent or self.search.running
             routines = [self.tidying, self.burying, *([self.search] if searching else [])]
             unfinished = [self._guarded(routine.step) for routine in routines]
-            worked = any(unfinished) or worked
-        if worked:
-            return 0 if worked is True else SHORTEST_SLEEP
+        if done >= BATCH or any(unfinished):
+            return 0
+        if done:
+            return SHORTEST_SLEEP
         now = time.monotonic()
         pause = min(
             LONGEST_SLEEP, max(self.search.next_at - now, 0) if searching else LONGEST_SLEEP
@@ -142,8 +140,8 @@ class Sweeper:
             self.reported_at = time.monotonic()
         self.grace.contact(time.monotonic())
 
-    def _do(self, plan: Agenda) -> bool | int:
-        """True if more is surely left, or else how much was done."""
+    def _do(self, plan: Agenda) -> int:
+        """Returns how many jobs were moved."""
         done = 0
         if plan.any_lease_expired:
             done += self._each(self._recover, self._expired_claims())
@@ -157,16 +155,15 @@ class Sweeper:
             self._each(breakers.tend, agenda.breakers_to_tend())
         elif not done and not plan.reached(plan.next_due):
             return 0
-        sent = self._guarded(partial(dispatch.send_due, self.app)) or 0
-        return True if sent >= due.BATCH or done >= BATCH else done + sent
+        return done + (self._guarded(partial(dispatch.send_due, self.app)) or 0)
 
     def _expired_claims(self) -> list[tuple[str, str]]:
         rows = list(
             recovery.expired().order_by("wake_at").values_list("pk", "token", "lease")[:BATCH]
         )
-        return [(pk, token or "") for pk, token, lease in rows if self.may_recover(lease)]
+        return [(pk, token or "") for pk, token, lease in rows if self._may_recover(lease)]
 
-    def may_recover(self, lease: float) -> bool:
+    def _may_recover(self, lease: float) -> bool:
         return self.grace.allows(min(lease, settings().lease), time.monotonic())
 
     def _recover(self, claim: tuple[str, str]) -> Job | None:
@@ -213,4 +210,4 @@ class Sweeper:
 
     def _tidy_period(self) -> float:
         ages = retention.ages(settings().retention, settings().gave_up_retention)
-        return max(min(_PURGE_EVERY, *ages.values(), _PURGE_EVERY), 1)
+        return max(min([_PURGE_EVERY, *ages.values()]), 1)

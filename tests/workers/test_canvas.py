@@ -18,19 +18,7 @@ from tests.project.shop.tasks import (
     replacing,
     work,
 )
-from tests.site import all_ended, ended, job, runs, started
-
-
-@pytest.fixture(params=["redis", "django-db"])
-def backend(request, site):
-    if request.param == "redis":
-        request.getfixturevalue("results")
-    else:
-        site.configure(CELERY_RESULT_BACKEND="django-db", CELERY_RESULT_EXTENDED=True)
-
-
-def get(result):
-    return result.get(timeout=60, interval=0.05)
+from tests.site import all_ended, ended, get, job, runs, started
 
 
 def kill_worker_at(target, when="before"):

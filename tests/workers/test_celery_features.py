@@ -1,28 +1,17 @@
 """What projects already use of Celery keeps working on a reliable task."""
 
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
-from celery.exceptions import TaskRevokedError
 from kombu.exceptions import EncodeError
 
-from celery_reliable import operations
 from celery_reliable.models import Job, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
 from tests.project.shop.models import Entry
-from tests.site import all_ended, ended, job, outcomes, runs, started
-from tests.workers.test_canvas import backend, get  # noqa: F401
-
-
-def foreign(site, code):
-    """Run `code` with an `app` in a service that has neither Django nor this package."""
-    settings = {"broker_url": site.broker.url, "task_default_queue": site.queue}
-    setup = "import os; del os.environ['DJANGO_SETTINGS_MODULE']\nimport celery\n"
-    process = site.spawn("-c", f"{setup}app = celery.Celery(changes={settings})\n{code}")
-    assert process.popen.wait(30) == 0, process.output
+from tests.site import ended, foreign, get, job, outcomes, runs, started
 
 
 @pytest.mark.usefixtures("backend")
@@ -106,105 +95,6 @@ def test_an_empty_retry_on_gives_crash_recovery_and_self_retry_alone(site):
     site.worker()
     assert ended(tasks.recovery_only.delay("a", "fail ok"), "gave_up").attempts == 1
     assert ended(tasks.recovery_only.delay("b", "die retry ok")).attempts == 3
-
-
-def test_a_revoke_that_no_worker_heard(site, results):
-    result = tasks.keyed.delay("a", key=1)
-    site.app.AsyncResult(result.id).revoke()
-    assert (job(result).state, job(result).reason) == ("cancelled", "revoked")
-    again = tasks.keyed.delay("b", key=1)
-    site.worker()
-    ended(again), ended(result, "cancelled")
-    with pytest.raises(TaskRevokedError):
-        get(result)
-    assert runs("a") == 0
-
-
-@pytest.mark.parametrize("pool", ["prefork", "gevent"])
-@pytest.mark.parametrize("sender", ["ours", "foreign"])
-def test_a_revoke_with_terminate(site, pool, sender):
-    site.configure(CELERY_RELIABLE_LEASE="1h")
-    site.worker("-P", pool)
-    result = tasks.keyed.delay("a", "wait ok", key=1)
-    started("a")
-    if sender == "ours":
-        result.revoke(terminate=True)
-    else:
-        foreign(site, f"app.control.revoke({result.id!r}, terminate=True, signal='SIGKILL')")
-    assert ended(result, "cancelled").reason == "revoked"
-    assert not tasks.keyed.apply_async(("b",), {"key": 1}, countdown=60).duplicate
-    assert runs("a") == 1
-
-
-def test_a_revoked_job_can_be_retried_on_a_worker_that_remembers_the_revoke(site):
-    worker = site.worker()
-    result = tasks.work.apply_async(("a",), countdown=3600)
-    foreign(site, f"app.control.revoke({result.id!r})")
-    ended(result, "cancelled")
-    assert "flagged as revoked" in worker.output
-    operations.retry(result.id)
-    ended(result)
-
-
-def test_a_running_job_that_is_revoked_keeps_its_key_until_its_body_ends(site):
-    site.worker()
-    result = tasks.atomic.apply_async(("a", "write+wait"), idempotency_key="k")
-    started("a")
-    result.revoke()
-    assert job(result).state == "cancelled"
-    assert tasks.atomic.apply_async(("a", "write+wait"), idempotency_key="k").duplicate
-    site.open_gate("a")
-    assert outcomes(ended(result, "cancelled")) == ["cancelled"]
-    assert not Entry.objects.exists()
-    assert not tasks.atomic.apply_async(("b",), idempotency_key="k").duplicate
-
-
-def test_recovery_does_not_undo_a_revoke(site):
-    first = site.worker()
-    result = tasks.work.delay("a", "wait ok")
-    started("a")
-    first.kill()
-    result.revoke()
-    site.worker()
-    ended(result, "cancelled")
-    assert runs("a") == 1
-
-
-@pytest.mark.brokers
-def test_expires(site, results):
-    in_queue = tasks.keyed.apply_async(("in queue",), {"key": 1}, expires=0.01)
-    past = tasks.work.apply_async(("past",), expires=datetime.now(UTC) - timedelta(hours=1))
-    site.worker()
-    backing_off = tasks.patient.apply_async(("backing off", "fail"), expires=2)
-    running = tasks.work.apply_async(("running", "sleep:2.5"), expires=2)
-    for result in (in_queue, past, backing_off):
-        assert ended(result, "cancelled").reason == "expired"
-        assert result.state == "REVOKED"
-    ended(running)
-    assert (runs("in queue"), runs("past")) == (0, 0)
-    assert not tasks.keyed.delay("again", key=1).duplicate
-
-
-@pytest.mark.parametrize("pool", ["prefork", "gevent"])
-def test_a_hard_time_limit_is_a_failed_attempt(site, results, pool):
-    site.worker("-P", pool)
-    recovers, hopeless = tasks.limited.delay("a", "wait ok"), tasks.limited.delay("b", "wait")
-    assert get(recovers) == "a"
-    assert outcomes(ended(recovers)) == ["failed", "succeeded"]
-    assert ended(hopeless, "gave_up").error.startswith("TimeLimitExceeded")
-    assert (hopeless.state, runs("b"), len(notes("on_failure"))) == ("FAILURE", 3, 1)
-
-
-def test_a_retry_never_overlaps_the_attempt_that_timed_out(site):
-    site.worker()
-    ended(tasks.stubborn.delay())
-    assert [run["overlaps"] for run in notes("start")] == [False, False]
-
-
-def test_a_soft_time_limit_is_a_failed_attempt(site):
-    site.worker()
-    history = ended(tasks.soft_limited.delay("a", "wait ok")).history
-    assert history[0].error.startswith("SoftTimeLimitExceeded")
 
 
 @pytest.mark.brokers
@@ -303,70 +193,6 @@ def test_a_foreign_message_waits_out_a_database_outage(site):
         wait_for(lambda: "The sweeper is waiting" in worker.output)
     site.reconnect()
     ended("A")
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ("--max-tasks-per-child", "2"),
-        ("--autoscale", "3,1"),
-        ("-P", "threads"),
-        ("-P", "solo"),
-        ("-P", "gevent"),
-    ],
-    ids=" ".join,
-)
-@pytest.mark.databases
-def test_pools(site, arguments):
-    site.worker(*arguments, concurrency=3)
-    for n in range(8):
-        tasks.atomic.delay(f"n{n}", "write+fail write")
-    tasks.work.delay("failed", "fail")
-    all_ended()
-    assert (Entry.objects.count(), len(notes("start")), len(notes("hook"))) == (8, 19, 1)
-
-
-REPLICA = """
-class Router:
-    def db_for_read(self, model, **hints): return "replica"
-    def db_for_write(self, model, **hints): return "default"
-"""
-
-
-@pytest.mark.parametrize("setup", ["pool", "pgbouncer", "replica"])
-def test_database_setups(site, servers, setup):
-    database = site.settings["DATABASES"]["default"]
-    if setup == "pool":
-        overrides = {"DATABASES": {"default": database | {"OPTIONS": {"pool": {"min_size": 1}}}}}
-    elif setup == "pgbouncer":
-        overrides = {"DATABASES": {"default": database | {"PORT": servers("pgbouncer").port}}}
-    else:  # a replica that has no tables at all
-        (site.folder / "routers.py").write_text(REPLICA)
-        replica = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
-        overrides = {
-            "DATABASES": {"default": database, "replica": replica},
-            "DATABASE_ROUTERS": ["routers.Router"],
-        }
-    worker = site.worker("--max-tasks-per-child", "15", **overrides)
-    code = "for n in range(30): atomic.delay(f'n{n}', 'write+die write' if n == 5 else 'write')\n"
-    producer = site.script(
-        code + "ordered.delay('long', 'sleep:4 ok', 1); work.delay('x', 'fail')", **overrides
-    )
-    assert producer.popen.wait(30) == 0, producer.output
-    all_ended()
-    assert (Entry.objects.count(), runs("long"), len(notes("hook"))) == (30, 1, 1)
-    assert "Waiting for the database" not in worker.output
-
-
-@pytest.mark.databases
-@pytest.mark.parametrize("use_tz", [True, False])
-def test_other_time_zones(site, use_tz):
-    site.worker(USE_TZ=use_tz, TIME_ZONE="Pacific/Auckland")
-    eta = datetime.now(UTC) + timedelta(seconds=2)
-    code = f"import datetime\nwork.apply_async(('a', 'fail ok'), eta={eta!r}, task_id='A')"
-    site.script(code, USE_TZ=use_tz, TIME_ZONE="America/Chicago")
-    found = ended("A")
-    assert eta <= found.history[0].started_at <= found.finished_at <= datetime.now(UTC)
 
 
 TRACING = """

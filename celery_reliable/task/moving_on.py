@@ -1,0 +1,29 @@
+"""Publishing at once what a change has made due. If that fails, the sweeper does it."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..broker import dispatch
+from ..db.connections import private
+from ..models import Job
+
+logger = logging.getLogger("celery_reliable")
+
+
+def move_on(app: Any, job: Job | None) -> None:
+    if job:
+        _best_effort(partial(dispatch.after_change, app, job))
+
+
+def pass_turn(app: Any, line: str) -> None:
+    _best_effort(partial(dispatch.pass_turn, app, line))
+
+
+def _best_effort(step: Callable[[], None]) -> None:
+    try:
+        with private():
+            step()
+    except Exception as error:
+        logger.warning("Leaving the next step to the sweeper: %r", error)

@@ -1,0 +1,89 @@
+"""Running a follow-up from the row alone: after a crash, or for an end that no attempt saw."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from celery._state import _task_stack
+from celery.exceptions import WorkerLostError
+from kombu.exceptions import ContentDisallowed, DecodeError
+
+from ..broker.message import SCHEDULED_FOR, Message, NewerFormat, blank
+from ..db.connections import alias, close_stale, insist
+from ..exceptions import GiveUp
+from ..models import Attempt, Job, Reason, State
+from . import continuations
+from .follow_up import FollowUp
+from .results import load_result
+
+#: Tries that are left to a worker that knows the task, before any worker stores the result.
+_TRIES_FOR_OWNER = 5
+
+
+def replay(app: Any, task: Any, job: Job) -> None:
+    """Run a claimed follow-up without the attempt that ended the job."""
+    stored = insist(lambda: Job.objects.values_list("message", "result").get(pk=job.pk))
+    request = _rebuild_request(app, job, stored[0])
+    follow_up = FollowUp(app, task, job.token or "", request)
+    with _as_current(task, request):
+        follow_up.or_later(partial(_replay, follow_up, job, stored[1]))
+
+
+def _replay(follow_up: FollowUp, job: Job, result: bytes | None) -> None:
+    backend = follow_up.backend
+    if (
+        follow_up.task is None
+        and job.reason != Reason.UNKNOWN_TASK
+        and job.follow_ups < _TRIES_FOR_OWNER
+    ):
+        raise GiveUp(f"this worker does not know the task {job.task}")
+    if job.continuation_owed:
+        with suppress(Exception):  # if the backend is away, the next step says so
+            continuations.release_chord(backend, follow_up.request)
+    if job.state == State.SUCCEEDED:
+        follow_up.succeeded(
+            load_result(follow_up.app, result), replaced=job.reason == Reason.REPLACED
+        )
+    elif job.state == State.CANCELLED:
+        follow_up.cancelled(job)
+    else:
+        attempts = Attempt.objects.filter(job_id=job.pk).order_by("-id")
+        trace = insist(lambda: attempts.using(alias()).values_list("traceback", flat=True).first())
+        follow_up.gave_up(job, _rebuild_error(backend, job, result), trace or "", replay=True)
+
+
+def _rebuild_request(app: Any, job: Job, stored: bytes) -> Any:
+    try:
+        request = Message.load(stored).request(app.conf.accept_content)
+    except (ValueError, NewerFormat, ContentDisallowed, DecodeError):
+        request = blank(job.pk, job.task, job.queue).request(["json"])
+    if occurrence := request.get(SCHEDULED_FOR):
+        request.scheduled_for = datetime.fromisoformat(occurrence)
+    request.retries = max(job.attempts - 1, 0)
+    return request
+
+
+def _rebuild_error(backend: Any, job: Job, stored: bytes | None) -> BaseException:
+    with suppress(Exception):
+        error: BaseException = backend.exception_to_python(json.loads(bytes(stored or b"")))
+        return error
+    if job.reason == Reason.CRASHED:
+        lost: BaseException = WorkerLostError(job.error.removeprefix("WorkerLostError: "))
+        return lost
+    return GiveUp(job.error)
+
+
+@contextmanager
+def _as_current(task: Any, request: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        close_stale()
+        stack.callback(close_stale)
+        if task:
+            _task_stack.push(task)
+            stack.callback(_task_stack.pop)
+            task.request_stack.push(request)
+            stack.callback(task.request_stack.pop)
+        yield
