@@ -64,7 +64,10 @@ def require_room(value: bytes) -> None:
     if len(value) <= LARGE or connection().vendor != "mysql":
         return
     (limit,) = execute("SELECT @@max_allowed_packet", ()).fetchone()
-    needed = len(connection().connection.literal(value)) + 2**16
+    if connection().Database.__name__ == "pymysql":  # which sends bytes as hex
+        needed = 2 * len(value) + 2**16
+    else:
+        needed = len(value) + sum(map(value.count, b"\0\n\r\x1a\\'\"")) + 2**16
     if needed > limit:
         raise MessageTooLarge(f"This needs a max_allowed_packet of {needed:,}, not {limit:,}")
 

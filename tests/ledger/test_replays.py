@@ -43,7 +43,10 @@ def test_a_step_that_replaced_itself_is_not_run_again_by_a_replay(db, monkeypatc
 
 def test_a_chord_of_plain_tasks_starts_after_a_failed_send(db, monkeypatch):
     db.configure(CELERY_RESULT_BACKEND="django-db")
-    chain(tasks.add.s(0, 1), chord([tasks.plain_add.s(2), tasks.plain_add.s(3)], tasks.add.s(4)))()
+    with testing.no_broker():
+        chain(
+            tasks.add.s(0, 1), chord([tasks.plain_add.s(2), tasks.plain_add.s(3)], tasks.add.s(4))
+        )()
     fail_once(monkeypatch, db.app.amqp, "send_task_message")
     (first,) = testing.drain(skip_waits=True, limit=50)
     with db.app.connection_for_read() as connection:
@@ -61,7 +64,8 @@ def test_an_errback_that_raises_does_not_hang_a_chord(db):
 def test_a_plain_tasks_job_that_is_retried_is_sent_once():
     Schedule.objects.create(name="s", task="shop.plain", args=["a"], every="1h")
     (job,) = testing.fire_schedules(datetime.now(UTC) + timedelta(minutes=61))
-    operations.cancel(job.id), operations.retry(job.id)
+    with testing.no_broker():
+        operations.cancel(job.id), operations.retry(job.id)
     assert [row.status for row in testing.drain(skip_waits=True, limit=50)] == ["sent"]
     assert runs("a") == 1
 

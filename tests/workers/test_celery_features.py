@@ -244,3 +244,22 @@ def kinds_of(events, result):
     return {
         event["type"].removeprefix("task-") for event in events if event.get("uuid") == result.id
     }
+
+
+SENTRY = """
+import sentry_sdk
+from tests.project.shop.journal import note
+class Journal(sentry_sdk.Transport):
+    def capture_envelope(self, envelope):
+        if envelope.get_event():
+            note("event", "")
+sentry_sdk.init("http://key@127.0.0.1:1/1", transport=Journal)
+"""
+
+
+def test_an_error_tracker_gets_one_event_per_give_up(site):
+    site.worker(concurrency=1, prelude=SENTRY)
+    ended(tasks.work.delay("recovers", "fail fail ok"))
+    ended(tasks.work.delay("fails", "fail"), "gave_up")
+    ended(tasks.echo.delay())
+    assert len(notes("event")) == 1
