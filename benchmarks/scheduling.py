@@ -11,7 +11,7 @@ from .report import alternate, table
 from .rig import OURS, Rig, megabytes
 
 DUE = 10_000
-PATIENCE = 60
+PATIENCE = 30
 
 
 def _burst(system):

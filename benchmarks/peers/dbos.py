@@ -19,8 +19,8 @@ job = DBOS.workflow(name="job")(body)
 if sys.argv[1] == "fill":
     DBOS.listen_queues([])
     DBOS.launch()
-    # With no limit on concurrency, because a limit leaves its slots idle between polls.
-    queue = DBOS.register_queue("jobs", polling_interval_sec=0.1)
+    # Far more than four at a time, because its slots stand idle between polls.
+    queue = DBOS.register_queue("jobs", worker_concurrency=100, polling_interval_sec=0.01)
     for number in range(int(sys.argv[2])):
         queue.enqueue(job, number)
     DBOS.destroy()

@@ -65,7 +65,7 @@ ACTIONS = [
 
 
 class JobAdmin(LedgerAdmin):
-    list_display = ("job", "state_badge", "attempts", "queue", "enqueued", "last_error")
+    list_display = ("job", "state_badge", "enqueued", "last_error")
     list_filter = (
         *(filters.StateFilter, filters.TimeFilter, filters.ScheduleFilter),
         *(filters.QueueFilter, filters.TaskFilter),
@@ -98,10 +98,11 @@ class JobAdmin(LedgerAdmin):
 
     @admin.display(description="state")
     def state_badge(self, job: Job) -> str:
-        return badge(job)
+        attempts = f"{job.attempts} attempt{'s' * (job.attempts != 1)}"
+        return format_html("{}<br><small>{}</small>", badge(job), attempts)
 
     def enqueued(self, job: Job) -> str:
-        return clock(job.enqueued_at)
+        return format_html("<small>{}<br>on {}</small>", clock(job.enqueued_at), job.queue)
 
     def last_error(self, job: Job) -> str:
         return Truncator(job.error).chars(70)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import Count, Max, QuerySet
+from django.db.models import Case, Count, Max, QuerySet, When
 
 from ..db.clock import database_now
 from ..ledger import lost, processes
@@ -45,7 +45,9 @@ def counts(cap: int | None = COUNT_CAP) -> dict[str, int]:
 
 def overdue(now: datetime) -> list[Row]:
     """The oldest job of each queue that is due and that neither a key nor a breaker holds."""
-    columns = ("pk", "task", "queue", "due_at", "state")
+    # Time spent behind a key or a breaker is not time that a worker has kept it waiting.
+    since = Case(When(line=None, breaker=None, then="due_at"), default="wake_at")
+    columns = ("pk", "task", "queue", since, "state")
     waiting = Job.objects.filter(phase=Phase.WAITING, wake_at__lte=now).order_by("wake_at")
     postponed = Job.objects.filter(held_since__isnull=False).exclude(phase=Phase.HELD)
     rows = [

@@ -12,7 +12,9 @@ def clock(moment: datetime, zone: tzinfo | None = None) -> str:
 
 
 def span(seconds: float) -> str:
-    return format_duration(round(seconds) if seconds >= 10 else seconds, parts=2)
+    if 1 <= seconds < 10:
+        return f"{round(seconds, 1):g}s"
+    return format_duration(seconds if seconds < 1 else round(seconds), parts=2)
 
 
 def relative(moment: datetime, now: datetime) -> str:
