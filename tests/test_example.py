@@ -62,7 +62,7 @@ def test_serve(environment, tmp_path):
             }
             form["csrfmiddlewaretoken"] = client.cookies["csrftoken"]
             assert "Overview" in client.post(login, data=form).text
-            wait_for(lambda: "delivered</td>" in client.get("/admin/webhooks/delivery/").text, 60)
+            wait_for(lambda: "Delivered</td>" in client.get("/admin/webhooks/delivery/").text, 60)
         children = server.family()[1:]
         assert server.stop(signal.SIGINT) == 0
         wait_for(lambda: not any(map(psutil.pid_exists, children)))
