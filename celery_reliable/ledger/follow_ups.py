@@ -66,7 +66,7 @@ def finish(job_id: str, token: str, *, hook_ran: bool, error: str | None) -> Non
 def fail(job: Job, error: str) -> Job:
     """Try a locked job's follow-up again later. A continuation is never abandoned."""
     tries = job.follow_ups + 1
-    fields = {"follow_ups": tries, "follow_up_error": error, "token": None}
+    fields = {"follow_ups": tries, "follow_up_error": error}
     if not job.continuation_owed and (job.hook != Hook.OWED or tries >= HOOK_TRIES):
         if job.hook == Hook.OWED:
             logger.error(
@@ -74,7 +74,8 @@ def fail(job: Job, error: str) -> Job:
             )
         return _advance(job, **fields, hook=job.hook.replace(Hook.OWED, Hook.FAILED))
     wait = growing(tries, first=1, cap=300 if job.continuation_owed else 6 * 3600)
-    return change(job, **fields, phase=Phase.WAITING, wake_at=job.now + timedelta(seconds=wait))
+    again = job.now + timedelta(seconds=wait)
+    return change(job, **fields, phase=Phase.WAITING, wake_at=again, token=None)
 
 
 def owe_result(job_id: str, token: str | None = None) -> Job | None:
@@ -83,10 +84,16 @@ def owe_result(job_id: str, token: str | None = None) -> Job | None:
         job = lock(job_id, skip_locked=token is None)
         if job is None or job.phase != Phase.SUCCEEDED or job.state != State.SUCCEEDED:
             return None
-        if job.reason or token not in (None, job.token) or not job.rules.watched:
+        # A job that has had a follow-up has no token, and must not have its canvas sent again.
+        if (
+            job.token is None
+            or token not in (None, job.token)
+            or job.reason
+            or not job.rules.watched
+        ):
             return None
         return change(job, continuation_owed=True, phase=Phase.WAITING, wake_at=job.now)
 
 
 def _advance(job: Job, **fields: object) -> Job:
-    return change(job, **fields, phase=closed_phase(job), wake_at=job.now)
+    return change(job, **fields, phase=closed_phase(job), wake_at=job.now, token=None)

@@ -7,8 +7,8 @@ from celery import chain, chord
 from kombu.exceptions import OperationalError
 
 from celery_reliable import operations, testing
-from celery_reliable.ledger import follow_ups, retention
-from celery_reliable.models import Job, Lease, Schedule
+from celery_reliable.ledger import follow_ups, processes, retention
+from celery_reliable.models import Job, Lease, Process, Schedule
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
 from tests.site import runs
@@ -59,6 +59,17 @@ def test_an_errback_that_raises_does_not_hang_a_chord(db):
     result = chord([member, tasks.add.s(0, 2)], tasks.add.s(3))()
     testing.drain(skip_waits=True, limit=50)
     assert (result.state, len(notes("errback"))) == ("FAILURE", 1)
+
+
+def test_a_dead_workers_results_are_stored_again_but_no_chord_is_counted_twice(db):
+    db.configure(CELERY_RESULT_BACKEND="django-db")
+    alone = tasks.add.delay(0, 1)
+    chord([tasks.add.s(0, 2), tasks.add.s(0, 3).set(countdown=60)], tasks.add.s(4))()
+    ended = [row.id for row in testing.drain()]
+    long_ago = datetime.now(UTC) - timedelta(hours=1)
+    Process.objects.create(id="p", kind="sweeper", name="drain", seen_at=long_ago, holding=ended)
+    list(processes.bury_the_silent())
+    assert (len(ended), [row.id for row in testing.drain()]) == (2, [alone.id])
 
 
 def test_a_plain_tasks_job_that_is_retried_is_sent_once():
