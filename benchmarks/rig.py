@@ -17,7 +17,12 @@ from tests.harness.waiting import wait_for
 from .body import MARK_EVERY
 
 OURS = "celery_reliable"
-PEERS = {"Procrastinate": "procrastinate", "DBOS": "dbos", "relier": "relier"}
+PEERS = {
+    "Procrastinate": "procrastinate",
+    "DBOS": "dbos",
+    "DBOS, 200 at a time": "dbos",
+    "relier": "relier",
+}
 _servers = {}
 
 

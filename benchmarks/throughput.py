@@ -63,6 +63,7 @@ def ordering(options):
     def one_key(waiting):
         with Rig(OURS) as rig:
             rig.step("fill", "ordered", 1000 + waiting)
+            rig.sql("VACUUM ANALYZE")  # or autovacuum would be clearing up after the fill
             rig.worker()
             return rig.rate(1000)
 

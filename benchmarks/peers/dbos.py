@@ -19,8 +19,9 @@ job = DBOS.workflow(name="job")(body)
 if sys.argv[1] == "fill":
     DBOS.listen_queues([])
     DBOS.launch()
-    # Far more than four at a time, because its slots stand idle between polls.
-    queue = DBOS.register_queue("jobs", worker_concurrency=100, polling_interval_sec=0.01)
+    # Its slots stand idle between polls, so it is also measured with many more of them.
+    slots = 4 if CONFIG["system"] == "DBOS" else 100
+    queue = DBOS.register_queue("jobs", worker_concurrency=slots, polling_interval_sec=0.01)
     for number in range(int(sys.argv[2])):
         queue.enqueue(job, number)
     DBOS.destroy()
