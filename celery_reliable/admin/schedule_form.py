@@ -1,18 +1,27 @@
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import available_timezones
 
 from celery import current_app
 from django import forms
-from django.conf import settings as django_settings
 from django.core.exceptions import ValidationError
-from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 
 from ..db.clock import database_now
 from ..models import Schedule
 from ..models.schedule import DEFINITION
+from ..policy.timing import place
+from ..reports.schedules import zone_of
 from ..scheduling.fires import check_call, load_tasks
+
+_TIMES = {"at", "starts_at", "ends_at"}
+
+
+def _wall_clock(parts: list[Any]) -> datetime | None:
+    if parts and None in parts:
+        raise ValidationError("Give both a date and a time.")
+    return datetime.combine(*parts) if parts else None
 
 
 class SuggestingInput(forms.TextInput):
@@ -44,19 +53,36 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
             self.fields["task"].widget = SuggestingInput(tasks)
         if "timezone" in self.fields:
             self.fields["timezone"].widget = SuggestingInput(available_timezones() - {"localtime"})
-        for name in self.fields.keys() & {"at", "starts_at", "ends_at"}:
-            self.fields[name].help_text = f"In {timezone.get_current_timezone_name()}."
-            if self.initial.get(name) and not django_settings.USE_TZ:
-                self.initial[name] = timezone.make_naive(
-                    self.initial[name], timezone.get_default_timezone()
-                )
+        for name in self.fields.keys() & _TIMES:
+            field = self.fields[name]
+            field.compress = _wall_clock  # type: ignore[attr-defined]
+            field.help_text = "In the schedule's time zone."
+            if time := self.initial.get(name):
+                zone = zone_of(self.instance) or UTC
+                self.initial[name] = time.astimezone(zone).replace(tzinfo=None, microsecond=0)
+
+    def clean(self) -> dict[str, Any]:
+        """Place the times in the zone that the form names, as the command does."""
+        data = self.cleaned_data
+        named = Schedule(timezone=data.get("timezone", ""))
+        for name in filter(data.get, _TIMES):
+            if data[name] == self.initial.get(name) and zone_of(named) == zone_of(self.instance):
+                data[name] = getattr(self.instance, name)  # untouched, to the microsecond
+                continue
+            try:
+                data[name] = place(data[name], zone_of(named) or UTC)
+            except ValueError as error:
+                self.add_error(name, str(error))
+        super().clean()
+        return data
 
     def _post_clean(self) -> None:
         if self.errors.keys() & {"cron", "every", "at"}:
             return  # the model would add that the timing is missing
+        saved_at = self.instance.at
         super()._post_clean()  # type: ignore[misc]
         try:
-            if "at" in self.changed_data and not self.errors:
+            if self.instance.at != saved_at and not self.errors:
                 self.instance.refuse_past(database_now())
             if "task" in self.fields and not self.errors.keys() & {
                 "task",

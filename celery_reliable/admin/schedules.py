@@ -17,6 +17,7 @@ from ..models import Schedule, Skip
 from ..models.schedule import TIMING_FIELDS
 from ..reports import schedules as reports
 from ..reports.words import clock, when
+from ..scheduling.fires import unknown_task
 from .base import LedgerAdmin, badge, may
 from .schedule_form import ScheduleForm
 
@@ -106,6 +107,11 @@ class ScheduleAdmin(LedgerAdmin):
         locked = ["enabled"] if obj and not may(request, switch) else []
         # The name is what ties a row to its entry in code.
         return [*self.readonly_fields, *locked, *(["name"] if obj and obj.declared else [])]
+
+    def save_model(self, request: HttpRequest, obj: Schedule, form: Any, change: bool) -> None:
+        obj.save()
+        if note := unknown_task(form.app, obj.task):
+            self.message_user(request, note, messages.WARNING)
 
     def get_urls(self) -> list[Any]:
         preview = self.admin_site.admin_view(self.preview_view)

@@ -14,12 +14,14 @@ class ExactCharField(models.CharField):
     """Text that equals only itself, whatever the database's collation says of case and spaces."""
 
     def db_type(self, connection: Any) -> str:
+        # For "varchar", Django would add an index to serve LIKE on PostgreSQL, and warn on MySQL
+        # of a limit on key length that only old row formats have.
+        column = f"character varying({self.max_length})"
         if connection.vendor == "postgresql":
-            # Not spelled "varchar", for which Django adds a second index to serve LIKE.
-            return f'character varying({self.max_length}) COLLATE "C"'
+            return f'{column} COLLATE "C"'
         if connection.vendor == "mysql":
             collation = "utf8mb4_nopad_bin" if connection.mysql_is_mariadb else "utf8mb4_0900_bin"
-            return f"varchar({self.max_length}) CHARACTER SET utf8mb4 COLLATE {collation}"
+            return f"{column} CHARACTER SET utf8mb4 COLLATE {collation}"
         return f"varchar({self.max_length})"
 
 

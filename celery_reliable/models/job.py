@@ -53,7 +53,7 @@ class Reason(models.TextChoices):
     IGNORED = "ignored", "its body raised Ignore"
     REPLACED = "replaced", "it was replaced by another task"
     DUPLICATE = "duplicate", "it took the outcome of the job that holds its key"
-    SENT = "sent", "it is a plain Celery task, and its message was published"
+    SENT = "sent", "its message was published, and no worker took it as a job"
 
 
 class Hook(models.TextChoices):

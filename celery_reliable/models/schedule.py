@@ -86,7 +86,7 @@ class Schedule(LedgerModel):
         blank=True,
         default="",
         db_default="",
-        help_text="The zone of the cron expression. Empty means the Celery app's.",
+        help_text="Empty means the Celery app's.",
     )
     starts_at = InstantField(null=True, blank=True)
     ends_at = InstantField(null=True, blank=True)

@@ -30,6 +30,14 @@ def find_zone(name: str) -> ZoneInfo:
     return ZoneInfo(found)
 
 
+def place(wall: datetime, zone: tzinfo) -> datetime:
+    """A wall-clock time in UTC. Raises ``ValueError`` if the zone has it twice, or not at all."""
+    first, second = (wall.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
+    if first != second:
+        raise ValueError(f"The clocks change at {wall} in {zone}, so give that time in UTC.")
+    return first
+
+
 @dataclass(frozen=True)
 class Timing:
     #: A cron expression, an interval, or a single time.

@@ -87,7 +87,8 @@ def failing_tasks(now: datetime) -> list[Row]:
     )
     errors: dict[str, Counter[str]] = defaultdict(Counter)
     for task, outcome, error in attempts.values_list("task", "outcome", "error")[:_RECENT_FAILURES]:
-        if outcome in (Outcome.FAILED, Outcome.CRASHED):
+        # A bare self.retry() is polling, and no failure.
+        if outcome in (Outcome.FAILED, Outcome.CRASHED) and not error.startswith("Retry: "):
             errors[task][error] += 1
     worst = sorted(errors.items(), key=lambda item: -item[1].total())[:10]
     return [

@@ -1,11 +1,13 @@
 """The call that a schedule makes."""
 
+import difflib
 import inspect
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
 
+from celery import current_app
 from django.core.exceptions import ValidationError
 
 from ..broker.message import SCHEDULED_FOR
@@ -31,6 +33,16 @@ def load_tasks(app: Any) -> Any:
     return app.tasks
 
 
+def unknown_task(app: Any, name: str) -> str:
+    """A note for a name that may be another service's task, or may be a slip."""
+    if name in load_tasks(app):
+        return ""
+    guess = "".join(
+        f" Did you mean {other}?" for other in difflib.get_close_matches(name, app.tasks, 1)
+    )
+    return f"This project has no task {name}, so it is only sent by name.{guess}"
+
+
 def check_call(app: Any, schedule: Schedule) -> None:
     """Raises ``ValidationError`` naming the field at fault."""
     check_options(schedule.options)
@@ -40,6 +52,8 @@ def check_call(app: Any, schedule: Schedule) -> None:
         raise ValidationError({"args": 'expected a JSON list, such as [7, "eu"]'})
     if not isinstance(schedule.kwargs, dict | None):
         raise ValidationError({"kwargs": 'expected a JSON object, such as {"dry_run": true}'})
+    if not 0 <= (schedule.priority or 0) <= 255:
+        raise ValidationError({"priority": "a priority is from 0 to 255"})
     if schedule.jitter is not None:
         with blame("jitter"):
             to_seconds(schedule.jitter)
@@ -65,6 +79,8 @@ def check_options(options: Any) -> None:
             raise ValueError(f"unknown option {min(unknown)!r}")
         if not isinstance(options.get("headers"), dict | None):
             raise ValueError("headers is a JSON object")
+        if not isinstance(options.get("expires"), int | float | None):
+            calls.moment(current_app, options["expires"], "expires")
         for name in ("countdown", "time_limit", "soft_time_limit"):
             if not isinstance(options.get(name), int | float | None):
                 raise ValueError(f"{name} is a number of seconds")

@@ -178,11 +178,12 @@ def stores(task: Any, ignore_result: bool | None, *, errors: bool = False) -> bo
     return bool(wanted) and not isinstance(task.backend, DisabledBackend)
 
 
-def moment(app: Any, value: Any) -> datetime:
+def moment(app: Any, value: Any, what: str = "it") -> datetime:
     """A time as a worker would read it."""
-    if not isinstance(value, datetime | str):
-        raise TypeError(f"expected a datetime, not {value!r}")
-    aware: datetime = maybe_make_aware(maybe_iso8601(value), app.timezone)
+    try:
+        aware: datetime = maybe_make_aware(maybe_iso8601(value), app.timezone)
+    except (ValueError, TypeError, AttributeError):
+        raise ValueError(f"{what} is not a datetime or ISO 8601 text: {value!r}") from None
     return aware
 
 

@@ -24,6 +24,7 @@ OURS = (
     *("ordering_key", "breaker", "lease"),
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
+_SHORTENED = {"idempotency": ["idempotency_key"], "ordering": ["ordering_key"]}
 STRATEGY = "celery_reliable.worker.receiving:strategy"
 
 Errors = tuple[type[BaseException], ...]
@@ -94,7 +95,9 @@ def read_options(cls: type[Any]) -> Options:
 
     declared = {key for base in cls.__mro__ if _is_users(base) for key in vars(base)}
     for key in declared - {*OURS, *dir(Task), *_CELERYS}:
-        if (close := difflib.get_close_matches(key, OURS, 1, 0.9)) and not key.startswith("_"):
+        if (
+            close := difflib.get_close_matches(key, OURS, 1, 0.9) or _SHORTENED.get(key)
+        ) and not key.startswith("_"):
             raise ImproperlyConfigured(f"Task {name} has no option {key}. Did you mean {close[0]}?")
     signature = _signature(cls)
     as_celery = not declared & {"backoff", "retry_on", "give_up_on"} and bool(

@@ -124,7 +124,7 @@ def test_bad_calls_raise_in_the_caller_and_store_nothing():
         (EncodeError, "headers", lambda: tasks.echo.apply_async(headers={"a": object()})),
         (MessageTooLarge, "shop.echo", lambda: tasks.echo.delay("x" * 8 * 2**20)),
         (ValueError, "countdown of shop.echo", lambda: tasks.echo.apply_async(countdown="soon")),
-        (TypeError, "eta of shop.echo", lambda: tasks.echo.apply_async(eta=5)),
+        (ValueError, "eta of shop.echo", lambda: tasks.echo.apply_async(eta=5)),
         (ValueError, "512 characters", lambda: tasks.echo.apply_async(task_id="x" * 513)),
         (ValueError, "is empty", lambda: tasks.echo.apply_async(idempotency_key=" ")),
         (TypeError, "missing", lambda: tasks.work.delay_many([("a",), ()])),

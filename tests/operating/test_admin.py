@@ -152,7 +152,7 @@ def test_operating_schedules_in_a_browser(page, shot):
 def test_every_page_and_filter(db, staff, jobs, use_tz):
     db.configure(USE_TZ=use_tz, TIME_ZONE="Asia/Tokyo")
     schedule = Schedule.objects.create(
-        name="s", task="other.service", at=datetime(2040, 1, 1, tzinfo=UTC)
+        name="s", task="other.service", timezone="UTC", at=datetime(2040, 1, 1, tzinfo=UTC)
     )
     client = staff("view_job", "view_schedule")
     for query, count in {
@@ -175,7 +175,19 @@ def test_every_page_and_filter(db, staff, jobs, use_tz):
     for path in (OVERVIEW, SCHEDULES, form, "/admin/", *map(url, jobs.values())):
         response = client.get(path)
         assert (response.status_code, MARKUP in response.content.decode()) == (200, False), path
-    assert 'value="09:00:00"' in staff().get(form).content.decode()
+    editor = staff()
+    assert 'value="00:00:00"' in editor.get(form).content.decode()  # in the row's zone, not Tokyo's
+    fields = {"name": "s", "task": "shop.ecko", "misfire": "latest", "overlap": "allow"}
+    fields |= {"timezone": "Europe/Paris", "at_0": "2040-01-01", "at_1": "09:00"}
+    assert b"Did you mean shop.echo?" in editor.post(form, fields, follow=True).content
+    assert Schedule.objects.get().at == datetime(2040, 1, 1, 8, tzinfo=UTC)
+    assert 'value="09:00:00"' in editor.get(form).content.decode()
+    for field, wrong in (
+        ("at", {"at_0": "2040-03-25", "at_1": "02:30"}),
+        ("priority", {"priority": 999}),
+        ("options", {"options": '{"expires": "x"}'}),
+    ):
+        assert list(editor.post(form, fields | wrong).context_data["adminform"].errors) == [field]
 
 
 @pytest.mark.parametrize(

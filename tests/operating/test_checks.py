@@ -37,6 +37,11 @@ def test_schedule_rows_with_another_scheduler(site):
     wait_for(lambda: "celery beat -S reliable" in beat.output)
 
 
+def test_django_has_no_warning_about_the_tables(db):
+    done = db.manage("check", "celery_reliable", "--database", "default", "--fail-level", "WARNING")
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_migrations_match_the_models(db):
     done = db.manage("makemigrations", "celery_reliable", "--check", "--dry-run")
     assert done.returncode == 0, done.stdout

@@ -1,7 +1,7 @@
 import argparse
 import json
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from celery import current_app
@@ -11,9 +11,10 @@ from django.db.models import QuerySet
 from ... import operations
 from ...models import Schedule
 from ...models.schedule_fields import ArgumentsDecoder
+from ...policy.timing import place
 from ...reports import schedules as reports
 from ...reports.words import clock
-from ...scheduling.fires import check_call, load_tasks
+from ...scheduling.fires import check_call, load_tasks, unknown_task
 from ...scheduling.importing import import_beat
 from .. import base
 
@@ -178,14 +179,14 @@ class Command(base.Command):
             setattr(schedule, name, options[name])
         schedule.args, schedule.enabled = options["arguments"], not options["disabled"]
         schedule.clean()
-        known = schedule.task in load_tasks(self.app)
+        load_tasks(self.app)
         check_call(self.app, schedule)
         schedule.full_clean(exclude=["created_at", "edited"])
         schedule.save()
         next_fire = schedule.next_fire_at and clock(schedule.next_fire_at, schedule.zone)
         self.say(f"Added {schedule.name}: {schedule.describe()}. Next fire: {next_fire or 'none'}.")
-        if not known:
-            self.say(f"This project has no task {schedule.task}, so it is sent by name.")
+        if note := unknown_task(self.app, schedule.task):
+            self.say(note)
 
     def change(self, action: str, schedules: QuerySet[Schedule], *, dry_run: bool) -> None:
         for schedule in schedules:
@@ -237,11 +238,7 @@ class Command(base.Command):
 def _in_zone(time: datetime | None, schedule: Schedule) -> datetime | None:
     if time is None or time.tzinfo:
         return time
-    first, second = (
-        time.replace(tzinfo=schedule.zone, fold=fold).astimezone(UTC) for fold in (0, 1)
-    )
-    if first != second:
-        raise CommandError(
-            f"The clocks change at {time} in {schedule.zone}: add an offset such as +01:00."
-        )
-    return first
+    try:
+        return place(time, schedule.zone)
+    except ValueError as error:
+        raise CommandError(error) from None
