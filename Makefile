@@ -1,7 +1,7 @@
 PYTHON ?= python3
 EXAMPLE = EXAMPLE_HURRY=1 .venv-demo/bin/python example_project/manage.py
 
-.PHONY: demo serve test lint chaos bench
+.PHONY: demo serve test lint docs chaos bench
 
 demo: .venv-demo/installed
 	@var=$$(mktemp -d) && EXAMPLE_VAR=$$var $(EXAMPLE) demo && rm -r $$var
@@ -17,6 +17,9 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: .venv/installed
+	.venv/bin/mkdocs build
 
 chaos: .venv/installed
 	.venv/bin/python -m chaos $(ARGS)
