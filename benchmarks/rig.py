@@ -130,9 +130,8 @@ class Rig:
         if self.system in PEERS:
             module = f"benchmarks.peers.{PEERS[self.system]}"
             self.run(module, "fill", count)
-            for _ in range(
-                1 if self.system == "relier" else 2
-            ):  # the others are one core a process
+            # The others use one core for each process.
+            for _ in range(1 if self.system == "relier" else 2):
                 self.start(module, "work")
         else:
             self.step("fill", "job", count, seconds)

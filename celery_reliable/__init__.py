@@ -6,7 +6,7 @@ from .policy.backoff import Backoff
 from .policy.breaker import Breaker
 from .task.base import AtomicTask, IdempotentTask, ReliableTask
 from .task.decorator import reliable_task
-from .task.options import GivenUpJob
+from .task.give_up_hook import GivenUpJob
 
 __all__ = [
     "AtomicTask",

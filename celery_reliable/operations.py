@@ -17,7 +17,7 @@ from .broker import dispatch
 from .db.connections import connection
 from .ledger import breakers, interventions
 from .ledger.interventions import Refused
-from .models import Job, Schedule
+from .models import Job, Schedule, State
 from .models.schedule import OFF
 from .policy.keys import digest
 from .scheduling import fires
@@ -56,6 +56,15 @@ def cancel(job_id: str) -> Job:
 def delete(job_id: str) -> Job:
     """Remove a job that has ended."""
     return interventions.delete(job_id)
+
+
+#: The states in which each of those may succeed.
+APPLIES_TO: dict[Callable[[str], Job], tuple[State, ...]] = {
+    retry: (State.GAVE_UP, State.CANCELLED),
+    run_now: (State.PENDING,),
+    cancel: (State.PENDING, State.RUNNING),
+    delete: (State.SUCCEEDED, State.GAVE_UP, State.CANCELLED),
+}
 
 
 def _then_publish(job: Job) -> Job:

@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.project.web_settings"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of workers compiles it all
@@ -20,6 +21,8 @@ BROKERS = ("redis", "rabbitmq")
 
 
 def pytest_configure(config):
+    # In a background run it is ignored, and the processes that tests start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "databases(*names): run on these, or on all three")
     config.addinivalue_line("markers", "brokers(*names): run on these, or on both")
 

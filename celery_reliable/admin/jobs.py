@@ -16,9 +16,9 @@ from django.utils.text import Truncator
 
 from .. import operations
 from ..db.clock import database_now
-from ..models import Job, Schedule, State
+from ..models import Job, Schedule
 from ..reports import jobs as reports
-from ..reports.words import capped, clock, span, when
+from ..reports.words import clock, counted, span, when
 from . import filters
 from .base import LedgerAdmin, badge, may
 
@@ -39,28 +39,20 @@ class JobList(ChangeList):
         return ["-enqueued_at"]  # with no tie-break, which the index could not serve
 
 
-def _action(
-    name: str, verb: str, done: str, change: Callable[[str], Job], states: tuple[str, ...]
-) -> Any:
+def _action(name: str, verb: str, done: str, change: Callable[[str], Job]) -> Any:
     def act(self: "JobAdmin", request: HttpRequest, jobs: QuerySet[Job]) -> Any:
         return self.confirm_then(request, jobs, act)
 
     act.__name__ = f"{name}_jobs"
-    act.__dict__.update(verb=verb, done=done, change=change, states=states)
+    act.__dict__.update(verb=verb, done=done, change=change, states=operations.APPLIES_TO[change])
     return admin.action(description=f"{verb} selected jobs", permissions=[name])(act)
 
 
 ACTIONS = [
-    _action("retry", "Retry", "retried", operations.retry, (State.GAVE_UP, State.CANCELLED)),
-    _action("run", "Run now", "made due", operations.run_now, (State.PENDING,)),
-    _action("cancel", "Cancel", "cancelled", operations.cancel, (State.PENDING, State.RUNNING)),
-    _action(
-        "remove",
-        "Delete",
-        "deleted",
-        operations.delete,
-        (State.SUCCEEDED, State.GAVE_UP, State.CANCELLED),
-    ),
+    _action("retry", "Retry", "retried", operations.retry),
+    _action("run", "Run now", "made due", operations.run_now),
+    _action("cancel", "Cancel", "cancelled", operations.cancel),
+    _action("remove", "Delete", "deleted", operations.delete),
 ]
 
 
@@ -98,7 +90,7 @@ class JobAdmin(LedgerAdmin):
 
     @admin.display(description="state")
     def state_badge(self, job: Job) -> str:
-        attempts = f"{job.attempts} attempt{'s' * (job.attempts != 1)}"
+        attempts = counted(job.attempts, "attempt")
         return format_html("{}<br><small>{}</small>", badge(job), attempts)
 
     def enqueued(self, job: Job) -> str:
@@ -191,7 +183,7 @@ class JobAdmin(LedgerAdmin):
             return self.page(
                 request,
                 "confirm",
-                title=f"{action.verb} {capped(count, None)} job{'s' * (count != 1)}?",
+                title=f"{action.verb} {counted(count, 'job')}?",
                 action=action.__name__,
                 verb=action.verb,
                 meaning=action.change.__doc__,
@@ -217,9 +209,7 @@ class JobAdmin(LedgerAdmin):
 
         summary = operations.for_each(change_and_log, jobs)
         if summary.done:
-            self.message_user(
-                request, f"{summary.done:,} job{'s' * (summary.done != 1)} {action.done}."
-            )
+            self.message_user(request, f"{counted(summary.done, 'job')} {action.done}.")
         for job_id, reason in summary.reasons.items():
             self.message_user(
                 request, f"Job {job_id} was not {action.done}: {reason}.", messages.WARNING

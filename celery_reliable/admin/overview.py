@@ -110,9 +110,7 @@ def _chart(title: str, unit: str, now: datetime, step: timedelta, buckets: int) 
     for index, row in enumerate(rows):
         top = float(_HEIGHT)
         for name in filter(row.get, _OUTCOMES):
-            height = max(
-                row[name] / peak * (_HEIGHT - 4), 2
-            )  # one give-up in a million still shows
+            height = max(row[name] / peak * (_HEIGHT - 4), 2)  # one in a million still shows
             top -= height
             since = f"{row['start'].astimezone(zone):%H:%M}"
             label = f"From {since}: {row[name]:,} {name.replace('_', ' ')}"

@@ -16,10 +16,13 @@ from .. import operations
 from ..models import Schedule, Skip
 from ..models.schedule import TIMING_FIELDS
 from ..reports import schedules as reports
-from ..reports.words import clock, when
+from ..reports.words import clock, counted, when
 from ..scheduling.fires import unknown_task
 from .base import LedgerAdmin, badge, may
+from .filters import HealthFilter, OriginFilter
 from .schedule_form import ScheduleForm
+
+_STATUS = ("standing", "next_fire", "last_fire", "last_error", "its_jobs", "skipped")
 
 
 class ScheduleList(ChangeList):
@@ -30,32 +33,6 @@ class ScheduleList(ChangeList):
             row.last_job = jobs.get(row.pk)
 
 
-class HealthFilter(admin.SimpleListFilter):
-    title = parameter_name = "health"
-
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
-        return [("broken", "broken"), ("sound", "sound")]
-
-    def queryset(self, request: Any, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
-        choices = {
-            "broken": queryset.exclude(last_error=""),
-            "sound": queryset.filter(last_error=""),
-        }
-        return choices.get(self.value() or "", queryset)
-
-
-class OriginFilter(admin.SimpleListFilter):
-    title = parameter_name = "origin"
-
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
-        return [("code", "from code"), ("hand", "made by hand")]
-
-    def queryset(self, request: Any, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
-        return (
-            queryset.filter(declared__isnull=self.value() == "hand") if self.value() else queryset
-        )
-
-
 class ScheduleAdmin(LedgerAdmin):
     form = ScheduleForm
     list_display = ("name", "task", "in_words", "standing", "next_fire", "last_fire", "error")
@@ -63,15 +40,7 @@ class ScheduleAdmin(LedgerAdmin):
     search_fields = ("name", "task")
     ordering = ("name",)
     actions = ("enable", "disable", "run_now")
-    readonly_fields = (
-        "preview",
-        "standing",
-        "next_fire",
-        "last_fire",
-        "last_error",
-        "its_jobs",
-        "skipped",
-    )
+    readonly_fields = ("preview", *_STATUS)
 
     class Media:
         js = ["celery_reliable/preview.js"]
@@ -80,18 +49,8 @@ class ScheduleAdmin(LedgerAdmin):
         return ScheduleList
 
     def get_fieldsets(self, request: HttpRequest, obj: Schedule | None = None) -> Any:
-        status = ("standing", "next_fire", "last_fire", "last_error", "its_jobs", "skipped")
-        more = (
-            "both_days",
-            "starts_at",
-            "ends_at",
-            "jitter",
-            "misfire",
-            "overlap",
-            "queue",
-            "priority",
-            "options",
-        )
+        limits = ("both_days", "starts_at", "ends_at")
+        more = (*limits, "jitter", "misfire", "overlap", "queue", "priority", "options")
         return [
             (None, {"fields": ("name", "task", "args", "kwargs", "enabled")}),
             (
@@ -99,7 +58,7 @@ class ScheduleAdmin(LedgerAdmin):
                 {"fields": ("cron", "every", "at", "timezone", "preview")},
             ),
             ("Limits, policies and routing", {"fields": more, "classes": ["collapse"]}),
-            *([("Status", {"fields": status})] if obj else []),
+            *([("Status", {"fields": _STATUS})] if obj else []),
         ]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Schedule | None = None) -> Any:
@@ -224,7 +183,7 @@ class ScheduleAdmin(LedgerAdmin):
         for row in rows.exclude(enabled=enabled).only("name"):
             self.log_change(request, row, f"{word.capitalize()}.")
         count = operations.set_enabled(rows, enabled)
-        self.message_user(request, f"{count} schedule{'s' * (count != 1)} {word}.")
+        self.message_user(request, f"{counted(count, 'schedule')} {word}.")
 
     @admin.action(description="Run selected schedules now", permissions=["run"])
     def run_now(self, request: HttpRequest, rows: QuerySet[Schedule]) -> None:

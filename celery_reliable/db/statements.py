@@ -51,10 +51,8 @@ def execute_large(sql: str, params: Sequence[object]) -> Any:
     sql, cursor = _dialect.__wrapped__(sql, current.vendor), current.cursor()
     if hasattr(current.Database, "RawCursor") and not current.queries_logged:
         # psycopg is slow to find thousands of "%s".
-        sql, cursor = (
-            numbered(sql),
-            current._prepare_cursor(current.Database.RawCursor(current.connection)),
-        )
+        sql = numbered(sql)
+        cursor = current._prepare_cursor(current.Database.RawCursor(current.connection))
     cursor.execute(sql, params)
     return cursor
 

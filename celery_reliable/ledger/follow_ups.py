@@ -85,12 +85,8 @@ def owe_result(job_id: str, token: str | None = None) -> Job | None:
         if job is None or job.phase != Phase.SUCCEEDED or job.state != State.SUCCEEDED:
             return None
         # A job that has had a follow-up has no token, and must not have its canvas sent again.
-        if (
-            job.token is None
-            or token not in (None, job.token)
-            or job.reason
-            or not job.rules.watched
-        ):
+        ours = job.token is not None and token in (None, job.token)
+        if not ours or job.reason or not job.rules.watched:
             return None
         return change(job, continuation_owed=True, phase=Phase.WAITING, wake_at=job.now)
 

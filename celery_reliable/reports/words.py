@@ -1,4 +1,4 @@
-"""Times as people read them."""
+"""Times and counts as people read them."""
 
 from datetime import datetime, tzinfo
 
@@ -26,5 +26,9 @@ def when(moment: datetime, now: datetime, zone: tzinfo | None = None) -> str:
     return f"{clock(moment, zone)} ({relative(moment, now)})"
 
 
-def capped(count: int, cap: int | None) -> str:
-    return f"{count:,}{'+' if cap and count >= cap else ''}"
+def capped(count: int, cap: int) -> str:
+    return f"{count:,}{'+' * (count >= cap)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -79,9 +79,8 @@ class Attempt:
             self._stand_down()
         except BaseException as error:
             self._fail(_as_error(error))
-        if not self.task.runs_atomically and not insist(
-            lambda: self._succeed(success) or self._succeeded()
-        ):
+        recorded = self.task.runs_atomically
+        if not (recorded or insist(lambda: self._succeed(success) or self._succeeded())):
             self._stand_down()
         return self._follow_success(success)
 

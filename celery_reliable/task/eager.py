@@ -10,7 +10,7 @@ from django.db.transaction import atomic
 
 from ..conf import settings
 from ..models import Outcome
-from .options import GivenUpJob
+from .give_up_hook import run_hook
 from .retrying import call_retry
 from .verdicts import judge
 
@@ -50,10 +50,8 @@ class EagerAttempts:
     def _run_hook(self, error: str, reason: str) -> None:
         task, request = self.task, self.request
         if task.reliable.hook:
-            call = (tuple(request.args), request.kwargs)
-            job = GivenUpJob(request.id, task.name, *call, request.retries + 1, error, str(reason))
             try:
-                task.reliable.hook(task, job)
+                run_hook(task, request, request.retries + 1, error, reason)
             except Exception:
                 if task.app.conf.task_eager_propagates:
                     raise

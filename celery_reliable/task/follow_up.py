@@ -20,7 +20,7 @@ from ..models import Hook, Job, Reason
 from ..policy.text import Failure
 from . import calls, continuations
 from .enqueuing import patiently
-from .options import GivenUpJob
+from .give_up_hook import run_hook
 
 logger = logging.getLogger("celery_reliable")
 
@@ -164,18 +164,8 @@ class FollowUp:
     def _run_hook(self, job: Job) -> None:
         if self.task is None:
             raise GiveUp(f"no worker knows the task {job.task}")
-        args, kwargs = tuple(self.request.args), dict(self.request.kwargs)
-        told = GivenUpJob(
-            job.pk,
-            job.task,
-            args,
-            kwargs,
-            job.attempts,
-            job.error,
-            str(job.reason),
-            job.scheduled_for,
-        )
-        self.task.reliable.hook(self.task, told)
+        self.request.scheduled_for = job.scheduled_for  # even if its message is damaged
+        run_hook(self.task, self.request, job.attempts, job.error, job.reason)
 
     def _stores(self, *, errors: bool = False) -> bool:
         if self.task is None:

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,9 +18,10 @@ from ..policy.durations import to_seconds
 from ..policy.keys import Renderer, arguments_key, compile_key
 from ..policy.rules import BreakerRules, Rules
 
+_OUR_RETRYING = ("backoff", "retry_on", "give_up_on")
 OURS = (
-    *("backoff", "retry_on", "give_up_on", "on_give_up", "idempotency_key", "idempotency_ttl"),
-    *("ordering_key", "breaker", "lease"),
+    *_OUR_RETRYING,
+    *("on_give_up", "idempotency_key", "idempotency_ttl", "ordering_key", "breaker", "lease"),
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
 _SHORTENED = {"idempotency": ["idempotency_key"], "ordering": ["ordering_key"]}
@@ -31,28 +31,12 @@ Errors = tuple[type[BaseException], ...]
 
 
 @dataclass(frozen=True)
-class GivenUpJob:
-    """What a give-up hook is told."""
-
-    id: str
-    task: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    attempts: int
-    #: The last error, as "ValueError: no such card".
-    error: str
-    #: A value of `celery_reliable.models.Reason`, such as "exhausted" or "crashed".
-    reason: str
-    scheduled_for: datetime | None = None
-
-
-@dataclass(frozen=True)
 class Options:
     signature: inspect.Signature
     rules: Rules
     retry_on: Errors
     give_up_on: Errors
-    hook: Callable[[Any, GivenUpJob], object] | None
+    hook: Callable[[Any, Any], object] | None
     idempotency_key: Renderer | None
     ordering_key: Renderer | None
     breaker_key: Renderer | None
@@ -95,14 +79,11 @@ def read_options(cls: type[Any]) -> Options:
 
     declared = {key for base in cls.__mro__ if _is_users(base) for key in vars(base)}
     for key in declared - {*OURS, *dir(Task), *_CELERYS}:
-        if (
-            close := difflib.get_close_matches(key, OURS, 1, 0.9) or _SHORTENED.get(key)
-        ) and not key.startswith("_"):
+        close = difflib.get_close_matches(key, OURS, 1, 0.9) or _SHORTENED.get(key)
+        if close and not key.startswith("_"):
             raise ImproperlyConfigured(f"Task {name} has no option {key}. Did you mean {close[0]}?")
     signature = _signature(cls)
-    as_celery = not declared & {"backoff", "retry_on", "give_up_on"} and bool(
-        declared & {*_CELERYS}
-    )
+    as_celery = declared.isdisjoint(_OUR_RETRYING) and not declared.isdisjoint(_CELERYS)
     with option("Strategy") as value:
         if value != STRATEGY:
             raise ValueError("a reliable task cannot have a strategy of its own")

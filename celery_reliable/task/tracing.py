@@ -84,9 +84,8 @@ def _attempt(
     finally:
         if setback := attempt.setback:
             move_on(task.app, insist(lambda: claims.set_back(claim.job_id, claim.token, setback)))
-        vars(attempt).pop(
-            "request", None
-        )  # or the cycle would keep the arguments until a collection
+        # The two refer to each other, which would keep the arguments until a collection.
+        vars(attempt).pop("request", None)
 
 
 def _abandon(task: Any, ticket: Ticket, error: BaseException) -> None:

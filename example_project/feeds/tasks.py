@@ -19,7 +19,7 @@ def poll_due_feeds() -> None:
 
 def slow_down(task: Any, job: GivenUpJob) -> None:
     # Only while it is still due, so that a hook that runs twice counts one failure.
-    for feed in Feed.objects.filter(pk=job.args[0], next_poll_at__lte=timezone.now()):
+    for feed in Feed.objects.filter(pk=job.arguments["feed_id"], next_poll_at__lte=timezone.now()):
         feed.polled(job.error)
 
 

@@ -29,7 +29,8 @@ def emit(event: Event) -> None:
 
 def tell_owner(task: Any, job: GivenUpJob) -> None:
     """A hook can run twice. Mailing before the mark risks a second mail, and never a missed one."""
-    pending = Delivery.objects.filter(pk=job.args[0], status=Delivery.Status.PENDING)
+    delivery_id = job.arguments["delivery_id"]
+    pending = Delivery.objects.filter(pk=delivery_id, status=Delivery.Status.PENDING)
     for delivery in pending:
         text = f"We gave up on {delivery.event} after {job.attempts} attempts. {job.error}"
         send_mail("A webhook could not be delivered", text, None, [delivery.owner_email])

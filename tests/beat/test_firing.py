@@ -43,6 +43,7 @@ from celery import signals
 @signals.beat_init.connect(weak=False)
 def arm(**_):
     from celery_reliable.broker import dispatch
+    from celery_reliable.db import connections
     from celery_reliable.ledger import enqueue, schedules
     from tests.project.shop.journal import note
     owner, name, when = {point}
@@ -52,7 +53,9 @@ def arm(**_):
         if args[-1] and __import__("threading").current_thread().name == "MainThread":
             setattr(owner, name, original)
             note("fault", name)
+            connections._before_fork()  # on SQLite, wait until the sweeper is out of any write
             os.kill(os.getpid(), {number})
+            connections._after_fork_in_parent()
         return result if when == "after" else original(*args)
     setattr(owner, name, faulty)
 """

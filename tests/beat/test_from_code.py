@@ -1,6 +1,6 @@
 import pytest
 
-from celery_reliable.models import Job, Schedule
+from celery_reliable.models import Schedule
 from tests.beat.test_firing import add, fired, fires
 from tests.harness.waiting import wait_for
 
@@ -60,17 +60,14 @@ def test_a_rolling_deploy(site):
     fired(row("dropped"), len(fires(row("dropped"))) + 2)  # the old beat still declares it
     assert row("kept").priority == 2
     old.kill()
-    old = site.beat(
-        prelude=code(kept=("1", "priority=1"), dropped=("1", ""))
-    )  # restarted by mistake
+    old = site.beat(prelude=code(kept=("1", "priority=1"), dropped=("1", "")))  # by mistake
     wait_for(lambda: row("kept").priority == 1)
     assert old.stop() == 0
     count = len(fires(row("dropped")))
     wait_for(lambda: row("kept").priority == 2 and row("dropped").retired, 40)
     assert len(fires(row("dropped"))) == count
-    assert Job.objects.filter(schedule=row("kept")).values(
-        "scheduled_for"
-    ).distinct().count() == len(fires(row("kept")))
+    kept = fires(row("kept"))
+    assert len(set(kept)) == len(kept)
 
 
 CUSTOM = """

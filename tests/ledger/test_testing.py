@@ -50,6 +50,24 @@ def test_drain_stops_at_waits_or_jumps_them(db):
     ]
 
 
+def test_a_hook_gets_the_arguments_by_name_however_they_were_spelled(db):
+    seen = []
+
+    def hook(task, job):
+        seen.append(job.arguments)
+
+    @db.app.task(base=ReliableTask, shared=False, backoff=[], typing=False, on_give_up=hook)
+    def charge(order, currency="EUR"):
+        raise ConnectionError("refused")
+
+    for args, kwargs in (([7], {}), ([], {"order": 7}), ([7, "EUR"], {}), ([7], {"removed": 1})):
+        charge.apply_async(args, kwargs)
+        testing.drain()
+    charge.apply(kwargs={"order": 7})
+    usual = {"order": 7, "currency": "EUR"}
+    assert seen == [usual, usual, usual, {"order": 7, "removed": 1}, usual]
+
+
 def test_crashes():
     result = tasks.atomic.delay("a", "write")
     with testing.crashing(tasks.atomic):

@@ -12,15 +12,14 @@ from ...db.connections import alias
 from ...db.transactions import transaction
 from ...models import Job
 from ...reports import jobs as reports
-from ...reports.words import clock, span
+from ...reports.words import clock, counted, span
 from .. import base
 
-#: Each change, its past tense, and the states to which a filter is narrowed.
 _CHANGES = {
-    "retry": (operations.retry, "retried", ("gave_up", "cancelled")),
-    "run": (operations.run_now, "made due", ("pending",)),
-    "cancel": (operations.cancel, "cancelled", ("pending", "running")),
-    "delete": (operations.delete, "deleted", ("succeeded", "gave_up", "cancelled")),
+    "retry": (operations.retry, "retried"),
+    "run": (operations.run_now, "made due"),
+    "cancel": (operations.cancel, "cancelled"),
+    "delete": (operations.delete, "deleted"),
 }
 _FILTERS = ("state", "task", "queue", "key", "since", "before")
 
@@ -47,7 +46,7 @@ class Command(base.Command):
             group, "show", "Show a job, why it waits, and its attempts.", reads=True
         )
         show.add_argument("id")
-        for name, (action, *_) in _CHANGES.items():
+        for name, (action, _) in _CHANGES.items():
             change = self.subcommand(group, name, action.__doc__ or "")
             self._add_selection(change)
             change.add_argument("--all", action="store_true", help="every job to which it applies")
@@ -121,12 +120,12 @@ class Command(base.Command):
                 self.say(f"    {line}")
 
     def change(self, name: str, options: dict[str, Any]) -> None:
-        action, done, states = _CHANGES[name]
+        action, done = _CHANGES[name]
         if not (options["ids"] or options["all"] or any(options[n] is not None for n in _FILTERS)):
             raise CommandError(f"Say which jobs to {name}: give ids, a filter, or --all.")
         jobs = self._select(options)
         if not (options["ids"] or options["state"]):
-            jobs = jobs.filter(state__in=states)
+            jobs = jobs.filter(state__in=operations.APPLIES_TO[action])
 
         def rehearse(job_id: str) -> None:
             with transaction(savepoint=True):
@@ -137,7 +136,7 @@ class Command(base.Command):
             summary = operations.for_each(
                 rehearse if options["dry_run"] else action, jobs, bar.update
             )
-        count = f"{summary.done:,} job{'s' * (summary.done != 1)}"
+        count = counted(summary.done, "job")
         self.say(f"{count} would be {done}." if options["dry_run"] else f"{count} {done}.")
         if summary.refused:
             reasons = "; ".join(f"{job_id}: {why}" for job_id, why in summary.reasons.items())

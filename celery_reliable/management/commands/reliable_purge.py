@@ -4,6 +4,7 @@ from tqdm import tqdm
 
 from ...conf import settings
 from ...ledger import retention
+from ...reports.words import counted
 from .. import base
 
 
@@ -38,7 +39,7 @@ class Command(base.Command):
         )
         total = sum(retention.purgeable(phase, age).count() for phase, age in ages.items())
         if dry_run:
-            self.say(f"{total:,} job{'s' * (total != 1)} would be deleted.")
+            self.say(f"{counted(total, 'job')} would be deleted.")
             return
         deleted = 0
         with tqdm(total=total, unit="job", delay=0.5, disable=None) as bar:
@@ -46,4 +47,4 @@ class Command(base.Command):
                 deleted += count
                 bar.update(count)
         sum(retention.purge_the_rest())
-        self.say(f"{deleted:,} job{'s' * (deleted != 1)} deleted.")
+        self.say(f"{counted(deleted, 'job')} deleted.")

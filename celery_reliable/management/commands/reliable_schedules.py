@@ -20,7 +20,18 @@ from .. import base
 
 _TIMES = ("at", "starts_at", "ends_at")
 _TIMING = ("cron", "every", "timezone", *_TIMES)
+_POLICIES = ("options", "queue", "priority", "jitter", "misfire", "overlap")
 _MOST_PREVIEWED = 1000
+_COLUMNS = {
+    "NAME": "name",
+    "TASK": "task",
+    "WHEN": "description",
+    "ZONE": "timezone",
+    "STATE": "standing",
+    "NEXT FIRE": "next_fire_at",
+    "LAST OUTCOME": "last_outcome",
+    "ERROR": "last_error",
+}
 
 
 def json_value(text: str) -> Any:
@@ -136,46 +147,16 @@ class Command(base.Command):
         schedules = list(Schedule.objects.order_by("name"))
         jobs = reports.last_jobs(schedules)
         rows = [reports.summary(schedule, jobs.get(schedule.pk)) for schedule in schedules]
-        columns = (
-            "name",
-            "task",
-            "description",
-            "timezone",
-            "standing",
-            "next_fire_at",
-            "last_outcome",
-            "last_error",
-        )
         if options["json"]:
             self.json(rows)
         elif rows:
-            headings = (
-                "NAME",
-                "TASK",
-                "WHEN",
-                "ZONE",
-                "STATE",
-                "NEXT FIRE",
-                "LAST OUTCOME",
-                "ERROR",
-            )
-            self.table(headings, [[row[column] for column in columns] for row in rows])
+            self.table(list(_COLUMNS), [[row[name] for name in _COLUMNS.values()] for row in rows])
         else:
             self.say("There are no schedules.")
 
     def handle_add(self, options: dict[str, Any]) -> None:
         schedule = self._timed(options)
-        for name in (
-            "name",
-            "task",
-            "kwargs",
-            "options",
-            "queue",
-            "priority",
-            "jitter",
-            "misfire",
-            "overlap",
-        ):
+        for name in ("name", "task", "kwargs", *_POLICIES):
             setattr(schedule, name, options[name])
         schedule.args, schedule.enabled = options["arguments"], not options["disabled"]
         schedule.clean()

@@ -1,0 +1,31 @@
+"""What a give-up hook is told."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+
+@dataclass(frozen=True)
+class GivenUpJob:
+    id: str
+    task: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: By parameter name and with defaults, however the caller spelled them.
+    arguments: dict[str, Any]
+    attempts: int
+    #: The last error, as "ValueError: no such card".
+    error: str
+    #: A value of `celery_reliable.models.Reason`, such as "exhausted" or "crashed".
+    reason: str
+    scheduled_for: datetime | None = None
+
+
+def run_hook(task: Any, request: Any, attempts: int, error: str, reason: str) -> None:
+    args, kwargs = tuple(request.args), dict(request.kwargs)
+    try:
+        arguments = task.reliable.bind(args, kwargs).arguments
+    except TypeError:  # the call no longer fits the task, which may be why it gave up
+        arguments = dict(zip(task.reliable.signature.parameters, args, strict=False)) | kwargs
+    call = (request.id, task.name, args, kwargs, arguments)
+    task.reliable.hook(task, GivenUpJob(*call, attempts, error, str(reason), request.scheduled_for))
