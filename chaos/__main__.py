@@ -85,8 +85,10 @@ def run(options, folder, database, broker, stack):
         firing = Schedule.objects.filter(next_fire_at__isnull=False)
         return not firing.exists() and not Job.objects.filter(phase__lt=7).exists()
 
+    calm = time.monotonic()
     with suppress(AssertionError):  # the checker names what is stuck
         wait_for(settled, options.settle, interval=0.5)
+    print(f"{time.monotonic() - calm:5.0f} s  of calm")
     cluster.stop(*ROLES)
 
     seconds = range(int(first.timestamp()), int(last.timestamp()) + 1)

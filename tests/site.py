@@ -131,8 +131,10 @@ def job(result):
 
 def ended(result, state="succeeded", timeout=30):
     """Wait until a job has nothing left to do, and check how it ended."""
-    rows = Job.objects.filter(pk=getattr(result, "id", result), phase__gte=7)
-    found = wait_for(rows.first, timeout, f"job {result} to end")
+    rows = Job.objects.filter(pk=getattr(result, "id", result))
+    found = wait_for(
+        lambda: (row := rows.first()) and row.phase >= 7 and row, timeout, f"job {result} to end"
+    )
     assert found.state == state, (found.state, found.reason, found.error)
     return found
 

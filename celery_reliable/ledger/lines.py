@@ -31,11 +31,16 @@ def waiting(line: str) -> QuerySet[Job]:
     return Job.objects.filter(line=line, state=State.PENDING, turn=None).order_by(*_PLACE)
 
 
+def holder(line: str) -> QuerySet[Job]:
+    # Or `first` would order by id, and a planner may then walk the table in that order.
+    return Job.objects.filter(turn=line).order_by("turn")
+
+
 def advance(line: str, arrivals: Collection[str] = ()) -> str | None:
     """Give the turn to whoever is next, and put `arrivals` behind. Returns who got the turn."""
     promoted = None
     for _ in range(10):  # each round lost is another process's progress; the sweeper comes back
-        row = Job.objects.filter(turn=line).values_list(*Head._fields).first()
+        row = holder(line).values_list(*Head._fields).first()
         head = Head(*row) if row else None
         busy = head is not None and head.turn_over is None
         first = None

@@ -104,8 +104,6 @@ def store(rows: Sequence[Schedule]) -> None:
 
 
 def with_unfinished_jobs(ids: Collection[int]) -> set[int]:
-    waiting = Q(
-        phase__in=(Phase.WAITING, Phase.SENT, Phase.BEHIND, Phase.HELD), state=State.PENDING
-    )
-    jobs = Job.objects.filter(waiting | Q(phase=Phase.RUNNING), schedule_id__in=ids)
+    unclosed = Job.objects.filter(schedule_id__in=ids, phase__lt=Phase.SUCCEEDED)  # by index
+    jobs = unclosed.filter(Q(state=State.PENDING) | Q(phase=Phase.RUNNING))
     return set(jobs.values_list("schedule_id", flat=True)) if ids else set()

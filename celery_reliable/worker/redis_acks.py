@@ -4,11 +4,14 @@ Those two round trips are half the work of a worker's main process, and a messag
 needs neither: if the worker dies, the ledger sends it again.
 """
 
+import logging
 from typing import Any
 
 from kombu.transport import virtual
 
 from ..broker.message import MARK
+
+logger = logging.getLogger("celery_reliable")
 
 
 def acknowledge_jobs_in_memory(channel: Any) -> None:
@@ -16,6 +19,7 @@ def acknowledge_jobs_in_memory(channel: Any) -> None:
     if not hasattr(qos, "restore_by_tag") or "append" in vars(qos):
         return
     append, ack, reject, restore_by_tag = qos.append, qos.ack, qos.reject, qos.restore_by_tag
+    restore_unacked = qos.restore_unacked
     ours: dict[str, Any] = {}
 
     def remember(message: Any, tag: str) -> None:
@@ -46,4 +50,13 @@ def acknowledge_jobs_in_memory(channel: Any) -> None:
         else:
             restore_by_tag(tag, client, leftmost)
 
+    def put_all_back(client: Any = None) -> None:
+        """On a lost connection this fails, and under Celery 5.7 that would end the worker."""
+        try:
+            restore_unacked(client)
+        except Exception as error:  # the ledger has our messages, and the hash has the others
+            logger.warning("Prefetched messages could not be returned to the broker: %r", error)
+            qos._delivered.clear()
+
+    qos.restore_unacked = put_all_back
     qos.append, qos.ack, qos.reject, qos.restore_by_tag = remember, forget, refuse, put_back

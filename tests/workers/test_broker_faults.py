@@ -277,3 +277,17 @@ def test_a_second_broker_address_is_used_when_the_first_is_dead(site):
     wait_for(lambda: publisher(site.app).usable)
     tasks.work.delay("second")
     assert site.depth() == 1
+
+
+@pytest.mark.brokers
+def test_a_worker_outlives_a_broker_that_dies_while_it_holds_messages(site):
+    worker = site.worker("--prefetch-multiplier", "8", concurrency=1)
+    results = [tasks.work.delay("head", "wait"), tasks.work.delay("prefetched")]
+    tasks.plain.delay("plain")
+    started("head")
+    wait_for(lambda: worker.output.count("] received") >= 3)
+    with site.broker.down():
+        wait_for(lambda: "Connection to broker lost" in worker.output)
+    site.open_gate("head")
+    assert [ended(result, timeout=60).attempts for result in results] == [1, 1]
+    assert worker.alive

@@ -1,0 +1,96 @@
+"""No query walks the history, whatever the planner's statistics say. Counted in the server."""
+
+import pytest
+from celery import chain
+from django.db import connection
+
+from celery_reliable import operations
+from celery_reliable.models import Job, Schedule
+from tests.harness.waiting import wait_for
+from tests.project.shop import tasks
+from tests.site import ended, job, started
+
+DOUBLINGS = 14
+HISTORY = 2**DOUBLINGS
+COPIED = {
+    "celery_reliable_job": (
+        "id",
+        "task, queue, message, policy, state, phase, line, breaker, key_digest, schedule_id, "
+        "enqueued_at, due_at, wake_at, started_at, finished_at, worker, token",
+    ),
+    "celery_reliable_attempt": ("job_id", "task, number, worker, outcome, error, traceback"),
+}
+
+
+def sql(statement):
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+def analyse():
+    for table in COPIED:
+        sql(f"ANALYZE {'TABLE ' * (connection.vendor == 'mysql')}{table}")
+
+
+def rows_read(site):
+    if connection.vendor == "mysql":
+        counts = sql("SHOW GLOBAL STATUS WHERE Variable_name RLIKE 'Handler_read.*(next|prev)'")
+        return sum(int(count) for _, count in counts)
+    site.reconnect()  # a session reports its counts as it ends
+    others = """
+        SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
+        AND backend_type = 'client backend' AND application_name <> 'counting'
+    """
+    sql("SET application_name = 'counting'")
+    wait_for(lambda: not sql(others))
+    return sql(f"""
+        SELECT sum(seq_tup_read + (
+            SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))
+        FROM pg_stat_user_tables t WHERE relname IN {tuple(COPIED)}
+    """)[0][0]
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+@pytest.mark.parametrize("statistics", ["fresh", "stale"])
+def test_a_long_history_is_never_read(site, statistics):
+    schedule = Schedule.objects.create(
+        name="s", task="shop.echo", every=0.5, overlap="skip", enabled=False
+    )
+    worker = site.worker()
+    ended(tasks.guarded_line.apply_async(("old", "fail ok", "k", "h"), task_id="0"))
+    wait_for(lambda: job("0").turn is None)
+    worker.kill()
+    Job.objects.update(schedule=schedule)
+    analyse()
+    for step in range(DOUBLINGS):
+        for table, (key, columns) in COPIED.items():
+            copies = f"SELECT CONCAT('0', {key}, '-{step}'), {columns} FROM {table}"
+            sql(f"INSERT INTO {table} ({key}, {columns}) {copies}")
+    if statistics == "fresh":
+        analyse()
+    before = rows_read(site)
+
+    processes = [site.worker(), site.beat()]
+    operations.set_enabled(Schedule.objects.all(), True)
+    hung = tasks.work.delay("hung", "wait ok")
+    started("hung")
+    processes[0].kill()
+    lost = tasks.work.delay("lost")
+    site.broker.flush(site.queue)
+    processes.append(site.worker())
+    failing = tasks.keyed.delay("hook-dies", "fail", "key")
+    for result in [
+        *(hung, lost, tasks.keyed.delay("a", key=1), tasks.keyed.delay("a", key=1)),
+        *(tasks.guarded_line.delay(f"n{n}", "fail fail ok", "k", "h") for n in range(2)),
+        tasks.ordered.delay("alone", "snooze die ok", 1),
+        chain(tasks.add.s(1, 1), tasks.atomic_add.s(1))(),
+    ]:
+        ended(result)
+    ended(failing, "gave_up")
+    operations.retry(failing.id)
+    ended(tasks.work.apply_async(("late",), countdown=60, expires=0.1), "cancelled")
+    wait_for(lambda: Schedule.objects.get().last_fired_at)
+    for process in processes:
+        process.kill()
+    assert rows_read(site) - before < HISTORY / 2
