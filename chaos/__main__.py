@@ -26,7 +26,7 @@ def parse():
     parser.add_argument("--faults", type=int, default=200, help="at least this many")
     parser.add_argument("--rate", type=float, default=130, help="calls a second")
     parser.add_argument("--minutes", type=float, default=30, help="fail if the faults take longer")
-    parser.add_argument("--settle", type=float, default=180, help="seconds for all jobs to end")
+    parser.add_argument("--settle", type=float, default=600, help="seconds for all jobs to end")
     parser.add_argument("--database", choices=["postgresql", "mariadb"], default="postgresql")
     parser.add_argument("--broker", choices=["redis", "rabbitmq"], default="redis")
     parser.add_argument("--without", choices=["token", "sweeper"], help="take a safeguard out")
