@@ -1,3 +1,4 @@
+import sys
 import time
 
 from celery import Celery, shared_task
@@ -22,6 +23,24 @@ if CONFIG["system"] == "celery_reliable":
 
 else:
     task = shared_task
+
+
+if CONFIG["system"] == "Celery with two bare commits":
+    from .profiling import bare_commit
+
+    def body(number, seconds, work=body):
+        bare_commit(number)
+        work(number, seconds)
+        bare_commit(number)
+
+
+if CONFIG.get("profile"):
+    from celery_reliable.db.libpq import Statements
+
+    from .profiling import timed
+
+    timed(Statements, "execute")
+    timed(sys.modules[__name__], "body")
 
 
 @task(name="job")

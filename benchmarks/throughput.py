@@ -1,11 +1,16 @@
 """Jobs beside the peers."""
 
+import json
+from collections import defaultdict
 from functools import partial
+from itertools import cycle, pairwise
+from statistics import median
 
 from .report import alternate, chart, table
 from .rig import OURS, PEERS, Rig
 
 STOCK = "Celery"
+FLOOR = "Celery with two bare commits"
 
 
 def _drain(system, count, seconds=0, **stack):
@@ -37,7 +42,24 @@ def drain(options):
 
 
 def drain_10ms(options):
-    table("Drain rate, 10 ms jobs", _pair(options.runs, _drain, 2000, 0.01), "jobs/s", STOCK)
+    def floor():
+        with Rig(FLOOR) as rig:
+            rig.sql("CREATE TABLE bare (id int PRIMARY KEY, n int)")
+            rig.sql("INSERT INTO bare SELECT id, 0 FROM generate_series(0, 2000) id")
+            return rig.drain(2000, 0.01)
+
+    cases = {system: partial(_drain, system, 2000, 0.01) for system in (STOCK, OURS)}
+    rates = alternate(options.runs, cases | {FLOOR: floor})
+    table("Drain rate, 10 ms jobs", rates, "jobs/s", STOCK)
+
+    steps = ("body", "to the finish", "finish", "to the next claim", "claim", "to the body")
+    spent = defaultdict(list)
+    with Rig(OURS, profile=True) as rig:
+        rig.drain(2000, 0.01)
+        for file in rig.folder.glob("marks-*"):
+            for step, (begin, end) in zip(cycle(steps), pairwise(json.loads(file.read_text()))):
+                spent[step].append((end - begin) * 1000)
+    table("One 10 ms job in a pool child", {k: median(v) for k, v in spent.items()}, "ms")
 
 
 def enqueue(options):
