@@ -21,6 +21,7 @@ _READ_PER_CALL = (
     "task_send_sent_event",
     "task_repr_maxlevels",
     "task_default_queue",
+    "broker_pool_acquire_timeout",
 )
 
 

@@ -31,7 +31,8 @@ UNAVAILABLE = (db.OperationalError, db.InterfaceError, db.InternalError)
 
 #: Seconds after which the server ends a transaction whose client has gone quiet.
 IDLE_TIMEOUT = 5
-# Every query has an index, and a queue's statistics are always out of date.
+# Every query has an index, and a queue's statistics are always out of date. So order only by what
+# that index has: even the order by id that Django's first() adds can make a query walk the table.
 _SESSION = f"""
     SET enable_seqscan = off; SET enable_sort = off; SET jit = off;
     SET plan_cache_mode = force_generic_plan;

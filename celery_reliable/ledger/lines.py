@@ -11,12 +11,29 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.db import IntegrityError
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 
+from ..db.connections import connection
+from ..db.statements import execute
 from ..db.transactions import transaction
 from ..models import Job, Phase, State
 
-_PLACE = ("enqueued_at", "position")
+# Hand-written, because building these in the ORM was a quarter of the time of a busy line.
+_HEAD = """
+    SELECT id, turn_over, started_at, enqueued_at, position FROM celery_reliable_job WHERE turn = %s
+"""
+_FIRST = """
+    SELECT id, enqueued_at, position FROM celery_reliable_job
+    WHERE line = %s AND state = 'pending' AND turn IS NULL ORDER BY enqueued_at, position LIMIT 1
+"""
+_BOTH = (
+    "SELECT id, state, turn, turn_over, started_at FROM celery_reliable_job WHERE id IN (%s, %s)"
+)
+_TAKE_TURN = "UPDATE celery_reliable_job SET turn = NULL, turn_over = NULL WHERE id = %s"
+_GIVE_TURN = f"""
+    UPDATE celery_reliable_job SET turn = %s, phase = {Phase.WAITING.value}, wake_at = due_at
+    WHERE id = %s
+"""
 
 
 class Head(NamedTuple):
@@ -27,27 +44,26 @@ class Head(NamedTuple):
     position: int
 
 
-def waiting(line: str) -> QuerySet[Job]:
-    return Job.objects.filter(line=line, state=State.PENDING, turn=None).order_by(*_PLACE)
+def front(line: str) -> str | None:
+    """The job that has the turn, or that is about to get it."""
+    row = _read(_HEAD, line) or _read(_FIRST, line)
+    return row[0] if row else None
 
 
-def holder(line: str) -> QuerySet[Job]:
-    # Or `first` would order by id, and a planner may then walk the table in that order.
-    return Job.objects.filter(turn=line).order_by("turn")
+def _read(sql: str, line: str) -> Any:
+    return next(iter(execute(sql, [line]).fetchall()), None)
 
 
 def advance(line: str, arrivals: Collection[str] = ()) -> str | None:
     """Give the turn to whoever is next, and put `arrivals` behind. Returns who got the turn."""
     promoted = None
     for _ in range(10):  # each round lost is another process's progress; the sweeper comes back
-        row = holder(line).values_list(*Head._fields).first()
+        row = _read(_HEAD, line)
         head = Head(*row) if row else None
-        busy = head is not None and head.turn_over is None
-        first = None
-        if not (busy and head and head.started_at):
-            first = waiting(line).values_list("pk", *_PLACE).first()
+        busy = head if head and head.turn_over is None else None
+        first = None if busy and busy.started_at else _read(_FIRST, line)
         # An earlier job that commits late goes ahead of one that has not started.
-        if busy and head and (first is None or first[1:] > (head.enqueued_at, head.position)):
+        if busy and (first is None or first[1:] > (busy.enqueued_at, busy.position)):
             _put_behind(arrivals)
             break
         if _pass_turn(line, head, first and first[0]):
@@ -70,24 +86,21 @@ def _put_behind(arrivals: Collection[str]) -> None:
 
 
 def _pass_turn(line: str, head: Head | None, successor: str | None) -> bool:
+    lock = "" if connection().vendor == "sqlite" else " FOR UPDATE SKIP LOCKED"
     try:
         with transaction(savepoint=True):
-            ids = [pk for pk in (head and head.id, successor) if pk]
-            rows = Job.objects.filter(pk__in=ids).select_for_update(skip_locked=True)
-            found = {
-                row[0]: row[1:]
-                for row in rows.values_list("pk", "state", "turn", *Head._fields[1:3])
-            }
+            rows = execute(_BOTH + lock, [head and head.id, successor]).fetchall()
+            found = {row[0]: row[1:] for row in rows}
             if head and found.get(head.id, ())[1:] != (line, head.turn_over, head.started_at):
                 return False
             if successor and found.get(successor, ())[:2] != (State.PENDING, None):
                 return False
-            if head:
-                stepping_back = {} if head.turn_over else {"phase": Phase.BEHIND}
-                Job.objects.filter(pk=head.id).update(turn=None, turn_over=None, **stepping_back)
+            if head and head.turn_over:
+                execute(_TAKE_TURN, [head.id])
+            elif head:
+                Job.objects.filter(pk=head.id).update(turn=None, phase=Phase.BEHIND)
             if successor:
-                next_up = Job.objects.filter(pk=successor)
-                next_up.update(turn=line, phase=Phase.WAITING, wake_at=F("due_at"))
+                execute(_GIVE_TURN, [line, successor])
     except IntegrityError:
         return False
     return True

@@ -539,7 +539,7 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="job",
             index=celery_reliable.db.columns.SparseIndex(
-                fields=["queue", "phase", "priority", "wake_at"],
+                fields=["phase", "queue", "priority", "wake_at"],
                 name="reliable_job_sent",
                 where=models.Q(("phase", 2)),
             ),

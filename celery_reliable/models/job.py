@@ -165,7 +165,7 @@ class Job(LedgerModel):
             models.Index(fields=["phase", "wake_at"], name="reliable_job_wake"),
             # The search for lost messages.
             SparseIndex(
-                fields=["queue", "phase", "priority", "wake_at"],
+                fields=["phase", "queue", "priority", "wake_at"],
                 name="reliable_job_sent",
                 where=models.Q(phase=Phase.SENT.value),
             ),

@@ -96,8 +96,7 @@ def explain(job: Job, now: datetime) -> Explanation:
 
 def _why_waiting(job: Job, now: datetime) -> Explanation:
     if job.phase == Phase.BEHIND and job.line:
-        head = lines.holder(job.line).values_list("pk", flat=True).first()
-        head = head or lines.waiting(job.line).values_list("pk", flat=True).first()
+        head = lines.front(job.line)
         return Explanation(
             f"Behind job {head}, which has the ordering key {job.ordering_key}.", head
         )

@@ -99,7 +99,7 @@ def build_fire(
     job_id: str | None,
     delay: timedelta,
 ) -> calls.Call:
-    options: dict[str, Any] = dict(schedule.options or {}, task_id=job_id)
+    options: dict[str, Any] = dict(schedule.options or {}, task_id=job_id and calls.FreshId(job_id))
     options["headers"] = {**(options.get("headers") or {}), SCHEDULED_FOR: occurrence.isoformat()}
     if schedule.queue:
         options["queue"] = schedule.queue
@@ -123,7 +123,6 @@ def build_fire(
     job.schedule_id, job.scheduled_for = schedule.pk, occurrence
     if job.idempotency_key is not None:
         job.idempotency_key += f" @ schedule {schedule.pk} {occurrence.isoformat()}"
-    call.chose_id = False  # its id is as good as fresh, so it can be inserted in bulk
     return call
 
 

@@ -31,6 +31,10 @@ _CANVAS = ("link", "link_error", "chain", "chord", "group_id")
 _PLAIN = Rules(plain=True)
 
 
+class FreshId(str):
+    """An id that the package chose, and that no earlier call can have."""
+
+
 @dataclass
 class Call:
     job: NewJob
@@ -57,10 +61,11 @@ def build(
     literal = options.pop("idempotency_key", None)
     for unused in ("connection", "publisher"):
         options.pop(unused, None)
-    chose_id = options.get("task_id") is not None
+    given_id = options.get("task_id")
+    chose_id = not isinstance(given_id, FreshId | None)
     # A frozen signature, such as a chain's last step, has an id and a reply_to.
     in_canvas = any(map(options.get, _CANVAS)) or (chose_id and "reply_to" in options)
-    options["task_id"] = str(options["task_id"]) if chose_id else new_id()
+    options["task_id"] = new_id() if given_id is None else str(given_id)
     for kind in ("link", "link_error"):
         if options.get(kind):
             options[kind] = [frozen(app, sig) for sig in maybe_list(options[kind])]
