@@ -54,11 +54,8 @@ def keeping_chord_counters(backend: Any) -> Iterator[None]:
 
     def start_once(header: Any, *args: Any, **options: Any) -> None:
         group_id = header.id if hasattr(header, "id") else header[0]
-        if (
-            not counters.using(router.db_for_write(counters.model))
-            .filter(group_id=group_id)
-            .exists()
-        ):
+        primary = counters.using(router.db_for_write(counters.model))
+        if not primary.filter(group_id=group_id).exists():
             start(header, *args, **options)
 
     backend.apply_chord = start_once  # each thread has a backend of its own

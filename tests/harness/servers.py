@@ -57,7 +57,8 @@ class Server:
         pass
 
     def run(self, *command):
-        subprocess.run(command, check=True, capture_output=True, **self.options)
+        done = subprocess.run(command, capture_output=True, text=True, **self.options)
+        assert done.returncode == 0, done.stdout + done.stderr
 
     def start(self):
         def ready():
@@ -154,12 +155,16 @@ class MariaDB(Server):
     def install(self):
         script = program("mariadb-install-db", "mariadb-server")
         method = "--auth-root-authentication-method=normal"
-        self.run(script, "--no-defaults", f"--datadir={self.folder}/data", method, "--skip-test-db")
+        self.run(script, *self.places(), method, "--skip-test-db")
+
+    def places(self):
+        # As it starts, it deletes the temporary tables of any other server with the same tmpdir.
+        return ["--no-defaults", f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
 
     def command(self):
         return [
-            *(program("mariadbd", "mariadb-server", "/usr/sbin"), "--no-defaults"),
-            *(f"--datadir={self.folder}/data", f"--socket={self.folder}/socket"),
+            program("mariadbd", "mariadb-server", "/usr/sbin"),
+            *(*self.places(), f"--socket={self.folder}/socket"),
             # Its default character set is latin1, which the ledger must cope with.
             *(f"--port={self.port}", "--bind-address=127.0.0.1"),
         ]
