@@ -66,7 +66,7 @@ class Cluster:
         )
 
     def restart_the_dead(self):
-        """As a supervisor would. Celery itself exits on some broker errors."""
+        """As a supervisor would. Celery exits if a child is killed while its pool starts."""
         for (role, slot), process in list(self.processes.items()):
             if not process.alive:
                 self.done[f"({role} exited by itself)"] += 1
