@@ -62,6 +62,10 @@ def shot(page):
     def save(name):
         for theme in ("dark", "light") if os.environ.get("SCREENSHOTS") else ():
             page.emulate_media(color_scheme=theme)
-            page.screenshot(path=f"{os.environ['SCREENSHOTS']}/{name}-{theme}.png", full_page=True)
+            page.screenshot(
+                path=f"{os.environ['SCREENSHOTS']}/{name}-{theme}.png",
+                full_page=True,
+                animations="disabled",
+            )
 
     return save

@@ -109,3 +109,15 @@ def test_a_soft_time_limit_is_a_failed_attempt(site):
     site.worker()
     history = ended(tasks.soft_limited.delay("a", "wait ok")).history
     assert history[0].error.startswith("SoftTimeLimitExceeded")
+
+
+def test_a_hung_job_can_be_ended_from_the_command_line_and_retried(site):
+    site.worker()
+    result = tasks.work.delay("a", "wait ok")
+    started("a")
+    site.spawn(
+        "-m", "celery", "-A", "tests.project.celery", "control", "terminate", "SIGKILL", result.id
+    )
+    ended(result, "cancelled")
+    operations.retry(result.id)
+    ended(result)
