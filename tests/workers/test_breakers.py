@@ -104,3 +104,14 @@ def test_idle_breakers_are_purged(db):
     BreakerState.objects.exclude(key="recent").update(changed_at="2020-01-01 00:00Z")
     list(retention.purge_the_rest())
     assert {state.key for state in BreakerState.objects.all()} == {"open", "recent"}
+
+
+def test_a_success_that_was_under_way_does_not_close_it(site):
+    site.worker()
+    slow = tasks.impatient.delay("slow", "wait", host="h")
+    started("slow")
+    ended(tasks.impatient.delay("opener", "fail", host="h"), "gave_up")
+    assert is_open("h")
+    site.open_gate("slow")
+    ended(slow)
+    assert is_open("h")

@@ -106,7 +106,8 @@ def test_transactions_that_commit_in_the_other_order(site, database_kind, later_
         site.open_gate("commit")
         assert producer.popen.wait(30) == 0
     if later_has_started:
-        wait_for(Job.objects.filter(phase=Phase.BEHIND).exists)
+        behind = wait_for(Job.objects.filter(phase=Phase.BEHIND).first)
+        assert (behind.state, runs("early")) == ("pending", 0)  # it did not take the turn
     else:
         site.worker()
     site.open_gate("late")
