@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -144,9 +143,3 @@ class Rig:
 
 def megabytes(*pids):
     return sum(psutil.Process(pid).memory_info().rss for pid in pids) / 1e6
-
-
-def seconds_until(condition, timeout, interval=0.02):
-    began = time.monotonic()
-    wait_for(condition, timeout, interval=interval)
-    return time.monotonic() - began

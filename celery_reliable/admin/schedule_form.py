@@ -1,7 +1,6 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
-from zoneinfo import available_timezones
 
 from celery import current_app
 from django import forms
@@ -11,7 +10,7 @@ from django.utils.html import format_html, format_html_join
 from ..db.clock import database_now
 from ..models import Schedule
 from ..models.schedule import DEFINITION
-from ..policy.timing import place
+from ..policy.timing import place, zone_names
 from ..reports.schedules import zone_of
 from ..scheduling.fires import check_call, load_tasks
 
@@ -52,7 +51,7 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
             tasks = [name for name in load_tasks(self.app) if not name.startswith("celery.")]
             self.fields["task"].widget = SuggestingInput(tasks)
         if "timezone" in self.fields:
-            self.fields["timezone"].widget = SuggestingInput(available_timezones() - {"localtime"})
+            self.fields["timezone"].widget = SuggestingInput(zone_names().values())
         for name in self.fields.keys() & _TIMES:
             field = self.fields[name]
             field.compress = _wall_clock  # type: ignore[attr-defined]

@@ -10,7 +10,6 @@ from ..policy.rules import Rules
 
 UNFINISHED = (State.PENDING, State.RUNNING)
 CLAIMED = (Phase.RUNNING, Phase.FOLLOWING_UP)
-CLOSED = (Phase.SUCCEEDED, Phase.GAVE_UP, Phase.CANCELLED, Phase.FORWARDED)
 
 
 def light() -> QuerySet[Job]:

@@ -40,6 +40,9 @@ class Overlap(models.TextChoices):
     SKIP = "skip", "skip the fire"
 
 
+_MISFIRES, _OVERLAPS = Misfire.values, Overlap.values
+
+
 def _json(**options: Any) -> "models.JSONField[Any, Any]":
     return models.JSONField(
         encoder=ArgumentsEncoder, decoder=ArgumentsDecoder, null=True, blank=True, **options
@@ -225,9 +228,9 @@ class Schedule(LedgerModel):
                 rule = timedelta(seconds=to_seconds(self.every))
                 if rule < MIN_INTERVAL:
                     raise ValueError("an interval is at least 100ms")
-        if self.misfire not in ("latest", "all", "skip"):
+        if self.misfire not in _MISFIRES:
             raise ValidationError({"misfire": f"{self.misfire!r} is not latest, all or skip"})
-        if self.overlap not in ("allow", "skip"):
+        if self.overlap not in _OVERLAPS:
             raise ValidationError({"overlap": f"{self.overlap!r} is not allow or skip"})
         starts_at, ends_at = (time and to_utc(time) for time in (self.starts_at, self.ends_at))
         if starts_at and ends_at and ends_at < starts_at:

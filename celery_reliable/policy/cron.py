@@ -192,9 +192,14 @@ def _after(cron: Cron, moment: datetime, zone: tzinfo) -> datetime | None:
     return min(found, default=None)
 
 
+def readings(wall: datetime, zone: tzinfo) -> list[datetime]:
+    """A wall-clock time in UTC, by the offsets before and after a change of the clocks."""
+    return [wall.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1)]
+
+
 def _instants(cron: Cron, wall: datetime, zone: tzinfo) -> list[datetime]:
     """When a matching wall-clock time fires: never, once or twice."""
-    first, second = (wall.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
+    first, second = readings(wall, zone)
     follows_clock = cron.minute.starred or cron.hour.starred
     if first <= second:
         return [first, second] if follows_clock else [first]

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
-from .cron import Cron
+from .cron import Cron, readings
 
 MISFIRE_AFTER = timedelta(seconds=60)
 #: The most missed occurrences that ``misfire="all"`` makes up for.
@@ -18,13 +18,14 @@ _INSTANT = timedelta(microseconds=1)
 
 
 @cache
-def _zone_names() -> dict[str, str]:
+def zone_names() -> dict[str, str]:
+    """By lower-case name. Cached, because listing them reads the whole zone database."""
     return {name.lower(): name for name in available_timezones() - {"localtime"}}
 
 
 def find_zone(name: str) -> ZoneInfo:
     """An IANA zone, in any case and with spaces for underscores."""
-    found = _zone_names().get("_".join(name.lower().split()))
+    found = zone_names().get("_".join(name.lower().split()))
     if not found:
         raise ValueError(f"{name!r} is not an IANA time zone such as 'Europe/Paris'")
     return ZoneInfo(found)
@@ -32,7 +33,7 @@ def find_zone(name: str) -> ZoneInfo:
 
 def place(wall: datetime, zone: tzinfo) -> datetime:
     """A wall-clock time in UTC. Raises ``ValueError`` if the zone has it twice, or not at all."""
-    first, second = (wall.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
+    first, second = readings(wall, zone)
     if first != second:
         raise ValueError(f"The clocks change at {wall} in {zone}, so give that time in UTC.")
     return first

@@ -17,6 +17,7 @@ from ..policy.breaker import Breaker
 from ..policy.durations import to_seconds
 from ..policy.keys import Renderer, arguments_key, compile_key
 from ..policy.rules import BreakerRules, Rules
+from .give_up_hook import GivenUpJob
 
 _OUR_RETRYING = ("backoff", "retry_on", "give_up_on")
 OURS = (
@@ -36,7 +37,7 @@ class Options:
     rules: Rules
     retry_on: Errors
     give_up_on: Errors
-    hook: Callable[[Any, Any], object] | None
+    hook: Callable[[Any, GivenUpJob], object] | None
     idempotency_key: Renderer | None
     ordering_key: Renderer | None
     breaker_key: Renderer | None
