@@ -12,7 +12,7 @@ from django.db import connection
 from celery_reliable.models import Job, Schedule
 from tests.harness.waiting import wait_for
 from tests.project.shop.journal import notes
-from tests.site import ended, runs, started
+from tests.site import all_ended, ended, runs, started
 
 SECOND = timedelta(seconds=1)
 
@@ -207,21 +207,30 @@ def test_an_uncommitted_edit_blocks_only_its_own_row(site, database_kind):
 
 
 @pytest.mark.databases
-def test_keyed_tasks_overlap_and_purging(site):
-    site.configure(CELERY_RELIABLE_RETENTION=0)
-    site.worker(concurrency=3), site.beat(), site.beat()
-    add("keyed", "shop.idempotent")
-    add("purged")
+def test_an_overlapping_fire_is_skipped_and_recorded(site):
+    site.worker(), site.beat(), site.beat()
     slow = add("slow", args=["slow", "wait"], overlap="skip")
-    started("keyed", 4), started("purged", 4)
+    started("slow")
     wait_for(lambda: slow.skips.filter(reason="overlap").count() >= 2)
-    assert runs("slow") == 1
+    assert (runs("slow"), len(fires(slow))) == (1, 1)
     site.open_gate("slow")
     started("slow", 2)
-    for name in ("keyed", "purged"):
-        occurrences = [run["occurrence"] for run in notes("start", name)]
-        assert len(set(occurrences)) == len(occurrences)
-    wait_for(lambda: not Job.objects.filter(pk=notes("start", "purged")[0]["id"]).exists())
+
+
+@pytest.mark.databases
+def test_neither_a_key_nor_a_purge_changes_which_occurrences_run(site):
+    site.configure(CELERY_RELIABLE_RETENTION=0)  # so only the journal keeps any evidence
+    site.worker(), site.beat(), site.beat()
+    schedules = add("keyed", "shop.idempotent"), add("purged")
+    first = started("purged")["id"]
+    wait_for(lambda: not Job.objects.filter(pk=first).exists())
+    for schedule in schedules:
+        started(schedule.name, runs(schedule.name) + 3)
+    Schedule.objects.update(enabled=False)
+    all_ended()
+    for schedule in schedules:
+        ran = sorted(run["occurrence"] for run in notes("start", schedule.name))
+        assert ran == [(schedule.next_fire_at + n * SECOND).isoformat() for n in range(len(ran))]
 
 
 def test_plain_tasks_and_tasks_that_beat_cannot_import(site):

@@ -21,10 +21,13 @@ from tests.project.shop.tasks import (
 from tests.site import all_ended, ended, get, job, runs, started
 
 
-def kill_worker_at(target, when="before"):
-    """A prelude that kills the whole worker, once, at a call of `target`."""
+def doomed_worker(site, target, when="before"):
+    """A worker that is killed whole at its first call of `target`.
+
+    It has one slot. A second could start another job in time to be killed too, and run it twice.
+    """
     module, _, name = target.rpartition(":")
-    return f"""
+    prelude = f"""
 from celery import signals
 @signals.worker_process_init.connect(weak=False)
 def arm(**_):
@@ -42,6 +45,7 @@ def arm(**_):
         os.killpg(0, 9)
     setattr(owner, name, fatal)
 """
+    return site.worker(concurrency=1, prelude=prelude)
 
 
 def test_nested_and_mixed_canvases_survive_retries_and_crashes(site, backend):
@@ -103,9 +107,7 @@ def test_a_chord_fails_when_a_member_gives_up(site, backend, script):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_worker_killed_around_sending_the_next_step(site, backend, when):
-    first = site.worker(
-        prelude=kill_worker_at("celery_reliable.task.continuations:successors", when)
-    )
+    first = doomed_worker(site, "celery_reliable.task.continuations:successors", when)
     step = atomic_add.s(0, 1, "write").set(link=add.s(7))
     result = (step | group(add.s(2), add.s(3)) | add.s(4))()
     first.popen.wait(30)
@@ -126,7 +128,7 @@ def test_a_worker_killed_around_sending_the_next_step(site, backend, when):
     ],
 )
 def test_a_worker_killed_around_counting_a_chord_part(site, backend, target, when):
-    first = site.worker(concurrency=1, prelude=kill_worker_at(target, when))
+    first = doomed_worker(site, target, when)
     result = chord([add.s(0, 1), add.s(0, 2, "sleep:0.5")], add.s(3))()
     first.popen.wait(30)
     site.worker()
@@ -136,7 +138,7 @@ def test_a_worker_killed_around_counting_a_chord_part(site, backend, target, whe
 
 
 def test_a_worker_killed_before_storing_a_result(site, results):
-    first = site.worker(prelude=kill_worker_at("celery.backends.base:Backend.mark_as_done"))
+    first = doomed_worker(site, "celery.backends.base:Backend.mark_as_done")
     result = add.delay(1, 2)
     first.popen.wait(30)
     assert (job(result).state, result.state) == ("succeeded", "PENDING")
@@ -165,9 +167,7 @@ def test_replace(site, backend, kind):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_worker_killed_around_sending_a_replacement(site, backend, when):
-    first = site.worker(
-        prelude=kill_worker_at("celery_reliable.task.follow_up:FollowUp._send", when)
-    )
+    first = doomed_worker(site, "celery_reliable.task.follow_up:FollowUp._send", when)
     result = replacing.delay(1, "chain")
     first.popen.wait(30)
     site.worker()
