@@ -197,9 +197,11 @@ def replacing(self, total, kind):
 
 
 @reliable_task(name="shop.counting_down", bind=True, base=AtomicTask, backoff=[0.1] * 5)
-def counting_down(self, left):
+def counting_down(self, left, crash_at=None):
     note("start", "counting_down", left=left, retries=self.request.retries)
     Entry.objects.create(name=f"left{left}")
+    if left == crash_at and first_time("crash"):
+        die()
     if left:
         raise self.retry(args=(left - 1,))
     return "lift-off"
@@ -214,8 +216,9 @@ class Order(pydantic.BaseModel):
     cents: int
 
 
-@reliable_task(name="shop.priced", pydantic=True, base=IdempotentTask)
-def priced(order: Order) -> Order:
+@reliable_task(name="shop.priced", bind=True, pydantic=True, base=IdempotentTask, backoff=QUICK)
+def priced(self, order: Order, script: str = "ok") -> Order:
+    act(self, "priced", script)
     return Order(cents=order.cents * 2)
 
 
