@@ -67,6 +67,8 @@ def mark(job: Outgoing) -> dict[str, Any]:
         found["sent_at"] = job.sent_at.isoformat()
     if job.follow_up:
         found["follow_up"] = True
+    if job.retried:
+        found["retried"] = True
     return found
 
 

@@ -16,6 +16,7 @@ from ..models import Job, Phase, Reason, State
 from ..policy.rules import load_rules
 from ..policy.text import MAX_ERROR, Failure, storable
 from . import breakers, endings, follow_ups
+from .enqueue import NewJob
 from .rows import UNFINISHED, change, lock
 
 BATCH = 500
@@ -41,6 +42,12 @@ class Outgoing:
     sent_at: datetime | None = None
     #: The broker did not take this follow-up last time.
     refused: bool = False
+    retried: bool = False
+
+    @classmethod
+    def first(cls, job: NewJob) -> "Outgoing":
+        address = (job.id, job.task, job.queue, job.priority)
+        return cls(*address, job.message, job.revision, retried=job.retried)
 
 
 @dataclass
@@ -70,6 +77,7 @@ def take(ids: Collection[str] | None = None) -> Taken:
             "turn",
             "breaker",
             "follow_up_error",
+            "retried",
             "clock",
             "size",
             named=True,
@@ -127,7 +135,9 @@ def _admitted(due: list[Any], taken: Taken) -> list[Outgoing]:
         address = (row.id, row.task, row.queue, row.priority)
         refused = row.follow_up_error.startswith(NOT_TAKEN)
         admitted.append(
-            Outgoing(*address, b"", row.revision, not pending, plain, row.clock, refused)
+            Outgoing(
+                *address, b"", row.revision, not pending, plain, row.clock, refused, row.retried
+            )
         )
     return admitted
 

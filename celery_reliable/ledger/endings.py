@@ -5,7 +5,7 @@ from typing import Any
 
 from ..models import Hook, Job, Phase, Reason, State
 from ..policy.text import Failure
-from . import events
+from . import events, replacements
 from .rows import change, rules_or_safest
 
 
@@ -55,6 +55,8 @@ def _cancelled(job: Job, reason: str) -> dict[str, Any]:
 
 
 def _let_go(job: Job) -> dict[str, Any]:
+    """Free the keys that are held for the job. Returns the columns that free its own."""
+    replacements.records(job).filter(held_key__isnull=False).update(held_key=None)
     return {
         "token": None,
         "held_key": None,

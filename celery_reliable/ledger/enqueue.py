@@ -14,17 +14,17 @@ from ..db.clock import to_database
 from ..db.connections import connection
 from ..db.statements import execute, execute_large
 from ..db.transactions import one_inserter, transaction
-from ..models import Attempt, Job, Phase, Reason, State
-from ..models.job import MAX_ID
+from ..models import Job, Phase, State
 from ..policy.keys import digest
 from ..policy.rules import Rules
 from ..policy.text import storable
-from .rows import light, lock, rules_or_safest
+from .rows import light
 
 #: How much of a key is kept for display. Its digest always covers all of it.
 KEY_SHOWN = 1000
 _ROWS_PER_INSERT = 500
 _BYTES_PER_INSERT = 2**21
+_OPTIONAL = ("held_key", "arguments_digest", "duplicate_of", "schedule_id", "revision", "retried")
 
 
 @dataclass
@@ -48,6 +48,7 @@ class NewJob:
     schedule_id: int | None = None
     scheduled_for: datetime | None = None
     revision: int = 0
+    retried: bool = False
     position: int = field(default_factory=lambda: _next_position())
 
     @property
@@ -155,7 +156,7 @@ def _row(job: NewJob, vendor: str) -> tuple[tuple[str, str], list[Any]]:
             row[shown], row[hashed] = storable(text, KEY_SHOWN), digest(text)
     if job.ordering_key is not None:
         row["position"] = job.position
-    for name in ("held_key", "arguments_digest", "duplicate_of", "schedule_id", "revision"):
+    for name in _OPTIONAL:
         if value := getattr(job, name):
             row[name] = value
     marks = ["%s"] * len(row)
@@ -189,40 +190,6 @@ def _make_way(rival: Job, new: NewJob) -> bool:
     if rival.pk == new.id or rival.state != State.SUCCEEDED:
         return False
     if rival.held_until and rival.held_until > rival.now:
-        failed = (State.GAVE_UP, State.CANCELLED)
-        replacement = Job.objects.filter(pk=rival.duplicate_of, state__in=failed)
-        if not (rival.duplicate_of and replacement.exists()):
-            return False
+        return False
     Job.objects.filter(pk=rival.pk, state=State.SUCCEEDED).update(held_key=None)
     return True
-
-
-def stands_in(job: Job) -> bool:
-    """Whether a later call may take this job's id: `self.replace`, or a plain task's message."""
-    return job.reason == Reason.REPLACED or rules_or_safest(job).plain
-
-
-def take_over(new: NewJob) -> Job | None:
-    """`add`, after moving aside the job that stands in under the same id."""
-    with transaction():
-        old = lock(new.id)
-        if old and stands_in(old):
-            new.revision = old.revision + 1
-            new.schedule_id, new.scheduled_for = old.schedule_id, old.scheduled_for
-            _move_aside(old)
-            if new.held_key:  # or a task that replaces itself would wait for itself
-                Job.objects.filter(held_key=new.held_key, duplicate_of=new.id).update(held_key=None)
-        return add(new)
-
-
-def _move_aside(old: Job) -> None:
-    rows = Job.objects.filter(pk=old.pk)
-    if old.reason != Reason.REPLACED:
-        rows.only("pk").delete()
-        return
-    # It stays as a record, and keeps its key on behalf of its replacement.
-    suffix = f"~{old.revision}"
-    moved = old.pk[: MAX_ID - len(suffix)] + suffix
-    Attempt.objects.filter(job_id=old.pk).update(job_id=moved)
-    done = {"phase": Phase.SUCCEEDED, "wake_at": old.now, "continuation_owed": False}
-    rows.update(id=moved, duplicate_of=old.pk, **done)

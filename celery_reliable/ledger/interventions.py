@@ -7,7 +7,8 @@ from django.db import IntegrityError
 
 from ..db.transactions import transaction
 from ..models import Hook, Job, Phase, Reason, State
-from . import endings, lines
+from . import endings, replacements
+from .follow_ups import HOOK_TRIES
 from .rows import CLAIMED, UNFINISHED, change, light, lock, rules_or_safest
 
 _CLEAN_SLATE = {
@@ -15,6 +16,7 @@ _CLEAN_SLATE = {
     **dict.fromkeys(("reason", "error", "hook", "follow_up_error"), ""),
     **dict.fromkeys(("started_at", "finished_at", "result", "token", "turn_over")),
     "continuation_owed": False,
+    "retried": True,
 }
 
 
@@ -31,8 +33,11 @@ def _locked(job_id: str) -> Iterator[Job]:
         yield job
 
 
-def cancel(job_id: str, reason: Reason = Reason.OPERATOR) -> Job:
+def cancel(job_id: str, reason: Reason = Reason.OPERATOR, revision: int | None = None) -> Job:
+    """With `revision`, only if a message of that revision could still claim the job."""
     with _locked(job_id) as job:
+        if revision not in (None, job.revision):
+            raise Refused("it has a newer message")
         if job.state not in UNFINISHED:
             raise Refused(f"it has already ended ({job.status})")
         return endings.cancel(job, reason)
@@ -57,6 +62,8 @@ def retry(job_id: str) -> Job:
         if job.state not in (State.GAVE_UP, State.CANCELLED):
             raise Refused(f"only a job that gave up or was cancelled can be retried ({job.status})")
         _require_at_rest(job)
+        for record in replacements.records(job).filter(held_until__gt=job.now):
+            _retake_key(record)
         if job.key_digest:
             _retake_key(job)
         # A plain task's messages are never claimed, and `forwarded` knows its job by revision 0.
@@ -84,16 +91,24 @@ def delete(job_id: str) -> Job:
         if job.state in UNFINISHED:
             raise Refused(f"it has not ended ({job.status}); cancel it first")
         _require_at_rest(job)
-        if job.turn:
-            lines.advance(job.turn)
-            if Job.objects.filter(pk=job_id, turn=job.turn).exists():
-                raise Refused("it is passing on its ordering key; try again")
-        Job.objects.filter(pk=job_id).only("pk").delete()
+        if job.continuation_owed and rules_or_safest(job).canvas and not _is_hopeless(job):
+            raise Refused("its canvas has yet to hear how it ended; try again")
+        if job.turn:  # passing it here could strand a job that arrives before our commit
+            raise Refused("it is passing on its ordering key; try again")
+        ids = [job.pk, *replacements.records(job).values_list("pk", flat=True)]
+        Job.objects.filter(pk__in=ids).only("pk").delete()
         return job
 
 
 def _require_at_rest(job: Job) -> None:
     if job.phase in CLAIMED:
         raise Refused("a worker is still busy with it")
-    if job.hook == Hook.OWED and not job.follow_ups:
+    # The hook comes after the continuation, so a try that failed before that did not reach it.
+    tried = job.follow_ups and not job.continuation_owed
+    if job.hook == Hook.OWED and not tried and not _is_hopeless(job):
         raise Refused("its give-up hook has not run yet")
+
+
+def _is_hopeless(job: Job) -> bool:
+    """A continuation is tried for ever, so an operator needs a way to drop it."""
+    return job.follow_ups >= HOOK_TRIES

@@ -64,9 +64,11 @@ def advance(line: str, arrivals: Collection[str] = ()) -> str | None:
         first = None if busy and busy.started_at else _read(_FIRST, line)
         # An earlier job that commits late goes ahead of one that has not started.
         if busy and (first is None or first[1:] > (busy.enqueued_at, busy.position)):
+            if not arrivals:
+                break
             _put_behind(arrivals)
-            break
-        if _pass_turn(line, head, first and first[0]):
+            arrivals = ()  # and look again, in case the line has emptied since we read its head
+        elif _pass_turn(line, head, first and first[0]):
             promoted = first[0] if first else None
             if first is None or not set(arrivals) - {promoted}:
                 break
@@ -74,15 +76,14 @@ def advance(line: str, arrivals: Collection[str] = ()) -> str | None:
 
 
 def _put_behind(arrivals: Collection[str]) -> None:
-    if arrivals:
-        with transaction():
-            rows = Job.objects.filter(pk__in=arrivals).select_for_update(skip_locked=True)
-            ids = [
-                pk
-                for pk, *place in rows.values_list("pk", "state", "phase", "turn")
-                if place == [State.PENDING, Phase.WAITING, None]
-            ]
-            Job.objects.filter(pk__in=ids).update(phase=Phase.BEHIND)
+    with transaction():
+        rows = Job.objects.filter(pk__in=arrivals).select_for_update(skip_locked=True)
+        ids = [
+            pk
+            for pk, *place in rows.values_list("pk", "state", "phase", "turn")
+            if place == [State.PENDING, Phase.WAITING, None]
+        ]
+        Job.objects.filter(pk__in=ids).update(phase=Phase.BEHIND)
 
 
 def _pass_turn(line: str, head: Head | None, successor: str | None) -> bool:

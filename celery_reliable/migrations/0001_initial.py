@@ -50,6 +50,7 @@ class Migration(migrations.Migration):
                 ("priority", models.SmallIntegerField(db_default=0)),
                 ("message", models.BinaryField()),
                 ("revision", models.IntegerField(db_default=0)),
+                ("retried", models.BooleanField(db_default=False)),
                 ("policy", celery_reliable.db.columns.AnyTextField()),
                 (
                     "state",
@@ -596,6 +597,12 @@ class Migration(migrations.Migration):
             model_name="job",
             index=celery_reliable.db.columns.SparseIndex(
                 fields=["held_since"], name="reliable_job_held_since"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=celery_reliable.db.columns.SparseIndex(
+                fields=["duplicate_of"], name="reliable_job_duplicate_of"
             ),
         ),
         migrations.AddIndex(

@@ -90,7 +90,10 @@ class Job(LedgerModel):
     priority = models.SmallIntegerField(db_default=0)
     message = models.BinaryField()
     #: Goes up when the message changes, so that older copies on the broker claim nothing.
+    #: It starts at random if an earlier job may have had this id.
     revision = models.IntegerField(db_default=0)
+    #: An operator has retried it, so workers that remember a revoke of its id must ignore that.
+    retried = models.BooleanField(db_default=False)
     policy = AnyTextField()
 
     state = models.CharField(max_length=9, choices=State, db_default=State.PENDING.value)
@@ -129,7 +132,7 @@ class Job(LedgerModel):
     held_key = _digest()
     held_until = InstantField(null=True)
     arguments_digest = _digest()
-    #: A duplicate inside a canvas waits for this job and takes its outcome.
+    #: The job whose outcome stands for this one's: its replacement, or the holder of its key.
     duplicate_of = ExactCharField(max_length=MAX_ID, null=True)
 
     ordering_key = AnyTextField(db_default="")
@@ -171,6 +174,7 @@ class Job(LedgerModel):
             ),
             SparseIndex(fields=["expires_at"], name="reliable_job_expires"),
             SparseIndex(fields=["held_key"], name="reliable_job_held_key", unique=True),
+            SparseIndex(fields=["duplicate_of"], name="reliable_job_duplicate_of"),
             SparseIndex(fields=["turn"], name="reliable_job_turn", unique=True),
             SparseIndex(fields=["turn_over"], name="reliable_job_turn_over"),
             SparseIndex(

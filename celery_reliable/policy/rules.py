@@ -28,6 +28,8 @@ class Rules:
     celery_retries: bool = False
     #: Not a reliable task: the job ends when its message is published.
     plain: bool = False
+    #: Other tasks depend on how the job ends.
+    canvas: bool = False
 
     def wait_after_failure(self, attempts: int) -> float | None:
         """Seconds until the next attempt, or None when the attempts are spent."""
@@ -53,7 +55,7 @@ class Rules:
         return json.dumps(backoff | {k: v for k, v in fields.items() if v}, separators=(",", ":"))
 
 
-_FLAGS = ("hook", "watched", "celery_retries", "plain")
+_FLAGS = ("hook", "watched", "celery_retries", "plain", "canvas")
 
 
 @lru_cache(maxsize=512)

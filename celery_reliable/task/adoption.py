@@ -9,7 +9,9 @@ from ..broker.message import ETA, Message
 from ..broker.recording import destination
 from ..ledger import enqueue as ledger
 from ..ledger.enqueue import NewJob
+from ..policy.ids import first_revision
 from . import calls
+from .rivals import as_follower, settled
 
 _PROPERTIES = ("priority", "reply_to", "correlation_id", "delivery_mode")
 
@@ -36,6 +38,7 @@ def to_job(
     queue = queue_of(app, received)
     message = Message(body, content_type, encoding, headers, properties, "", queue, [queue])
     job = calls.new_job(task, message, queue, in_canvas=any(canvas.values()))
+    job.revision = first_revision()
     job.due = calls.moment(app, eta) if eta else None
     job.expires = calls.moment(app, headers["expires"]) if headers.get("expires") else None
     with suppress(Exception):  # there is no caller to tell: wrong arguments fail in the body
@@ -51,14 +54,13 @@ def queue_of(app: Any, received: Any) -> str:
     return queue if queue in app.amqp.queues or not consumed else str(next(iter(consumed)))
 
 
-def adopt(job: NewJob) -> NewJob | None:
+def adopt(job: NewJob, payload: Any) -> NewJob | None:
     """Store the job. Returns what was stored, or None if this message had a job already."""
-    rival = ledger.add(job)
-    if calls.takes_over(job, rival):
-        rival = ledger.take_over(job)
-    if rival is None:
-        return job
-    if rival.pk == job.id:
-        return None
-    follower = calls.as_follower(job, rival.duplicate_of or rival.pk)  # its sender may be waiting
-    return None if ledger.add(follower) else follower
+    ahead = [(payload[2] or {}).get(name) for name in ("chain", "chord")]
+    with settled(job, ledger.add(job), ahead) as rival:
+        if rival is None:
+            return job
+        if rival.pk == job.id:
+            return None
+        follower = as_follower(job, rival.duplicate_of or rival.pk)  # its sender may be waiting
+        return None if ledger.add(follower) else follower

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -32,10 +32,11 @@ from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 from . import calls
 from .base import Collector
+from .canvas import NESTING, steps_with_id
 from .follow_up import FollowUp
 from .moving_on import move_on, pass_turn
 from .results import dump_result
-from .retrying import call_retry
+from .retrying import call_retry, require_same_ordering_key, revised_columns
 from .verdicts import describe, judge, mark_final
 
 logger = logging.getLogger("celery_reliable")
@@ -179,18 +180,8 @@ class Attempt:
         if not (isinstance(error, Retry) and self.asked_retry):
             return judge(self.task, rules, self.claim.attempts, error)
         call, options = self.asked_retry
-        job = call.job
-        revised: dict[str, Any] = {
-            "message": job.message,
-            "queue": job.queue,
-            "priority": job.priority,
-        }
-        if self.claim.attempts >= rules.backoff.attempts:  # Celery's limit allows more
-            revised["policy"] = replace(rules, celery_retries=True).stored
-        if "expires" in options:
-            expires = call.message.headers["expires"]
-            revised["expires_at"] = expires and calls.moment(self.task.app, expires)
-        wait = job.due
+        revised = revised_columns(self.task, self.claim, call, options)
+        wait = call.job.due
         if isinstance(wait, datetime):
             wait = max(wait.timestamp() - time.time(), 0)
         return Setback(
@@ -246,10 +237,15 @@ class Attempt:
             return call_retry(self.task, celery_retry, options | {"producer": collected})
         finally:
             if collected:
+                require_same_ordering_key(self.task, collected[0])
                 self.asked_retry = (collected[0], options)
 
     def replace(self, signature: Any) -> NoReturn:
         """The replacement is this job's continuation, so it is sent after the job has ended."""
+        # Celery counts only the outer steps, and the count is how the heir to our id is known.
+        nesting = (self.task.request.get(NESTING) or 0) + 1
+        for step in steps_with_id(signature, self.claim.job_id):
+            step["options"][NESTING] = nesting
         self.replacement = signature
         raise Ignore("Replaced by new task")
 

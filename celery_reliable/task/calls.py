@@ -4,7 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
@@ -19,11 +19,10 @@ from ..broker.recording import Recorder
 from ..conf import settings
 from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
-from ..ledger.enqueue import NewJob, stands_in
-from ..models import Job, Reason
+from ..ledger.enqueue import NewJob
 from ..models.job import MAX_ID, MAX_NAME
 from ..policy.durations import to_seconds
-from ..policy.ids import job_id
+from ..policy.ids import first_revision, job_id
 from ..policy.keys import Renderer, digest, plain_text, typed_text
 from ..policy.rules import Rules
 
@@ -45,6 +44,8 @@ class Call:
     in_canvas: bool = False
     literal_key: bool = False
     chose_id: bool = False
+    #: The signatures that follow it.
+    ahead: Any = None
 
 
 def build(
@@ -97,7 +98,9 @@ def build(
     )
     if not plain:
         set_keys(job, task, args, kwargs, literal, compare=chose_id and not in_canvas)
-    return Call(job, message, result, recorder.events, in_canvas, literal is not None, chose_id)
+        job.revision = first_revision() if chose_id else 0
+    literal_key, ahead = literal is not None, (options.get("chain"), options.get("chord"))
+    return Call(job, message, result, recorder.events, in_canvas, literal_key, chose_id, ahead)
 
 
 def new_id() -> str:
@@ -120,7 +123,9 @@ def new_job(task: Any, message: Message, queue: str, *, in_canvas: bool) -> NewJ
         raise ValueError(f"The priority of {headers['task']} is {priority}, and not from 0 to 255")
     if task is None:
         rules = _PLAIN
-    elif in_canvas or stores(task, headers.get("ignore_result"), errors=True):
+    elif in_canvas:
+        rules = task.reliable.canvas_rules
+    elif stores(task, headers.get("ignore_result"), errors=True):
         rules = task.reliable.watched_rules
     else:
         rules = task.reliable.rules
@@ -155,25 +160,6 @@ def set_keys(
     job.breaker_key = render("breaker", options.breaker_key)
     if job.idempotency_key is not None or compare:
         job.arguments_digest = digest(typed_text(call))
-
-
-def takes_over(job: NewJob, rival: Job | None) -> bool:
-    """Whether `rival` only stands in under this job's id, and is not this call sent twice."""
-    if rival is None or rival.pk != job.id or job.rules.plain or not stands_in(rival):
-        return False
-    if rival.reason != Reason.REPLACED:
-        return True
-    new, old = (Message.load(stored).headers for stored in (job.message, rival.message))
-    return any(
-        new.get(name) != old.get(name) for name in ("task", "parent_id", "replaced_task_nesting")
-    )
-
-
-def as_follower(job: NewJob, first: str) -> NewJob:
-    """A job that runs no body, and only waits for the outcome of `first`."""
-    rules = replace(job.rules, hook=False, breaker=None, watched=True)
-    unkeyed: dict[str, Any] = dict.fromkeys(("idempotency_key", "ordering_key", "breaker_key"))
-    return replace(job, rules=rules, duplicate_of=first, sent=False, **unkeyed)
 
 
 def stores(task: Any, ignore_result: bool | None, *, errors: bool = False) -> bool:

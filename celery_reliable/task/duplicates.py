@@ -9,9 +9,10 @@ from ..ledger.rows import UNFINISHED, light
 from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 from . import calls
+from .canvas import steps_with_id
 from .moving_on import move_on
 from .replay import replay
-from .results import dump_result
+from .results import dump_result, load_result
 
 
 def follow_first(task: Any, claim: Claim) -> None:
@@ -47,7 +48,9 @@ def follow_first(task: Any, claim: Claim) -> None:
 
 def _outcome_of_replacement(task: Any, first: Job) -> tuple[str, bytes | None]:
     """Until a reliable replacement takes over the id, only the result backend knows."""
-    if not calls.stores(task, None):
+    heir = next(steps_with_id(load_result(task.app, first.result), first.pk), None)
+    ignores = heir and heir["options"].get("ignore_result")
+    if not calls.stores(task.app.tasks.get(heir and heir["task"], task), ignores):
         return State.SUCCEEDED, None
     result = task.AsyncResult(first.pk)
     if result.successful():

@@ -23,7 +23,8 @@ from ..ledger import due
 from ..ledger import enqueue as ledger
 from ..models import Job
 from .base import Collector
-from .calls import Call, as_follower, takes_over
+from .calls import Call
+from .rivals import as_follower, settled
 
 logger = logging.getLogger("celery_reliable")
 
@@ -108,12 +109,14 @@ def _will_hear_of_commit() -> bool:
 
 
 def _resolve(app: Any, call: Call, rival: Job | None) -> None:
-    """Decide what a call means whose id or key was taken."""
+    if rival:
+        with settled(call.job, rival, call.ahead) as remaining:
+            if remaining:
+                _make_duplicate(app, call, remaining)
+
+
+def _make_duplicate(app: Any, call: Call, rival: Job) -> None:
     job = call.job
-    if takes_over(job, rival):
-        rival = ledger.take_over(job)
-    if rival is None:
-        return
     same_id = rival.pk == job.id
     first = rival.pk if same_id else rival.duplicate_of or rival.pk
     digests = {job.arguments_digest, rival.arguments_digest} - {None}
@@ -155,11 +158,7 @@ def _publish_batch(app: Any, calls: Sequence[Call], started: float) -> None:
         except BrokerAway:
             logger.debug("No task-sent event, as the broker is away")
     messages = {call.job.id: call.message for call in calls if call.job.sent}
-    outgoing = [
-        due.Outgoing(job.id, job.task, job.queue, job.priority, job.message, job.revision)
-        for call in calls
-        if (job := call.job).sent
-    ]
+    outgoing = [due.Outgoing.first(call.job) for call in calls if call.job.sent]
     # The search for lost messages relies on a job's stamp being close to its place in the queue.
     if outgoing and time.monotonic() - started > settings().lease / 4:
         outgoing = due.restamp(outgoing)

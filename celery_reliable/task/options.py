@@ -55,6 +55,10 @@ class Options:
     def watched_rules(self) -> Rules:
         return replace(self.rules, watched=True)
 
+    @cached_property
+    def canvas_rules(self) -> Rules:
+        return replace(self.rules, watched=True, canvas=True)
+
     def bind(self, args: Any, kwargs: Any) -> inspect.BoundArguments:
         call = self.signature.bind(*args, **kwargs)
         call.apply_defaults()

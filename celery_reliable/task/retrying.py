@@ -1,11 +1,18 @@
 """``self.retry()``."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from celery.exceptions import MaxRetriesExceededError, Reject
 
+from ..exceptions import GiveUp
+from ..ledger.claims import Claim
+from ..ledger.enqueue import KEY_SHOWN
 from ..models import Reason
+from ..policy.keys import digest
+from ..policy.text import storable
+from .calls import Call, moment
 from .verdicts import mark_final, steers
 
 
@@ -27,3 +34,30 @@ def call_retry(task: Any, celery_retry: Callable[..., Any], options: dict[str, A
         if error is cause or isinstance(error, MaxRetriesExceededError):
             mark_final(error, Reason.EXHAUSTED)
         raise
+
+
+def require_same_ordering_key(task: Any, call: Call) -> None:
+    """The job keeps its own turn, so it would run beside the other key's jobs."""
+    options, request = task.reliable, task.request
+    key = call.job.ordering_key
+    if key is not None and key != options.ordering_key(options.bind(request.args, request.kwargs)):
+        raise GiveUp(
+            f"self.retry() cannot move a job to the ordering key {key!r}. "
+            "Use self.replace(), or enqueue a new job."
+        )
+
+
+def revised_columns(task: Any, claim: Claim, call: Call, options: dict[str, Any]) -> dict[str, Any]:
+    """What the call that ``retry`` built changes in the job's row."""
+    job, rules = call.job, claim.rules
+    revised: dict[str, Any] = {"message": job.message, "queue": job.queue, "priority": job.priority}
+    if rules.breaker:
+        key = job.breaker_key
+        revised["breaker"] = None if key is None else digest(key)
+        revised["breaker_key"] = storable(key or "", KEY_SHOWN)
+    if claim.attempts >= rules.backoff.attempts:  # Celery's limit allows more
+        revised["policy"] = replace(rules, celery_retries=True).stored
+    if "expires" in options:
+        expires = call.message.headers["expires"]
+        revised["expires_at"] = expires and moment(task.app, expires)
+    return revised

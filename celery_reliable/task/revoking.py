@@ -16,13 +16,13 @@ from ..models import Job, Reason
 logger = logging.getLogger("celery_reliable")
 
 
-def revoke(app: Any, task_ids: Any) -> None:
+def revoke(app: Any, task_ids: Any, revision: int | None = None) -> None:
     ids = [str(task_id) for task_id in maybe_list(task_ids) or ()]
     for job_id in list(
         Job.objects.filter(pk__in=ids, state__in=UNFINISHED).values_list("pk", flat=True)
     ):
         with suppress(interventions.Refused):
-            job = interventions.cancel(job_id, Reason.REVOKED)
+            job = interventions.cancel(job_id, Reason.REVOKED, revision)
             connection().on_commit(partial(dispatch.after_change, app, job), robust=True)
 
 

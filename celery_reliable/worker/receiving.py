@@ -79,15 +79,14 @@ def _adopt(runtime: Any, task: Any, message: Any, body: Any) -> bool:
         payload, headers = message.payload, message.headers
     try:
         job = adoption.to_job(task, message, headers, payload, reencode=old_protocol)
-        stored = insist(lambda: adoption.adopt(job), patience=0)
+        stored = insist(lambda: adoption.adopt(job, payload), patience=0)
     except UNAVAILABLE:
         raise
     except Exception:
         logger.exception("A message for %s cannot be stored, and runs without a job", task.name)
         return True
     if stored and stored.sent:
-        address = (stored.id, stored.task, stored.queue, stored.priority)
-        message.headers[MARK] = dispatch.mark(Outgoing(*address, b"", stored.revision))
+        message.headers[MARK] = dispatch.mark(Outgoing.first(stored))
         return True
     runtime.sweeper.wake()
     return False

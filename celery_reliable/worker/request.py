@@ -36,10 +36,8 @@ class ReliableRequest(Request):  # type: ignore[misc]
         return False if self.ticket else super().maybe_expire()
 
     def revoked(self) -> bool:
-        if self.ticket and self.mark.get("follow_up"):
-            return False
-        if self.ticket and self.ticket.revision and self.id in state.revoked:
-            return False  # a revoke has reached the row, and an operator may have retried it since
+        if self.ticket and (self.mark.get("follow_up") or self.mark.get("retried")):
+            return False  # a revoke that still applies has reached the row
         return bool(super().revoked())
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
@@ -49,7 +47,7 @@ class ReliableRequest(Request):  # type: ignore[misc]
         state.task_ready(self)
         self.acknowledge()
         self._already_revoked = True
-        self.runtime.revoke([self.id])
+        self.runtime.revoke([self.id], self.ticket.revision)
         details = {"terminated": terminated, "signum": signum, "expired": expired}
         self.send_event("task-revoked", **details)
         signals.task_revoked.send(self.task, request=self._context, **details)

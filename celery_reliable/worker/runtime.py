@@ -108,8 +108,8 @@ class Runtime:
             return recovery.hand_back(job_id, token)
         return recovery.record_crash(job_id, token, describe(error))
 
-    def revoke(self, task_ids: Any) -> None:
-        self.chores.add(lambda: insist(lambda: revoking.revoke(self.app, task_ids)))
+    def revoke(self, task_ids: Any, revision: int | None = None) -> None:
+        self.chores.add(lambda: insist(lambda: revoking.revoke(self.app, task_ids, revision)))
 
     def postpone(self, message: Any, why: str) -> None:
         job_id, mark = message.headers["id"], mark_of(message) or {}
