@@ -108,7 +108,11 @@ def results(site, servers):
     """A Redis result backend, apart from the broker."""
     server = servers("results")
     site.configure(CELERY_RESULT_BACKEND=server.url)
-    return server
+    yield server
+    # A result unsubscribes when collected, which would block a later test that stops the server.
+    consumer = site.app.backend.result_consumer
+    consumer.stop()
+    consumer._pubsub = None
 
 
 @pytest.fixture(params=["redis", "django-db"])

@@ -11,7 +11,7 @@ from celery_reliable.ledger import follow_ups, processes, retention
 from celery_reliable.models import Job, Lease, Process, Schedule
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
-from tests.site import runs
+from tests.site import job, runs
 
 pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
 
@@ -74,9 +74,9 @@ def test_a_dead_workers_results_are_stored_again_but_no_chord_is_counted_twice(d
 
 def test_a_plain_tasks_job_that_is_retried_is_sent_once():
     Schedule.objects.create(name="s", task="shop.plain", args=["a"], every="1h")
-    (job,) = testing.fire_schedules(datetime.now(UTC) + timedelta(minutes=61))
+    (fire,) = testing.fire_schedules(datetime.now(UTC) + timedelta(minutes=61))
     with testing.no_broker():
-        operations.cancel(job.id), operations.retry(job.id)
+        operations.cancel(fire.id), operations.retry(fire.id)
     assert [row.status for row in testing.drain(skip_waits=True, limit=50)] == ["sent"]
     assert runs("a") == 1
 
@@ -88,3 +88,12 @@ def test_all_old_leases_are_purged():
     )
     list(retention.purge_the_rest())
     assert not Lease.objects.exists()
+
+
+def test_self_retry_may_change_a_jobs_breaker_but_not_its_ordering_key():
+    with testing.no_broker():
+        to_host, to_key = tasks.moving.delay(1, "a", (1, "b")), tasks.moving.delay(2, "a", (3, "a"))
+    testing.drain()
+    assert (job(to_host).state, job(to_host).breaker_key) == ("succeeded", "b")
+    assert (job(to_key).state, job(to_key).attempts) == ("gave_up", 1)
+    assert "cannot move a job to the ordering key '3'" in job(to_key).error

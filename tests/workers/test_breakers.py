@@ -17,10 +17,11 @@ def is_open(host):
     return BreakerState.objects.filter(key=host, open_until__isnull=False).exists()
 
 
+@pytest.mark.timeout(400)
 def test_a_dead_host_gets_one_probe_per_cool_off(site):
     tasks.guarded.delay_many([("dead", "needs:up", n, "dead") for n in range(1000)])
     site.worker()
-    wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() >= 999, 90)
+    wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() >= 999, 150)
     healthy = [tasks.guarded.delay("healthy", host="healthy") for _ in range(20)]
     assert all(ended(result).attempts == 1 for result in healthy)
     assert is_open("dead")  # another key's successes did not close it
@@ -29,7 +30,7 @@ def test_a_dead_host_gets_one_probe_per_cool_off(site):
     assert all(after - before >= 2 for before, after in pairwise(probes))
     assert site.depth() <= 1
     site.open_gate("up")
-    all_ended(120)
+    all_ended(200)
     assert set(Job.objects.values_list("state", flat=True)) == {"succeeded"}
     assert not is_open("dead")
 

@@ -248,6 +248,26 @@ def paging(self, account, page):
     return self.replace(paging.s(account, page + 1)) if page < 3 else page
 
 
+@reliable_task(name="shop.posting", bind=True, base=AtomicTask, idempotency_key="{key}")
+def posting(self, key, replacement=None, retry_first=False):
+    """Writes once, and then replaces itself with the signature that it was given."""
+    if retry_first and not self.request.retries:
+        raise self.retry(countdown=0)
+    Entry.objects.create(name=str(key))
+    return self.replace(self.app.signature(replacement)) if replacement else key
+
+
+@shared_task(name="shop.plain_replacing", bind=True)
+def plain_replacing(self, replacement):
+    return self.replace(self.app.signature(replacement))
+
+
+@reliable_task(name="shop.moving", bind=True, ordering_key="{key}", breaker=Breaker("{host}"))
+def moving(self, key, host, to=None):
+    if to:
+        raise self.retry(args=to, countdown=0)
+
+
 @shared_task(name="shop.broken_errback")
 def broken_errback(request, exc, traceback):
     note("errback", request.id)

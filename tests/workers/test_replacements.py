@@ -1,0 +1,117 @@
+"""A replaced job's id and key: who may take them, and who waits for them."""
+
+import pytest
+from celery import chain, chord
+
+from celery_reliable import operations, testing
+from celery_reliable.ledger import retention
+from celery_reliable.models import Job, Phase
+from celery_reliable.task import enqueuing
+from tests.project.shop import tasks
+from tests.project.shop.models import Entry
+from tests.project.shop.tasks import add, plain_replacing, posting
+from tests.site import all_ended, ended, foreign, get, job, runs, started
+
+
+def written():
+    return list(Entry.objects.order_by("pk").values_list("name", flat=True))
+
+
+def test_the_first_call_sent_again_does_not_take_its_id_back(site):
+    site.worker(concurrency=1)
+    arguments = f"(1, {dict(tasks.plain.si('after'))}, True)"
+    send = f"app.send_task('shop.posting', {arguments}, task_id='X', parent_id=%r)"
+    foreign(site, send % None)
+    started("after"), all_ended()
+    Job.objects.update(held_key=None)  # so that only the id can tell
+    foreign(site, send % None)
+    foreign(site, send % "another task")
+    ended(tasks.echo.delay())
+    assert (written(), runs("after")) == (["1"], 1)
+
+
+@pytest.mark.parametrize("through_plain", [False, True])
+def test_the_heir_may_be_deep_inside_the_replacement(site, results, through_plain):
+    site.worker()
+    heir = add.s(4) if through_plain else posting.si(2)
+    replacement = chord([add.si(0, 1), add.si(0, 2)], add.s(3) | heir)
+    result = posting.delay(1, plain_replacing.si(replacement) if through_plain else replacement)
+    assert get(result) == (10 if through_plain else 2)
+
+
+@pytest.mark.parametrize("with_backend", [True, False])
+def test_a_step_of_the_replacement_may_have_the_replaced_jobs_key(site, request, with_backend):
+    if with_backend:
+        request.getfixturevalue("results")
+    site.worker()
+    # The first of these is sent by a task that has itself been replaced, under another key.
+    inner = posting.si(2, posting.si(1) | tasks.work.si("middle"))
+    result = posting.delay(1, inner | tasks.work.si("last"))
+    started("last"), ended(result)
+    assert written() == ["1", "2", "1"]
+
+
+def test_a_step_after_the_replacement_is_still_a_duplicate(site, results):
+    site.worker()
+    assert get(chain(posting.si(1, add.si(0, 5)), posting.si(1))()) == 5
+    assert written() == ["1"]
+
+
+def test_a_duplicate_does_not_wait_for_a_result_that_nobody_stores(site, results):
+    site.worker()
+    posting.delay(1, tasks.plain.si("quiet").set(ignore_result=True))
+    started("quiet")
+    assert get(chain(posting.si(1), tasks.work.si("last"))()) == "last"
+    assert written() == ["1"]
+
+
+@pytest.fixture
+def failed_replacement(db):
+    with testing.no_broker():
+        first = posting.delay(1, tasks.once.si("real", "fail ok"))
+        testing.drain()
+        assert job(first).state == "gave_up"
+        yield first
+
+
+@pytest.mark.databases
+def test_a_retried_replacement_takes_the_key_again(failed_replacement):
+    operations.retry(failed_replacement.id)
+    assert posting.delay(1).id == failed_replacement.id
+
+
+@pytest.mark.databases
+def test_a_replacement_is_not_retried_once_another_job_has_the_key(failed_replacement):
+    other = posting.delay(1)
+    with pytest.raises(operations.Refused, match=other.id):
+        operations.retry(failed_replacement.id)
+
+
+@pytest.mark.databases
+def test_purging_a_failed_replacement_leaves_the_key_free(failed_replacement):
+    assert list(retention.purge_jobs({Phase.GAVE_UP: -1})) == [1]
+    assert not posting.delay(1).duplicate
+
+
+@pytest.mark.databases
+def test_deleting_a_replacement_frees_the_key_and_the_id(db):
+    with testing.no_broker():
+        for _ in range(2):
+            assert not posting.apply_async((1, tasks.work.si("real")), task_id="X").duplicate
+            testing.drain()
+            operations.delete("X")
+    assert (runs("real"), Job.objects.count()) == (2, 0)
+
+
+@pytest.mark.databases
+def test_a_crash_while_a_replacement_becomes_a_duplicate_loses_nothing(db, monkeypatch):
+    def crash(*_):
+        monkeypatch.undo()
+        raise testing.Crash
+
+    with testing.no_broker():
+        tasks.keyed.delay("first", key=1)
+        chain(posting.si(1, tasks.keyed.si("second", key=1)), tasks.work.si("last"))()
+        monkeypatch.setattr(enqueuing, "as_follower", crash)
+        testing.drain(skip_waits=True)
+    assert (runs("second"), runs("last"), Job.objects.filter(follow_ups=1).count()) == (0, 1, 1)
