@@ -15,7 +15,9 @@ from django.utils.text import Truncator
 from .. import operations
 from ..models import Schedule, Skip
 from ..models.schedule import TIMING_FIELDS
+from ..policy.masking import mask
 from ..reports import schedules as reports
+from ..reports.jobs import parameter_names
 from ..reports.words import clock, counted, when
 from ..scheduling.fires import unknown_task
 from .base import LedgerAdmin, badge, may
@@ -51,8 +53,11 @@ class ScheduleAdmin(LedgerAdmin):
     def get_fieldsets(self, request: HttpRequest, obj: Schedule | None = None) -> Any:
         limits = ("both_days", "starts_at", "ends_at")
         more = (*limits, "jitter", "misfire", "overlap", "queue", "priority", "options")
+        call = ("args", "kwargs")
+        if obj and not self.has_change_permission(request, obj):
+            call, more = ("masked_args", "masked_kwargs"), (*more[:-1], "masked_options")
         return [
-            (None, {"fields": ("name", "task", "args", "kwargs", "enabled")}),
+            (None, {"fields": ("name", "task", *call, "enabled")}),
             (
                 "When: give one of cron, every and at",
                 {"fields": ("cron", "every", "at", "timezone", "preview")},
@@ -110,6 +115,18 @@ class ScheduleAdmin(LedgerAdmin):
             '<span id="reliable-preview" role="status" data-url="{}" data-schedule="{}">{}</span>',
             *(self.url("schedule_preview"), row.pk or "", "\n".join(lines)),
         )
+
+    @admin.display(description="Args")
+    def masked_args(self, row: Schedule) -> str:
+        return mask(repr(row.args or []), parameter_names(row.task))
+
+    @admin.display(description="Kwargs")
+    def masked_kwargs(self, row: Schedule) -> str:
+        return mask(repr(row.kwargs or {}))
+
+    @admin.display(description="Options")
+    def masked_options(self, row: Schedule) -> str:
+        return mask(repr(row.options or {}))
 
     @admin.display(description="when")
     def in_words(self, row: Schedule) -> str:

@@ -10,12 +10,14 @@ _SECRET = re.compile(
     r"|(api|access|private|signing|encryption).?key|^key$|card.?n|cvv|cvc|ssn|dsn|(^|_)(pin|otp)($|_)",
     re.IGNORECASE,
 )
-# Celery escapes quotes but not backslashes, so a quote before a comma or bracket may be an end.
-_TOKEN = re.compile(
-    r"""b?'(?:\\'(?!, ['\[({]|[)\]}]|$)|[^'])*(?:'|$)|b?"(?:\\.|[^"])*(?:"|$)|\w+|\s+|.""",
-    re.DOTALL,
-)
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s@]+@")
+_TOKEN = re.compile(r"""b?'(?:\\'|[^'])*(?:'|$)|b?"(?:\\.|[^"])*(?:"|$)|\w+|\s+|.""", re.DOTALL)
+# Celery escapes no backslash in text, and no quote in bytes. So where these end cannot be told.
+_DOUBTFUL = re.compile(r"^b'|\\'(?:[,:)\]}]|$)")
+_WORD = re.compile(r"[\w-]+")
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s']+@")
+#: Inside one string: a query's ``name=value``, or JSON's ``"name": "value"``.
+_PAIR = re.compile(r"""(?<![\w-])([\w-]+)(=|"\s*:\s*")""")
+_VALUE = {"=": re.compile(r"(?:\\'|[^&;\s'])*"), '"': re.compile(r'(?:\\.|[^"])*')}
 
 
 def looks_secret(name: str) -> bool:
@@ -24,17 +26,25 @@ def looks_secret(name: str) -> bool:
 
 def mask(text: str, positional_names: Sequence[str] = ()) -> str:
     """Mask the value after a secret-looking ``'name':`` or ``name=``, at any depth, and the
-    items of the outer list whose parameters have such names.
+    items of the outer list whose parameters have such names. Where the text is ambiguous and a
+    secret may follow, the rest is left out.
     """
     shown: list[str] = []
     depth = position = 0
     hiding_at: int | None = None
     previous = ""
-    for token in _TOKEN.findall(text):
+    for match in _TOKEN.finditer(text):
+        token = match[0]
         closes, next_item = token in ")]}", token == ","
         if hiding_at == depth and (closes or next_item):
             hiding_at = None
         depth += (token in "([{") - closes
+        if _DOUBTFUL.search(token):
+            rest = text[match.start() :]
+            names = [*positional_names[position:], *_WORD.findall(rest)]
+            risky = hiding_at is not None or any(map(looks_secret, names))
+            shown.append("…" if risky else rest)
+            break
         if hiding_at is not None:
             continue
         position += next_item and depth == 1
@@ -47,6 +57,15 @@ def mask(text: str, positional_names: Sequence[str] = ()) -> str:
             shown.append(f": {MASK}" if token == ":" else f"={MASK}")
             hiding_at = depth
         else:
-            shown.append(token)
+            shown.append(_mask_inside(token))
         previous = previous if token.isspace() else token
     return _URL_PASSWORD.sub(r"\1********@", "".join(shown))
+
+
+def _mask_inside(text: str) -> str:
+    shown, done = "", 0
+    for pair in _PAIR.finditer(text):
+        value = _VALUE[pair[2][-1]].match(text, pair.end())
+        if value and pair.start() >= done and looks_secret(pair[1]):
+            shown, done = f"{shown}{text[done : pair.end()]}********", value.end()
+    return shown + text[done:]

@@ -60,14 +60,15 @@ def arguments(job: Job) -> tuple[str, str]:
         headers = Message.load(job.message).headers
     except (ValueError, NewerFormat):
         return "(unreadable)", ""
-    task = load_tasks(current_app._get_current_object()).get(job.task)
+    args, kwargs = (str(headers.get(name) or "") for name in ("argsrepr", "kwargsrepr"))
+    return mask(args, parameter_names(job.task)), mask(kwargs)
+
+
+def parameter_names(task_name: str) -> list[str]:
+    """The names of a task's positional parameters, if this project has the task."""
+    task = load_tasks(current_app._get_current_object()).get(task_name)
     parameters = signature_of(task).parameters.values() if task else ()
-    names = [
-        parameter.name for parameter in parameters if parameter.kind <= parameter.VAR_POSITIONAL
-    ]
-    return mask(str(headers.get("argsrepr") or ""), names), mask(
-        str(headers.get("kwargsrepr") or "")
-    )
+    return [each.name for each in parameters if each.kind <= each.VAR_POSITIONAL]
 
 
 class Explanation(NamedTuple):
