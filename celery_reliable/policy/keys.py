@@ -10,7 +10,7 @@ import re
 import string
 from collections.abc import Callable, Mapping
 from datetime import UTC, date, datetime, time, timedelta
-from decimal import Decimal
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Any
 from uuid import UUID
 
@@ -18,6 +18,7 @@ Key = str | Callable[..., object]
 Renderer = Callable[[inspect.BoundArguments], str | None]
 
 _formatter = string.Formatter()
+_EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 
 def digest(*parts: str) -> str:
@@ -28,6 +29,10 @@ def digest(*parts: str) -> str:
 def typed_text(call: inspect.BoundArguments) -> str:
     """All of a call's arguments as text that keeps ``7`` and ``"7"`` apart."""
     return ", ".join(f"{name}={_typed(value)}" for name, value in sorted(call.arguments.items()))
+
+
+def same_value(one: object, other: object) -> bool:
+    return _typed(one) == _typed(other)
 
 
 def arguments_key(call: inspect.BoundArguments) -> str:
@@ -41,6 +46,8 @@ def plain_text(value: object, spec: str = "") -> str:
         value = value.value
     if isinstance(value, Mapping | list | tuple | set | frozenset):
         value = _typed(value)
+    elif not spec:
+        value = _canonical(value)
     return format(value, spec)
 
 
@@ -112,6 +119,8 @@ def _compile_callable(function: Callable[..., object], signature: inspect.Signat
         if by_name:
             args, kwargs = [], dict(zip(positional, args, strict=True)) | kwargs
         value = function(*args, **kwargs)
+        if isinstance(value, list | tuple):  # its parts are text, as a format string's are
+            value = [None if part is None else plain_text(part) for part in value]
         return None if value is None else plain_text(value)
 
     return render
@@ -131,12 +140,25 @@ def _respelled(value: Any) -> Any:
         return [_respelled(item) for item in value]
     if type(value) is dict:
         return {key: _respelled(value[key]) for key in sorted(value, key=_typed)}
+    return _canonical(value) if isinstance(value, Decimal) else value
+
+
+def _canonical(value: Any) -> Any:
+    """One form for equal numbers and equal instants, such as 10.00 from a column and a typed 10."""
+    if isinstance(value, Decimal) and value.is_finite():
+        shortest = value.normalize(_EXACT) if value else Decimal()
+        return Decimal(format(shortest, "f")) if shortest.adjusted() in range(100) else shortest
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.astimezone(UTC)
     return value
 
 
 def _typed(value: Any) -> str:
     if isinstance(value, enum.Enum):
         return _typed(value.value)
+    value = _canonical(value)
     if value is None or isinstance(value, str | int | float):
         return json.dumps(value)
     if isinstance(value, list | tuple):
@@ -145,8 +167,6 @@ def _typed(value: Any) -> str:
         return "{" + ", ".join(sorted(f"{_typed(k)}: {_typed(v)}" for k, v in value.items())) + "}"
     if isinstance(value, set | frozenset):
         return "set(" + ", ".join(sorted(map(_typed, value))) + ")"
-    if isinstance(value, datetime) and value.tzinfo:
-        value = value.astimezone(UTC)
     if isinstance(value, bytes | Decimal | UUID | date | time | timedelta):
         return repr(value)
     if hasattr(value, "model_dump"):  # a worker receives a pydantic model as this dict

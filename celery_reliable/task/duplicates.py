@@ -49,7 +49,7 @@ def follow_first(task: Any, claim: Claim) -> None:
 def _outcome_of_replacement(task: Any, first: Job) -> tuple[str, bytes | None]:
     """Until a reliable replacement takes over the id, only the result backend knows."""
     heir = next(steps_with_id(load_result(task.app, first.result), first.pk), None)
-    ignores = heir and heir["options"].get("ignore_result")
+    ignores = heir["options"].get("ignore_result") if heir else None
     if not calls.stores(task.app.tasks.get(heir and heir["task"], task), ignores):
         return State.SUCCEEDED, None
     result = task.AsyncResult(first.pk)
