@@ -10,7 +10,7 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 
-from .policy.durations import to_seconds
+from .policy.durations import to_long_seconds, to_seconds
 
 PREFIX = "CELERY_RELIABLE_"
 
@@ -32,7 +32,7 @@ def parse_lease(value: object) -> float:
 
 
 def _retention(value: object) -> float | None:
-    return None if value is None else to_seconds(value)
+    return None if value is None else to_long_seconds(value)
 
 
 def _alias(value: object) -> object:

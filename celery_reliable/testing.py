@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -10,6 +10,8 @@ from unittest import mock
 
 from celery import current_app
 from celery.app.trace import build_tracer
+from kombu import serialization
+from kombu.exceptions import EncodeError
 
 from .broker import dispatch
 from .broker.message import MARK, Message
@@ -18,7 +20,7 @@ from .db.clock import to_utc
 from .db.connections import connection, shared
 from .ledger import agenda, breakers, due, lines, recovery, schedules, time_travel
 from .models import Job, Phase, State
-from .policy.keys import typed_text
+from .policy.keys import same_value, typed_text
 from .policy.text import Failure
 from .scheduling import ticking
 from .scheduling.declared import Declared, read_entries
@@ -70,18 +72,42 @@ def enqueued(task: Any = None) -> list[Enqueued]:
 
 def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> Enqueued:
     """Assert that exactly one pending job makes this call, however either is spelled."""
-    wanted = typed_text(task.reliable.bind(args, kwargs))
-    calls = [(typed_text(task.reliable.bind(job.args, job.kwargs)), job) for job in enqueued(task)]
-    matches = [job for text, job in calls if text == wanted]
+    task = _reliable(task)
+    wanted = task.reliable.bind(args, kwargs)
+    calls = [(task.reliable.bind(job.args, job.kwargs), job) for job in enqueued(task)]
+    matches = [
+        job
+        for call, job in calls
+        if all(_arrives_as(task, v, call.arguments[k]) for k, v in wanted.arguments.items())
+    ]
     if len(matches) != 1:
-        listing = "".join(f"\n  {task.name}({text})" for text, _ in calls) or " none"
-        raise AssertionError(f"Expected one job {task.name}({wanted}). Pending:{listing}")
+        listing = "".join(f"\n  {task.name}({typed_text(call)})" for call, _ in calls) or " none"
+        raise AssertionError(
+            f"Expected one job {task.name}({typed_text(wanted)}). Pending:{listing}"
+        )
     return matches[0]
 
 
 def assert_not_enqueued(task: Any) -> None:
-    if jobs := enqueued(task):
+    if jobs := enqueued(_reliable(task)):
         raise AssertionError(f"Expected no pending job, but found {jobs}")
+
+
+def _reliable(task: Any) -> Any:
+    """An assertion about any other task could never tell right from wrong."""
+    name = getattr(task, "name", task)
+    if not isinstance(found := load_tasks(_app()).get(name), ReliableTask):
+        raise TypeError(f"{name!r} is not a reliable task, nor the full name of one")
+    return found
+
+
+def _arrives_as(task: Any, wanted: Any, found: Any) -> bool:
+    if wanted == found or same_value(wanted, found):  # the first also serves mock.ANY
+        return True
+    with suppress(EncodeError):  # JSON makes text of a dict's keys, for one
+        kind, encoding, data = serialization.dumps(wanted, task.serializer)
+        return same_value(serialization.loads(data, kind, encoding, accept=[kind]), found)
+    return False
 
 
 @contextmanager
@@ -128,6 +154,8 @@ def drain(*, skip_waits: bool = False, limit: int = 10_000) -> list[Job]:
 
 def fire_schedules(until: datetime) -> list[Job]:
     """Fire every occurrence up to `until`, as a punctual beat would. Returns the new jobs."""
+    if not isinstance(until, datetime):
+        raise TypeError(f"fire_schedules takes a datetime, not {until!r}")
     app = _app()
     load_tasks(app)
     fires = Job.objects.filter(schedule__isnull=False).order_by("scheduled_for")

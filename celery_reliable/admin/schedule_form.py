@@ -81,8 +81,8 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
         saved_at = self.instance.at
         super()._post_clean()  # type: ignore[misc]
         try:
-            if self.instance.at != saved_at and not self.errors:
-                self.instance.refuse_past(database_now())
+            if (self.instance.pk is None or self.instance.at != saved_at) and not self.errors:
+                self.instance.require_a_fire(database_now())
             if "task" in self.fields and not self.errors.keys() & {
                 "task",
                 "args",

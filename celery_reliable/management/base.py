@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 from functools import partial
@@ -11,12 +12,13 @@ from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.core.management.base import BaseCommand, CommandError, DjangoHelpFormatter
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error, ProgrammingError
-from django.utils.dateparse import parse_datetime
+from django.utils.dateparse import parse_date, parse_datetime
 
 from ..db.clock import database_now, to_utc
 from ..operations import Refused
-from ..policy.durations import to_seconds
+from ..policy.durations import to_long_seconds, to_seconds
 from ..policy.text import printable
+from ..policy.timing import in_range
 from ..reports.words import clock
 from ..scheduling.fires import explain
 
@@ -32,22 +34,40 @@ def duration(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def age(text: str) -> float:
+    """A duration that picks the jobs to act on, so that a guess at its unit could delete them."""
+    try:
+        seconds = to_long_seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if seconds and not any(map(str.isalpha, text)):
+        raise argparse.ArgumentTypeError(f"{text!r} needs a unit, as in 30d or 12h")
+    return seconds
+
+
 def timestamp(text: str) -> datetime:
     """Naive if the text names no offset."""
     try:
         if found := parse_datetime(text.strip().upper()):
-            return found
+            return in_range(found)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
     raise argparse.ArgumentTypeError(f"{text!r} is not a time such as '2027-01-31 09:30'")
+
+
+def end(text: str) -> datetime:
+    moment = timestamp(text)
+    if parse_date(text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} may mean the day's start or end: add a time")
+    return moment
 
 
 def past(text: str) -> Callable[[], datetime]:
     """A time, or a duration that means so long ago."""
     if text.strip()[:4].isdecimal() and "-" in text:
         return partial(to_utc, timestamp(text))
-    age = timedelta(seconds=duration(text.strip().removesuffix("ago")))
-    return lambda: database_now() - age
+    ago = timedelta(seconds=age(re.sub(r"(?i)ago\s*$", "", text)))
+    return lambda: database_now() - ago
 
 
 def positive(text: str) -> int:

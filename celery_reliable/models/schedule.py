@@ -3,8 +3,10 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import islice
 from typing import Any, Self
+from zoneinfo import ZoneInfoNotFoundError
 
 from celery import current_app
+from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.db import models
 
@@ -15,10 +17,10 @@ from ..policy.cron import MAX_LENGTH, Cron, parse_cron
 from ..policy.cron_words import describe_cron
 from ..policy.durations import format_duration, to_seconds
 from ..policy.keys import digest
-from ..policy.timing import MISFIRE_AFTER, Timing, find_zone
+from ..policy.timing import MISFIRE_AFTER, Timing, find_zone, in_range
 from .base import LedgerModel
 from .job import MAX_ID, MAX_NAME
-from .schedule_fields import ArgumentsDecoder, ArgumentsEncoder, DurationField
+from .schedule_fields import ArgumentsDecoder, ArgumentsEncoder, DurationField, require_storable
 
 MIN_INTERVAL = timedelta(milliseconds=100)
 TIMING_FIELDS = ("cron", "both_days", "every", "at", "timezone", "starts_at", "ends_at")
@@ -165,7 +167,7 @@ class Schedule(LedgerModel):
             elif not isinstance(self.created_at, datetime):
                 self.created_at = now
             if stored is None or stored.at != self.at:
-                self.refuse_past(now)
+                self.require_a_fire(now)
             self.plan(now)
             super().save(**kwargs)
         self._loaded_next_fire_at = self.next_fire_at
@@ -189,9 +191,16 @@ class Schedule(LedgerModel):
             if not field.editable and field.name not in ("next_fire_at", "edited"):
                 setattr(self, field.name, getattr(stored, field.name))
 
-    def refuse_past(self, now: datetime) -> None:
-        if self.at and self.enabled and self.at < now - MISFIRE_AFTER:
+    def require_a_fire(self, now: datetime) -> None:
+        """For a new row or a new `at`. Moving `ends_at` back is a fair way to stop an old one."""
+        since = now - MISFIRE_AFTER
+        if not self.enabled or self.timing().after(since):
+            return
+        if self.at and self.at <= since:
             raise ValidationError({"at": "this time has passed, so it never fires"})
+        if self.at and self.starts_at and self.at < self.starts_at:
+            raise ValidationError({"at": "this is before starts_at, so it never fires"})
+        raise ValidationError({"ends_at": "it ends before its next time, so it never fires"})
 
     def clean(self) -> None:
         for name in ("name", "task", "queue", "cron", "timezone", "misfire", "overlap"):
@@ -200,17 +209,35 @@ class Schedule(LedgerModel):
         for name in ("every", "jitter", "at", "starts_at", "ends_at"):
             field: Any = self._meta.get_field(name)
             try:
-                setattr(self, name, field.get_prep_value(getattr(self, name)))
+                value = field.to_python(getattr(self, name))
             except ValidationError as error:
                 raise ValidationError({name: error.messages}) from None
+            with blame(name):
+                setattr(self, name, self._in_utc(value) if isinstance(value, datetime) else value)
+        for name in ("args", "kwargs", "options"):
+            with blame(name):
+                require_storable(getattr(self, name))
         self.timing()
         if self.timezone:
             self.timezone = str(self.zone)
 
+    def _in_utc(self, time: datetime) -> datetime:
+        moment = to_utc(in_range(time))
+        # With USE_TZ off, every naive time is in TIME_ZONE.
+        unsure = settings.USE_TZ and self.timezone and not time.tzinfo
+        if unsure and time.replace(tzinfo=self.zone).astimezone(UTC) != moment:
+            raise ValueError(f"{time} may be in {self.zone} or in TIME_ZONE: give it a tzinfo")
+        return moment
+
     @property
     def zone(self) -> tzinfo:
         with blame("timezone"):
-            zone: tzinfo = find_zone(self.timezone) if self.timezone else current_app.timezone
+            try:
+                zone: tzinfo = find_zone(self.timezone) if self.timezone else current_app.timezone
+            except ZoneInfoNotFoundError:
+                raise ValueError(
+                    f"the app's zone {current_app.conf.timezone!r} is unknown"
+                ) from None
         return zone
 
     def timing(self) -> Timing:

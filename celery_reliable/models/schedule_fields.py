@@ -9,14 +9,14 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from kombu.utils import json as kombu_json
 
-from ..policy.durations import format_duration, to_seconds
+from ..policy.durations import format_duration, to_long_seconds
 
 
 def _to_timedelta(value: Any) -> timedelta | None:
     if value is None or value == "":
         return None
     try:
-        return timedelta(seconds=to_seconds(value))
+        return timedelta(seconds=to_long_seconds(value))
     except ValueError as error:
         raise ValidationError(str(error)) from None
 
@@ -57,6 +57,14 @@ class DurationField(_DurationField):
 
 class ArgumentsEncoder(kombu_json.JSONEncoder):  # type: ignore[misc]
     """Keeps dates, decimals and UUIDs as Celery's JSON serializer does."""
+
+
+def require_storable(value: Any) -> None:
+    """Raises ``ValueError`` or ``TypeError`` for what a JSON column would refuse."""
+    text = json.dumps(value, cls=ArgumentsEncoder, allow_nan=False, ensure_ascii=False)
+    text.encode()  # which a lone surrogate fails
+    if "\\u0000" in text.replace("\\\\", ""):
+        raise ValueError("text cannot hold a NUL character")
 
 
 class ArgumentsDecoder(json.JSONDecoder):

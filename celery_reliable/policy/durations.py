@@ -41,6 +41,13 @@ def to_seconds(value: object) -> float:
     return float(seconds)
 
 
+def to_long_seconds(value: object) -> float:
+    """`to_seconds`, where months are plausible and minutes in their place would do harm."""
+    if isinstance(value, str) and re.match(rf"\s*{_NUMBER}\s*M(?![A-Za-z])", value):
+        raise ValueError(f"{value!r} may mean minutes or months: write m for minutes, or use days")
+    return to_seconds(value)
+
+
 def _parse(original: str) -> float:
     text = original.strip().lower()
     if text.startswith("-"):

@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -31,9 +31,16 @@ def find_zone(name: str) -> ZoneInfo:
     return ZoneInfo(found)
 
 
+def in_range(time: datetime) -> datetime:
+    """Refuse the ends of the calendar, which some zones cannot express."""
+    if not MINYEAR < time.year < MAXYEAR:
+        raise ValueError(f"a year is from {MINYEAR + 1} to {MAXYEAR - 1}, not {time.year}")
+    return time
+
+
 def place(wall: datetime, zone: tzinfo) -> datetime:
     """A wall-clock time in UTC. Raises ``ValueError`` if the zone has it twice, or not at all."""
-    first, second = readings(wall, zone)
+    first, second = readings(in_range(wall), zone)
     if first != second:
         raise ValueError(f"The clocks change at {wall} in {zone}, so give that time in UTC.")
     return first

@@ -39,7 +39,7 @@ def read_entries(app: Any) -> dict[str, str]:
     for name, entry in entries.items():
         try:
             text = json.dumps(_define(app, entry), cls=ArgumentsEncoder, sort_keys=True)
-            row = Schedule(name=name, **_fields(text))
+            row = Schedule(name=name, **fields_of(text))
             row.clean()
             row.clean_fields(exclude=["edited", "created_at"])
         except Exception as error:
@@ -54,7 +54,7 @@ def _keeps_results(app: Any) -> bool:
     return type(app.backend).__name__ != "DisabledBackend"
 
 
-def _fields(text: str) -> Definition:
+def fields_of(text: str) -> Definition:
     fields: Definition = json.loads(text, cls=ArgumentsDecoder)
     return fields
 
@@ -62,6 +62,14 @@ def _fields(text: str) -> Definition:
 def _define(app: Any, entry: Mapping[str, Any]) -> Definition:
     if unknown := entry.keys() - {"task", "schedule", "args", "kwargs", "options", "relative"}:
         raise ValueError(f"unknown field {min(unknown)!r}")
+    if missing := {"task", "schedule"} - entry.keys():
+        raise ValueError(f"it has no {min(missing)!r}")
+    if isinstance(entry["schedule"], str):
+        raise ValueError(
+            f"a schedule is seconds, a timedelta or a crontab, not {entry['schedule']!r}"
+        )
+    if not isinstance(entry.get("args"), list | tuple | None):
+        raise ValueError(f"args is a tuple or a list: write ({entry['args']!r},)")
     options = {k: v for k, v in (entry.get("options") or {}).items() if v is not None}
     queue, jitter = options.pop("queue", ""), options.pop("jitter", None)
     own = {
@@ -162,7 +170,7 @@ class Declared:
     def _apply(self, name: str) -> bool:
         """False if the row is locked just now."""
         text, named = self.entries[name], Schedule.objects.filter(name=name)
-        fields, mark = _fields(text), declaration(name, text)
+        fields, mark = fields_of(text), declaration(name, text)
         if not named.exists():
             Schedule.objects.bulk_create(
                 [Schedule(name=name, **fields, **mark)], ignore_conflicts=True
@@ -180,7 +188,7 @@ class Declared:
                     printable(name),
                 )
             elif applied != text or retired:
-                named.update(**_changes(_fields(applied), fields), **mark)
+                named.update(**_changes(fields_of(applied), fields), **mark)
         return True
 
 

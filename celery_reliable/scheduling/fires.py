@@ -9,6 +9,7 @@ from typing import Any
 
 from celery import current_app
 from django.core.exceptions import ValidationError
+from kombu.serialization import registry
 
 from ..broker.message import SCHEDULED_FOR
 from ..db.clock import database_now
@@ -81,6 +82,9 @@ def check_options(options: Any) -> None:
             raise ValueError("headers is a JSON object")
         if not isinstance(options.get("expires"), int | float | None):
             calls.moment(current_app, options["expires"], "expires")
+        if options.get("serializer") not in (None, *registry.name_to_type):
+            known = ", ".join(registry.name_to_type)
+            raise ValueError(f"the serializer is one of {known}, not {options['serializer']!r}")
         for name in ("countdown", "time_limit", "soft_time_limit"):
             if not isinstance(options.get(name), int | float | None):
                 raise ValueError(f"{name} is a number of seconds")

@@ -13,7 +13,8 @@ from kombu.utils.json import loads
 
 from ..db.clock import database_now, to_utc
 from ..models import Schedule
-from .declared import declaration, read_entries, timing_of
+from ..models.schedule import blame
+from .declared import declaration, fields_of, read_entries, timing_of
 from .fires import check_call, explain, load_tasks
 
 
@@ -32,17 +33,20 @@ def import_beat(app: Any, *, dry_run: bool) -> Iterator[Imported]:
     load_tasks(app)
     from_code = read_entries(app)
     rows = apps.get_model("django_celery_beat", "PeriodicTask")._default_manager.order_by("pk")
+    carried: set[str] = set()
     for old in rows.select_related("crontab", "interval", "clocked").iterator():
         name = old.name.strip()
-        if Schedule.objects.filter(name=name).exists():
+        task = Schedule.objects.filter(name=name).values_list("task", flat=True).first()
+        if name in carried or (task not in (None, old.task.strip()) and name not in from_code):
+            yield Imported(old.name, "not carried", "another schedule has this name")
+            continue
+        carried.add(name)
+        if task is not None:
             yield Imported(name, "exists", "left as it is")
             continue
         try:
-            schedule = _convert(old, database_now())
+            schedule = _convert(old, database_now(), from_code.get(name))
             check_call(app, schedule)
-            if name in from_code:
-                for column, value in declaration(name, from_code[name]).items():
-                    setattr(schedule, column, value)
             if not dry_run:
                 schedule.save()
         except (ValidationError, ValueError, TypeError) as error:
@@ -53,26 +57,19 @@ def import_beat(app: Any, *, dry_run: bool) -> Iterator[Imported]:
             )
 
 
-def _convert(old: Any, now: datetime) -> Schedule:
-    options: dict[str, Any] = {
-        "exchange": old.exchange,
-        "routing_key": old.routing_key,
-        "headers": {**json.loads(old.headers or "{}"), "periodic_task_name": old.name},
-        # `expires` ends the schedule and its messages, and `expire_seconds` only its messages.
-        "expires": to_utc(old.expires) if old.expires else old.expire_seconds,
-    }
+def _convert(old: Any, now: datetime, in_code: str | None) -> Schedule:
+    if in_code:  # the old beat, too, would put the code's word first as it started
+        fields = fields_of(in_code) | declaration(old.name.strip(), in_code)
+        headers = fields["options"].setdefault("headers", {})
+        headers["periodic_task_name"] = old.name
+    else:
+        fields = _call(old) | _rule(old)
     schedule = Schedule(
         name=old.name,
-        task=old.task,
-        args=loads(old.args or "[]"),
-        kwargs=loads(old.kwargs or "{}"),
-        queue=old.queue or "",
-        priority=old.priority,
-        options={name: value for name, value in options.items() if value},
         enabled=old.enabled and not (old.one_off and old.total_run_count),
         ends_at=old.expires,
         created_at=now,
-        **_rule(old),
+        **fields,
     )
     start = old.start_time and to_utc(old.start_time)
     if start and start > now:
@@ -87,8 +84,33 @@ def _convert(old: Any, now: datetime) -> Schedule:
         schedule.cron, schedule.every, schedule.at = "", None, upcoming[0]
     if schedule.at and schedule.enabled and schedule.at < now:
         raise ValueError("its single time has passed; run the task yourself if it is still wanted")
+    schedule.require_a_fire(now)
     schedule.planned_for = "imported"  # so that it is planned from now, and not from its last run
     return schedule
+
+
+def _call(old: Any) -> dict[str, Any]:
+    with blame("args"):
+        args = loads(old.args or "[]")
+    with blame("kwargs"):
+        kwargs = loads(old.kwargs or "{}")
+    with blame("headers"):
+        headers = {**json.loads(old.headers or "{}"), "periodic_task_name": old.name}
+    options = {
+        "exchange": old.exchange,
+        "routing_key": old.routing_key,
+        "headers": headers,
+        # `expires` ends the schedule and its messages, and `expire_seconds` only its messages.
+        "expires": to_utc(old.expires) if old.expires else old.expire_seconds,
+    }
+    return {
+        "task": old.task,
+        "args": args,
+        "kwargs": kwargs,
+        "queue": old.queue or "",
+        "priority": old.priority,
+        "options": {name: value for name, value in options.items() if value},
+    }
 
 
 def _rule(old: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 import pytest
+from django.core.exceptions import ImproperlyConfigured
 
 from celery_reliable.models import Schedule
+from celery_reliable.scheduling.declared import read_entries
 from tests.beat.test_firing import add, fired, fires
 from tests.harness.waiting import wait_for
 
@@ -85,3 +87,17 @@ def test_an_entry_that_cannot_be_stored_stops_start_up(site, entry, command):
     process = site.celery(*command, ready="", prelude=entry, wait=False)
     assert process.popen.wait(30) != 0
     assert "entry 'lights' cannot be stored" in process.output
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({}, "it has no 'schedule'"),
+        ({"schedule": "0 3 * * *"}, "seconds, a timedelta or a crontab"),
+        ({"schedule": 5, "args": "hello"}, r"write \('hello',\)"),
+    ],
+)
+def test_a_slip_in_an_entry_is_named(db, entry, cause):
+    db.configure(CELERY_BEAT_SCHEDULE={"slip": {"task": "shop.echo"} | entry})
+    with pytest.raises(ImproperlyConfigured, match=f"'slip'.*{cause}"):
+        read_entries(db.app)

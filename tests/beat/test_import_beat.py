@@ -45,12 +45,19 @@ row("one-off", **cron(minute="0", hour="0"), one_off=True)
 row("dormant", **cron(day_of_week="7"))
 row("solar", solar=SolarSchedule.objects.create(event="sunset", latitude=0, longitude=0))
 row("bad json", **hourly, args="[7,")
+row("paused ", **hourly)
+row("taken", **hourly)
+row("expired", **hourly, expires=now - timedelta(days=1))
+row("in code", **hourly, args="[1]", enabled=False)
 """
 
 
 @pytest.mark.databases
 def test_import_beat(db):
     settings = {"INSTALLED_APPS": [*INSTALLED_APPS, "django_celery_beat"]}
+    entry = {"task": "shop.echo", "schedule": 90, "args": [2], "options": {"overlap": "skip"}}
+    settings["CELERY_BEAT_SCHEDULE"] = {"in code": entry}
+    Schedule.objects.create(name="taken", task="shop.other", every=60)
     setup = db.script(ROWS, **settings)
     assert setup.popen.wait(120) == 0, setup.output
 
@@ -59,18 +66,21 @@ def test_import_beat(db):
         return {row["name"]: row for row in json.loads(done.stdout)}
 
     rehearsal = run("--dry-run")
-    assert not Schedule.objects.exists()
+    assert Schedule.objects.count() == 1
     report = run()
     assert report == rehearsal
     refused = {
         name: row["detail"] for name, row in report.items() if row["outcome"] == "not carried"
     }
-    assert refused.keys() == {"dormant", "solar", "bad json"}
+    assert refused.keys() == {"dormant", "solar", "bad json", "paused ", "taken", "expired"}
+    assert refused["bad json"].startswith("args: ")
     assert "never fires today" in refused["dormant"]
     assert {row["outcome"] for row in run().values()} == {"exists", "not carried"}
 
     rows = {row.name: row for row in Schedule.objects.all()}
-    assert len(rows) == 7
+    assert len(rows) == 9
+    code = rows["in code"]
+    assert (code.every.seconds, code.args, code.overlap, code.enabled) == (90, [2], "skip", False)
     for theirs in notes("theirs"):
         now = datetime.fromisoformat(theirs["after"])
         assert [time.isoformat() for time in rows[theirs["name"]].upcoming(5, now)] == theirs[

@@ -118,15 +118,27 @@ def test_run_now_sends_what_a_fire_would(db):
         ("cron", {"cron": "@daily", "every": 5}),
         ("every", {"every": "often"}),
         ("every", {"every": 0}),
+        ("every", {"every": "1M"}),
+        ("at", {"at": "2037-06-01 09:00", "timezone": "Europe/Paris"}),
+        ("at", {"at": "2037-01-01 00:00Z", "starts_at": "2038-01-01 00:00Z"}),
+        ("ends_at", {"ends_at": "2020-01-01 00:00Z"}),
+        ("ends_at", {"ends_at": datetime.max}),
+        ("kwargs", {"kwargs": {"a": float("inf")}}),
         ("timezone", {"timezone": "PST8"}),
         ("at", {"at": datetime(2020, 1, 1, tzinfo=UTC)}),
         ("ends_at", {"starts_at": "2031-01-01 00:00Z", "ends_at": "2030-01-01 00:00Z"}),
     ],
 )
-def test_a_wrong_timing_is_refused_on_save(field, fields):
+def test_a_wrong_row_is_refused_on_save(field, fields):
     with pytest.raises(ValidationError) as refusal:
         add("a", **fields)
     assert (list(refusal.value.message_dict), Schedule.objects.count()) == ([field], 0)
+
+
+def test_an_unknown_zone_of_the_app_is_named(db):
+    db.configure(CELERY_TIMEZONE="Asia/Tokio")
+    with pytest.raises(ValidationError, match="the app's zone 'Asia/Tokio'"):
+        add("a")
 
 
 def test_a_row_that_python_cannot_read_stops_no_others(db):

@@ -1,6 +1,7 @@
 """`celery_reliable.testing`, inside a transaction as under Django's TestCase."""
 
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import pytest
 from celery import chain, chord
@@ -33,6 +34,14 @@ def test_listing_and_asserting():
         testing.assert_enqueued(tasks.work, "b")
     with pytest.raises(AssertionError):
         testing.assert_not_enqueued(tasks.work)
+
+
+def test_assertions_take_names_wildcards_and_what_json_changes():
+    tasks.work.delay("a", key={1: "x"})
+    testing.assert_enqueued("shop.work", mock.ANY, key={1: "x"})
+    for unusable in ("work", tasks.plain):
+        with pytest.raises(TypeError, match="not a reliable task"):
+            testing.assert_not_enqueued(unusable)
 
 
 def test_drain_stops_at_waits_or_jumps_them(db):

@@ -235,6 +235,31 @@ def test_other_permissions(staff, jobs):
     assert [response.status_code for response in responses] == [403] * 4
 
 
+def test_a_schedules_secrets_are_masked_for_those_who_only_view_it(staff):
+    call = {"args": ["a", "ok", "hunter2"], "kwargs": {"host": {"token": "hunter2"}}}
+    options = {"headers": {"Authorization": "hunter2"}}
+    row = Schedule.objects.create(name="s", task="shop.work", every=60, options=options, **call)
+    page = staff("view_schedule").get(f"{SCHEDULES}{row.pk}/change/").text
+    assert ("hunter2" in page, page.count("*" * 8)) == (False, 3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"args": "[NaN]"}, "not JSON compliant"),
+        ({"args": '["\\u0000"]'}, "NUL"),
+        ({"options": '{"serializer": "JSON"}'}, "the serializer is one of"),
+        ({"ends_at_0": "9999-12-31", "ends_at_1": "23:59"}, "a year is from"),
+        ({"ends_at_0": "2020-01-01", "ends_at_1": "00:00"}, "never fires"),
+    ],
+)
+def test_the_form_names_what_cannot_be_stored_or_fired(staff, fields, cause):
+    form = {"name": "s", "task": "shop.echo", "cron": "@daily", "timezone": "America/New_York"}
+    form |= {"enabled": "on", "misfire": "latest", "overlap": "allow"}
+    assert cause in staff().post(f"{SCHEDULES}add/", form | fields).text
+    assert not Schedule.objects.exists()
+
+
 def test_too_many_jobs_are_refused_at_once(staff, monkeypatch):
     monkeypatch.setattr("celery_reliable.admin.jobs.BULK_LIMIT", 3)
     first, *_ = tasks.echo.delay_many([()] * 4)

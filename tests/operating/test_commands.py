@@ -168,6 +168,7 @@ def test_schedules(db):
         == run("schedules", "preview", *timing, *after)
         == expected
     )
+    assert " 02:30:00 CE" in run("schedules", "list")
     run("schedules", "disable", "nightly")
     run("schedules", "run", "nightly")
     (row,) = run("schedules", "list", "--json")
@@ -190,6 +191,10 @@ def test_schedules(db):
         ("jobs list --state lost", "invalid choice"),
         ("jobs list --since yesterday", "not a duration"),
         ("jobs", "ACTION"),
+        ("jobs delete --before 2026", "needs a unit"),
+        ("jobs list --before 9999-12-31T23:59", "a year is from"),
+        ("purge --older-than 6M", "minutes or months"),
+        ("schedules add a shop.echo --every 1h --ends-at 2037-01-03", "add a time"),
         ("status --max-overdue 5x", "unknown unit"),
         ("schedules add a shop.work --cron @daily", "args: shop.work"),
         ("schedules add a shop.echo --cron @never", "cron: "),

@@ -2,14 +2,14 @@
 
 import inspect
 import random
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 
 import pytest
 from celery.utils.saferepr import saferepr
 
 from celery_reliable import Backoff
-from celery_reliable.policy.durations import format_duration, to_seconds
+from celery_reliable.policy.durations import format_duration, to_long_seconds, to_seconds
 from celery_reliable.policy.grace import Grace
 from celery_reliable.policy.keys import compile_key, typed_text
 from celery_reliable.policy.masking import mask
@@ -48,6 +48,12 @@ def test_wrong_durations(value, cause):
         to_seconds(value)
 
 
+def test_a_capital_m_is_refused_where_months_are_plausible():
+    assert [to_long_seconds(text) for text in ("6m", "6 MIN", "1H30M")] == [360, 360, 5400]
+    with pytest.raises(ValueError, match="minutes or months"):
+        to_long_seconds(" 6 M")
+
+
 def test_a_formatted_duration_reads_back():
     rng = random.Random(1)
     for _ in range(2000):
@@ -68,7 +74,7 @@ def test_rules_survive_storage_and_jitter_only_lengthens():
         backoff = Backoff(waits, jitter=rng.choice((0, 0.1, 1)))
         breaker = rng.choice((None, BreakerRules(3, 1.5, 0)))
         rules = Rules(
-            backoff, rng.choice((0, 9.5)), breaker, *(rng.random() < 0.5 for _ in range(4))
+            backoff, rng.choice((0, 9.5)), breaker, *(rng.random() < 0.5 for _ in range(5))
         )
         assert load_rules(rules.stored) == rules
         for attempt, wait in enumerate(waits, 1):
@@ -99,16 +105,38 @@ def test_how_a_call_is_spelled_never_changes_its_key(key):
     )
 
 
+NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize("key", [None, "{a}:{b}", lambda a, b: (a, b), lambda a, b: a])
+@pytest.mark.parametrize(
+    ("one", "equal", "other"),
+    [
+        (Decimal("10"), Decimal("10.00"), Decimal("1")),
+        (Decimal("1E+2"), Decimal("100"), Decimal("100.01")),
+        (Decimal("-0.00"), Decimal("0"), Decimal("1E-999999")),
+        (Decimal(f"0.{'1' * 40}"), Decimal(f"0.{'1' * 40}0"), Decimal(f"0.{'1' * 39}2")),
+        ([Decimal("0.5")], [Decimal("0.50")], [Decimal("5")]),
+        (10, 10.0, 10.5),
+        (NOON, NOON.astimezone(timezone(timedelta(hours=-5))), NOON + timedelta(hours=5)),
+    ],
+)
+def test_equal_values_give_one_key(key, one, equal, other):
+    assert render(key, pair, one) == render(key, pair, equal) != render(key, pair, other)
+
+
 def test_a_key_is_its_text_but_the_default_key_is_typed():
     assert render("n:{a}", pair, 7) == render("n:{a}", pair, "7") == "n:7"
     assert render("{a}:{b}", pair, 7, 42) == render(lambda a, **_: f"{a}:42", pair, 7) == "7:42"
+    assert render(lambda *all: all, pair, 7, 42) == render(lambda *all: all, pair, "7", "42")
+    assert render("{a} {b:.2f}", pair, Decimal("10.00"), Decimal(3)) == "10 3.00"
     assert render("url:{a}", pair, "http://x") == "url:http://x"
     assert render("{a[id]}", pair, {"id": 3}) == "3"
     assert render(lambda a, b: None, pair, 1) is None
     values = (
         7,
         "7",
-        7.0,
+        7.5,
         True,
         1,
         None,
@@ -155,28 +183,46 @@ def test_grace():
 
 
 @pytest.mark.parametrize(
-    "secret",
-    ["hunter2", "a, 'b': hunter2", "hunter2\\", ["hunter2", ("x",)], {"a": "hunter2"}, b"hunter2"],
+    "secret", ["hunter2", "a, 'b hunter2", ["hunter2", ("x",)], {"a": "hunter2"}]
 )
 def test_masking(secret):
-    nested = {
-        "user": "ada",
-        "config": {"API_KEY": secret, "region": "eu"},
-        "password": secret,
-        "n": 1,
-    }
-    masked = mask(saferepr(nested))
-    assert "hunter2" not in masked
-    assert all(text in masked for text in ("'user': 'ada'", "'region': 'eu'", "'n': 1"))
-    positional = mask(saferepr(("ada", secret, 3)), ["user", "token", "count"])
-    assert "('ada', '********', 3)".startswith(positional)  # in doubt, it hides the rest too
-    assert "*" in positional
+    nested = {"user": "o'hara", "config": {"API_KEY": secret, "region": "eu"}, "password": secret}
+    shown = {"user": "o'hara", "config": {"API_KEY": "*" * 8, "region": "eu"}, "password": "*" * 8}
+    assert mask(saferepr(nested)) == saferepr(shown)
+    assert mask(saferepr(("ada", secret, 3)), ["user", "token", "n"]) == "('ada', '********', 3)"
 
 
-def test_masking_of_other_shapes():
-    assert (
-        mask("(Login(user='a', password='hunter2'),)") == "(Login(user='a', password='********'),)"
-    )
-    assert mask("{'token': 'hunter2 cut off...") == "{'token': '********'"
-    assert mask("('postgres://app:hunter2@db/x',)") == "('postgres://app:********@db/x',)"
-    assert mask("{'author': 'ada', 'passenger': 2}") == "{'author': 'ada', 'passenger': 2}"
+def test_no_text_beside_or_in_a_secret_exposes_it():
+    rng = random.Random(4)
+
+    def noise(middle=""):
+        text = middle.join(
+            "".join(rng.choices("\\'\",: ()[]{}b=", k=rng.randrange(5))) for _ in "ab"
+        )
+        return rng.choice([text, text, text.encode(), [text], {text: 1}])
+
+    for _ in range(20_000):
+        before, secret = noise(), noise("hunter2")
+        for write in (saferepr, repr):
+            assert "hunter2" not in mask(write((before, secret)), ["user", "password"])
+            assert "hunter2" not in mask(write({"user": before, "password": secret}))
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("(Login(user='a', password='hunter2'),)", "(Login(user='a', password='********'),)"),
+        ("{'token': 'hunter2 cut off...", "{'token': '********'"),
+        ("('postgres://app:hun@ter2@db/x',)", "('postgres://app:********@db/x',)"),
+        ("('https://x/?a=1&token=hunter2&b=2',)", "('https://x/?a=1&token=********&b=2',)"),
+        (
+            """('{"password": "hun\\"ter2", "a": 1}',)""",
+            """('{"password": "********", "a": 1}',)""",
+        ),
+        ("{'author': 'ada', 'passenger': 2}", None),
+        ("{'code': 'row[\\'id\\']', 'n': 2}", None),
+        ("{'code': 'row[\\'id\\']', 'token': 2}", "{'code': …"),
+    ],
+)
+def test_masking_of_other_shapes(text, shown):
+    assert mask(text) == (shown or text)

@@ -28,7 +28,7 @@ class Command(base.Command):
                 "for jobs that gave up (default: CELERY_RELIABLE_GAVE_UP_RETENTION)",
             ),
         ):
-            parser.add_argument(option, type=base.duration, metavar="DURATION", help=text)
+            parser.add_argument(option, type=base.age, metavar="DURATION", help=text)
         parser.add_argument("--dry-run", action="store_true", help="only count")
 
     def handle(self, *args: Any, dry_run: bool, **options: Any) -> None:

@@ -109,9 +109,8 @@ class Command(base.Command):
         )
         for name in _TIMES:
             text = "such as '2027-01-31 09:30', in the schedule's zone"
-            parser.add_argument(
-                f"--{name.replace('_', '-')}", type=base.timestamp, metavar="TIME", help=text
-            )
+            read = base.end if name == "ends_at" else base.timestamp
+            parser.add_argument(f"--{name.replace('_', '-')}", type=read, metavar="TIME", help=text)
 
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         self.app = current_app._get_current_object()
@@ -150,6 +149,9 @@ class Command(base.Command):
         if options["json"]:
             self.json(rows)
         elif rows:
+            for row, schedule in zip(rows, schedules, strict=True):
+                if schedule.next_fire_at:
+                    row["next_fire_at"] = clock(schedule.next_fire_at, reports.zone_of(schedule))
             self.table(list(_COLUMNS), [[row[name] for name in _COLUMNS.values()] for row in rows])
         else:
             self.say("There are no schedules.")
