@@ -38,13 +38,15 @@ class Router:
 """
 
 
-@pytest.mark.parametrize("setup", ["pool", "pgbouncer", "replica"])
+@pytest.mark.parametrize("setup", ["pool", "pgbouncer", "psycopg2", "replica"])
 def test_database_setups(site, servers, setup):
     database = site.settings["DATABASES"]["default"]
     if setup == "pool":
         overrides = {"DATABASES": {"default": database | {"OPTIONS": {"pool": {"min_size": 1}}}}}
     elif setup == "pgbouncer":
         overrides = {"DATABASES": {"default": database | {"PORT": servers("pgbouncer").port}}}
+    elif setup == "psycopg2":  # which Django falls back on
+        overrides = {"prelude": "import sys; sys.modules['psycopg'] = None"}
     else:  # a replica that has no tables at all
         (site.folder / "routers.py").write_text(REPLICA)
         replica = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
