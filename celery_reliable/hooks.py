@@ -3,13 +3,15 @@
 import functools
 from typing import Any
 
-from celery import bootsteps, signals
+from celery import Task, bootsteps, signals
 from celery.app.control import Control
 from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
+from .broker.message import HEIR
 from .task.base import ReliableTask
+from .task.canvas import mark_heir
 
 
 class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -83,6 +85,24 @@ def connect() -> None:
     signals.beat_init.connect(_on_beat_init)
     signals.worker_init.connect(_on_worker_init)
     signals.worker_shutdown.connect(_on_worker_shutdown)
+    _pass_on_heirs_marks()
+    _cancel_on_revoke()
+
+
+def _pass_on_heirs_marks() -> None:
+    """A plain task that replaced a job may replace itself too, and Celery drops its headers."""
+    send = Task.on_replace
+
+    @functools.wraps(send)
+    def on_replace(self: Any, sig: Any) -> Any:
+        if marks := self.request.get(HEIR):
+            mark_heir(sig, self.request.id, marks)
+        return send(self, sig)
+
+    Task.on_replace = on_replace
+
+
+def _cancel_on_revoke() -> None:
     broadcast = Control.revoke
 
     @functools.wraps(broadcast)

@@ -19,6 +19,8 @@ MARK = "reliable"
 #: Headers that a worker turns back into attributes of the request.
 ETA = "reliable_eta"
 SCHEDULED_FOR = "reliable_scheduled_for"
+#: The header that lets a call take over the id of a job that was replaced.
+HEIR = "reliable_heir"
 
 
 class NewerFormat(Exception):

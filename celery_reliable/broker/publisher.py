@@ -172,7 +172,7 @@ class Publisher:
             except BaseException as error:
                 if link:
                     link.close()
-                if isinstance(error, REFUSALS) or not isinstance(error, Exception):
+                if (link and isinstance(error, REFUSALS)) or not isinstance(error, Exception):
                     raise
                 if kept and time.monotonic() - started < TIMEOUT / 4:
                     continue  # it had only gone stale, which shows at once

@@ -41,6 +41,7 @@ class Claim:
     line: str | None
     breaker: str | None
     duplicate_of: str | None
+    revision: int
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ def claim(ticket: Ticket) -> Claim | Job | None:
         line,
         breaker,
         duplicate_of,
+        ticket.revision,
     )
 
 

@@ -18,6 +18,7 @@ Key = str | Callable[..., object]
 Renderer = Callable[[inspect.BoundArguments], str | None]
 
 _formatter = string.Formatter()
+_SCALARS = (str, int, float, Decimal, UUID, date, time, enum.Enum)
 _EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 
@@ -120,7 +121,7 @@ def _compile_callable(function: Callable[..., object], signature: inspect.Signat
             args, kwargs = [], dict(zip(positional, args, strict=True)) | kwargs
         value = function(*args, **kwargs)
         if isinstance(value, list | tuple):  # its parts are text, as a format string's are
-            value = [None if part is None else plain_text(part) for part in value]
+            value = [plain_text(part) if isinstance(part, _SCALARS) else part for part in value]
         return None if value is None else plain_text(value)
 
     return render

@@ -32,11 +32,11 @@ from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 from . import calls
 from .base import Collector
-from .canvas import NESTING, steps_with_id
+from .canvas import as_data, heir_mark, mark_heir
 from .follow_up import FollowUp
 from .moving_on import move_on, pass_turn
 from .results import dump_result
-from .retrying import call_retry, require_same_ordering_key, revised_columns
+from .retrying import call_retry, has_new_arguments, require_same_ordering_key, revised_columns
 from .verdicts import describe, judge, mark_final
 
 logger = logging.getLogger("celery_reliable")
@@ -93,7 +93,7 @@ class Attempt:
         except Ignore:
             if self.replacement is None:
                 return _Success(None, reason=Reason.IGNORED)
-            stored = dump_result(self.replacement, self.task.serializer)
+            stored = dump_result(as_data(self.replacement), self.task.serializer)
             return _Success(self.replacement, stored, True, Reason.REPLACED)
         if self.asked_retry:  # retry(throw=False)
             raise Retry(exc=self.asked_retry[1]["exc"])
@@ -230,22 +230,21 @@ class Attempt:
         options["headers"]["retries"] = self.earlier_retries
         if request.scheduled_for:
             options["headers"][SCHEDULED_FOR] = request.scheduled_for.isoformat()
-        if options["args"] is None and options["kwargs"] is None:  # they may hide secrets
-            options = {name: request.get(name) for name in ("argsrepr", "kwargsrepr")} | options
         collected = Collector()
+        collected.with_keys = has_new_arguments(options)
+        if not collected.with_keys:  # keep the text that stands for them, which may hide secrets
+            options = {name: request.get(name) for name in ("argsrepr", "kwargsrepr")} | options
         try:
             return call_retry(self.task, celery_retry, options | {"producer": collected})
         finally:
             if collected:
-                require_same_ordering_key(self.task, collected[0])
+                require_same_ordering_key(self.claim, collected[0])
                 self.asked_retry = (collected[0], options)
 
     def replace(self, signature: Any) -> NoReturn:
         """The replacement is this job's continuation, so it is sent after the job has ended."""
-        # Celery counts only the outer steps, and the count is how the heir to our id is known.
-        nesting = (self.task.request.get(NESTING) or 0) + 1
-        for step in steps_with_id(signature, self.claim.job_id):
-            step["options"][NESTING] = nesting
+        claim = self.claim
+        mark_heir(signature, claim.job_id, [heir_mark(claim.job_id, claim.revision)])
         self.replacement = signature
         raise Ignore("Replaced by new task")
 

@@ -106,7 +106,8 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         from . import calls, enqueuing
 
         send = None if eager else super().apply_async
-        call = calls.build(self.app, self, send, args or (), kwargs or {}, options)
+        keyed = not collected or producer.with_keys
+        call = calls.build(self.app, self, send, args or (), kwargs or {}, options, keyed=keyed)
         if collected:
             producer.append(call)
             return call.result
@@ -174,6 +175,9 @@ class AtomicTask(ReliableTask[P, R]):
 
 class Collector(list[Any]):
     """Given as ``producer``, it receives the built call, and nothing is stored."""
+
+    #: Off for a retry of the same call, whose job has its keys already.
+    with_keys = True
 
 
 def _set_up(cls: Any) -> None:

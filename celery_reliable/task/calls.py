@@ -55,6 +55,8 @@ def build(
     args: Any,
     kwargs: Any,
     options: dict[str, Any],
+    *,
+    keyed: bool = True,
 ) -> Call:
     """Let Celery make the message. `task` is a reliable task, or the name of a plain one."""
     plain = isinstance(task, str)
@@ -96,7 +98,7 @@ def build(
     job.expires = (
         expires if expires is None or isinstance(expires, int | float) else moment(app, expires)
     )
-    if not plain:
+    if keyed and not plain:
         set_keys(job, task, args, kwargs, literal, compare=chose_id and not in_canvas)
         job.revision = first_revision() if chose_id else 0
     literal_key, ahead = literal is not None, (options.get("chain"), options.get("chord"))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from celery.backends.base import DisabledBackend
+
 from ..db.connections import insist
 from ..ledger import claims
 from ..ledger.claims import Claim, Setback
@@ -9,7 +11,8 @@ from ..ledger.rows import UNFINISHED, light
 from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 from . import calls
-from .canvas import steps_with_id
+from .base import ReliableTask
+from .canvas import step_with_id
 from .moving_on import move_on
 from .replay import replay
 from .results import dump_result, load_result
@@ -48,10 +51,13 @@ def follow_first(task: Any, claim: Claim) -> None:
 
 def _outcome_of_replacement(task: Any, first: Job) -> tuple[str, bytes | None]:
     """Until a reliable replacement takes over the id, only the result backend knows."""
-    heir = next(steps_with_id(load_result(task.app, first.result), first.pk), None)
-    ignores = heir["options"].get("ignore_result") if heir else None
-    if not calls.stores(task.app.tasks.get(heir and heir["task"], task), ignores):
-        return State.SUCCEEDED, None
+    step = step_with_id(load_result(task.app, first.result), first.pk) or {"options": {}}
+    heir = task.app.tasks.get(step.get("task"))
+    stores = calls.stores(heir or task, step["options"].get("ignore_result"))
+    if not (stores or isinstance(heir, ReliableTask)):
+        return State.SUCCEEDED, None  # nobody will ever say more
+    if isinstance(task.backend, DisabledBackend):
+        return State.PENDING, None
     result = task.AsyncResult(first.pk)
     if result.successful():
         return State.SUCCEEDED, dump_result(result.result, task.backend.serializer)

@@ -36,11 +36,14 @@ def call_retry(task: Any, celery_retry: Callable[..., Any], options: dict[str, A
         raise
 
 
-def require_same_ordering_key(task: Any, call: Call) -> None:
+def has_new_arguments(options: dict[str, Any]) -> bool:
+    return options["args"] is not None or options["kwargs"] is not None
+
+
+def require_same_ordering_key(claim: Claim, call: Call) -> None:
     """The job keeps its own turn, so it would run beside the other key's jobs."""
-    options, request = task.reliable, task.request
     key = call.job.ordering_key
-    if key is not None and key != options.ordering_key(options.bind(request.args, request.kwargs)):
+    if key is not None and claim.line not in (None, digest(key)):
         raise GiveUp(
             f"self.retry() cannot move a job to the ordering key {key!r}. "
             "Use self.replace(), or enqueue a new job."
@@ -51,7 +54,7 @@ def revised_columns(task: Any, claim: Claim, call: Call, options: dict[str, Any]
     """What the call that ``retry`` built changes in the job's row."""
     job, rules = call.job, claim.rules
     revised: dict[str, Any] = {"message": job.message, "queue": job.queue, "priority": job.priority}
-    if rules.breaker:
+    if rules.breaker and has_new_arguments(options):
         key = job.breaker_key
         revised["breaker"] = None if key is None else digest(key)
         revised["breaker_key"] = storable(key or "", KEY_SHOWN)

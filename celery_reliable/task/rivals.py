@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..broker.message import Message
+from ..broker.message import HEIR, Message
 from ..db.transactions import transaction
 from ..ledger import replacements
 from ..ledger.enqueue import NewJob, add
 from ..models import Job, Reason
-from .canvas import NESTING, steps_with_id
+from .canvas import heir_mark, step_with_id
 
 
 @contextmanager
@@ -37,11 +37,15 @@ def _takes_over(job: NewJob, rival: Job) -> bool:
     """Whether the job is what its rival stands in for, and not some call sent twice."""
     if job.rules.plain or rival.reason != Reason.REPLACED:
         return not job.rules.plain
-    new, old = (Message.load(stored).headers for stored in (job.message, rival.message))
-    if new.get(NESTING) or old.get(NESTING):
-        return bool((new.get(NESTING) or 0) > (old.get(NESTING) or 0))
-    # When a plain task replaces itself, Celery does not count the steps of a nested chain.
-    return bool(new.get("parent_id") and job.task != rival.task)
+    headers = Message.load(job.message).headers
+    if HEIR in headers:
+        return heir_mark(rival.pk, rival.revision) in headers[HEIR]
+    # A plain heir that replaces itself on a worker without this package passes no mark on.
+    return _replacements_before(headers) > _replacements_before(Message.load(rival.message).headers)
+
+
+def _replacements_before(headers: dict[str, Any]) -> int:
+    return int(headers.get("replaced_task_nesting") or 0)
 
 
 def _waits_for(rival: Job, job: NewJob, ahead: Any) -> bool:
@@ -49,7 +53,7 @@ def _waits_for(rival: Job, job: NewJob, ahead: Any) -> bool:
     if rival.pk == job.id or rival.reason != Reason.REPLACED:
         return False
     holder = rival.duplicate_of or rival.pk
-    return holder == job.id or any(steps_with_id(ahead, holder))
+    return holder == job.id or step_with_id(ahead, holder) is not None
 
 
 def as_follower(job: NewJob, first: str) -> NewJob:

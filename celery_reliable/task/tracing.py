@@ -11,7 +11,7 @@ from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 from django.db import Error
 
-from ..broker.message import ETA, MARK, SCHEDULED_FOR
+from ..broker.message import ETA, HEIR, MARK, SCHEDULED_FOR
 from ..db.connections import insist, is_shared
 from ..ledger import claims, follow_ups, recovery
 from ..ledger.claims import Claim, Ticket
@@ -72,6 +72,7 @@ def _attempt(
 ) -> Any:
     attempt = Attempt(task, claim, request.get("retries") or 0)
     del request[MARK]
+    request.pop(HEIR, None)
     request["reliable_attempt"] = attempt
     request["retries"] = attempt.earlier_retries + claim.rules.retries(
         claim.attempts, claim.crashes

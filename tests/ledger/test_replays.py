@@ -97,3 +97,10 @@ def test_self_retry_may_change_a_jobs_breaker_but_not_its_ordering_key():
     assert (job(to_host).state, job(to_host).breaker_key) == ("succeeded", "b")
     assert (job(to_key).state, job(to_key).attempts) == ("gave_up", 1)
     assert "cannot move a job to the ordering key '3'" in job(to_key).error
+
+
+def test_self_retry_keeps_a_key_that_reads_a_pydantic_model(db):
+    db.configure(CELERY_TASK_SERIALIZER="pickle", CELERY_ACCEPT_CONTENT=["json", "pickle"])
+    with testing.no_broker():
+        tasks.repriced.delay(tasks.Order(cents=5))
+    assert [(row.state, row.attempts) for row in testing.drain()] == [("succeeded", 3)]

@@ -125,6 +125,19 @@ def test_equal_values_give_one_key(key, one, equal, other):
     assert render(key, pair, one) == render(key, pair, equal) != render(key, pair, other)
 
 
+class Opaque:
+    def __init__(self, content):
+        self.content = content
+
+    def __repr__(self):
+        return "opaque"
+
+
+def test_a_tuple_key_reads_objects_by_content_and_not_by_repr():
+    keys = [render(lambda *all: all, pair, Opaque(n)) for n in (1, 1, 2)]
+    assert keys[0] == keys[1] != keys[2]
+
+
 def test_a_key_is_its_text_but_the_default_key_is_typed():
     assert render("n:{a}", pair, 7) == render("n:{a}", pair, "7") == "n:7"
     assert render("{a}:{b}", pair, 7, 42) == render(lambda a, **_: f"{a}:42", pair, 7) == "7:42"

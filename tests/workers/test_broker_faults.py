@@ -264,6 +264,16 @@ def test_a_queue_that_cannot_be_measured_hides_no_losses_on_others(site):
         ended(lost)
 
 
+@pytest.mark.brokers("rabbitmq")
+def test_a_refused_login_is_an_outage_and_not_the_messages_fault(site):
+    site.configure(CELERY_BROKER_URL=site.broker.url.replace("guest@", "outdated@"))
+    result = tasks.work.delay("a")
+    assert (publisher(site.app).usable, job(result).held_since) == (False, None)
+    site.configure(CELERY_BROKER_URL=site.broker.url)
+    site.worker()
+    ended(result)
+
+
 def test_a_large_message_goes_through_the_sweeper(site):
     site.worker()
     sent = [tasks.echo.apply_async((value,), countdown=0.1) for value in (1, "x" * 5 * 2**20, 2)]

@@ -1,5 +1,7 @@
 """A replaced job's id and key: who may take them, and who waits for them."""
 
+import itertools
+
 import pytest
 from celery import chain, chord
 
@@ -7,6 +9,7 @@ from celery_reliable import operations, testing
 from celery_reliable.ledger import retention
 from celery_reliable.models import Job, Phase
 from celery_reliable.task import enqueuing
+from celery_reliable.task.follow_up import FollowUp
 from tests.project.shop import tasks
 from tests.project.shop.models import Entry
 from tests.project.shop.tasks import add, plain_replacing, posting
@@ -30,13 +33,56 @@ def test_the_first_call_sent_again_does_not_take_its_id_back(site):
     assert (written(), runs("after")) == (["1"], 1)
 
 
-@pytest.mark.parametrize("through_plain", [False, True])
-def test_the_heir_may_be_deep_inside_the_replacement(site, results, through_plain):
+def test_the_heir_runs_wherever_it_is_in_the_replacement(site, results):
+    keys, plain, work = itertools.count(), plain_replacing.si, tasks.work.si
+
+    def by(replacement):
+        return posting.si(next(keys), replacement)
+
+    def after_chord(body):
+        return chord([tasks.echo.si(1), tasks.echo.si(2)], work("first") | body)
+
+    shapes = {
+        "nested": by(after_chord(work("nested"))),
+        "twice": by(by(after_chord(by(work("inner")) | work("twice")))),
+        "later": by(work("earlier")) | by(after_chord(by(work("inner")) | work("later"))),
+        "plain": by(by(plain(plain(after_chord(work("plain")))))),
+        "same task": by(plain(after_chord(by(work("same task"))))),
+        "headers": by(chord([tasks.echo.si(1)], work("headers")).set(headers={"tenant": 1})),
+    }
     site.worker()
-    heir = add.s(4) if through_plain else posting.si(2)
-    replacement = chord([add.si(0, 1), add.si(0, 2)], add.s(3) | heir)
-    result = posting.delay(1, plain_replacing.si(replacement) if through_plain else replacement)
-    assert get(result) == (10 if through_plain else 2)
+    sent = {name: shape.delay() for name, shape in shapes.items()}
+    for name, result in sent.items():
+        assert (get(result), runs(name)) == (name, 1)
+        assert "reliable" not in str(started(name)["headers"])
+
+
+def test_a_group_replacement_is_sent_from_the_row_under_msgpack(db, monkeypatch):
+    def crash(*_):
+        monkeypatch.undo()
+        raise testing.Crash
+
+    db.configure(
+        CELERY_TASK_SERIALIZER="msgpack",
+        CELERY_ACCEPT_CONTENT=["json", "msgpack"],
+        CELERY_RESULT_BACKEND="django-db",
+    )
+    monkeypatch.setattr(FollowUp, "_send", crash)
+    with testing.no_broker():
+        result = tasks.replacing.delay(1, "group")
+        testing.drain(skip_waits=True, limit=50)
+    assert (job(result).follow_ups, runs("add60"), runs("add40")) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("backend", [None, "django-db"])
+def test_a_duplicate_waits_for_a_reliable_heir_that_stores_no_result(db, backend):
+    db.configure(CELERY_RESULT_BACKEND=backend)
+    with testing.no_broker():
+        posting.delay(1, tasks.work.si("slow").set(countdown=60) | tasks.quiet.si("q", "give_up"))
+        testing.drain()
+        chain(posting.si(1), tasks.work.si("last"))()
+        testing.drain(skip_waits=True)
+    assert (runs("q"), runs("last")) == (1, 0)
 
 
 @pytest.mark.parametrize("with_backend", [True, False])

@@ -222,6 +222,12 @@ def priced(self, order: Order, script: str = "ok") -> Order:
     return Order(cents=order.cents * 2)
 
 
+@reliable_task(name="shop.repriced", bind=True, pydantic=True, ordering_key="{order.cents}")
+def repriced(self, order: Order) -> None:
+    if self.request.retries < 2:
+        raise self.retry(args=(order,) if self.request.retries else None, countdown=0)
+
+
 @reliable_task(name="shop.echo")
 def echo(value=None):
     return value
