@@ -45,7 +45,7 @@ row("one-off", **cron(minute="0", hour="0"), one_off=True)
 row("dormant", **cron(day_of_week="7"))
 row("solar", solar=SolarSchedule.objects.create(event="sunset", latitude=0, longitude=0))
 row("bad json", **hourly, args="[7,")
-row("paused ", **hourly)
+row(" paused", **hourly)
 row("taken", **hourly)
 row("expired", **hourly, expires=now - timedelta(days=1))
 row("in code", **hourly, args="[1]", enabled=False)
@@ -72,7 +72,7 @@ def test_import_beat(db):
     refused = {
         name: row["detail"] for name, row in report.items() if row["outcome"] == "not carried"
     }
-    assert refused.keys() == {"dormant", "solar", "bad json", "paused ", "taken", "expired"}
+    assert refused.keys() == {"dormant", "solar", "bad json", " paused", "taken", "expired"}
     assert refused["bad json"].startswith("args: ")
     assert "never fires today" in refused["dormant"]
     assert {row["outcome"] for row in run().values()} == {"exists", "not carried"}
