@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 
 import django.db
@@ -41,6 +42,7 @@ class Site:
         self.queue = f"q{os.getpid()}-{next(_numbers)}"
         self.settings = {"DATABASES": {"default": config}, "CELERY_TASK_DEFAULT_QUEUE": self.queue}
         self.processes = []
+        self.began = datetime.now(UTC)
         self.overrides = None
         os.environ["SITE"] = str(folder)
         self.configure()
@@ -115,6 +117,17 @@ class Site:
 
     def reconnect(self):
         django.db.connection.close()
+
+    def sessions(self):
+        """This test's other PostgreSQL sessions. PgBouncer, for one, keeps earlier tests' open."""
+        with django.db.connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() "
+                "AND backend_type = 'client backend' AND pid <> pg_backend_pid() "
+                "AND backend_start > %s",
+                [self.began],
+            )
+            return cursor.fetchone()[0]
 
     def depth(self):
         return self.broker.depth(self.queue)

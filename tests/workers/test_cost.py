@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from django.db import connection
 
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
@@ -55,8 +54,4 @@ def test_connections_are_bounded(site, pool):
     wait_for(lambda: len(notes("start")) == 60)
     site.open_gate("go")
     all_ended()
-    with connection.cursor() as cursor:
-        cursor.execute(
-            "SELECT count(*) - 1 FROM pg_stat_activity WHERE datname = current_database()"
-        )
-        assert cursor.fetchone()[0] <= 5
+    assert 1 <= site.sessions() <= 5

@@ -38,12 +38,7 @@ def rows_read(site):
         counts = sql("SHOW GLOBAL STATUS WHERE Variable_name RLIKE 'Handler_read.*(next|prev)'")
         return sum(int(count) for _, count in counts)
     site.reconnect()  # a session reports its counts as it ends
-    others = """
-        SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
-        AND backend_type = 'client backend' AND application_name <> 'counting'
-    """
-    sql("SET application_name = 'counting'")
-    wait_for(lambda: not sql(others))
+    wait_for(lambda: not site.sessions())
     return sql(f"""
         SELECT sum(seq_tup_read + (
             SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))
@@ -54,6 +49,7 @@ def rows_read(site):
 @pytest.mark.databases("postgresql", "mariadb")
 @pytest.mark.parametrize("statistics", ["fresh", "stale"])
 def test_a_long_history_is_never_read(site, statistics):
+    site.reconnect()  # so that this session, too, is one that `rows_read` waits for
     schedule = Schedule.objects.create(
         name="s", task="shop.echo", every=0.5, overlap="skip", enabled=False
     )
