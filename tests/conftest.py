@@ -115,6 +115,16 @@ def results(site, servers):
     consumer._pubsub = None
 
 
+@pytest.fixture(params=["pickle", "msgpack"])
+def serializer(request, site):
+    """The only one for calls and results."""
+    site.configure(
+        CELERY_ACCEPT_CONTENT=[request.param],
+        CELERY_TASK_SERIALIZER=request.param,
+        CELERY_RESULT_SERIALIZER=request.param,
+    )
+
+
 @pytest.fixture(params=["redis", "django-db"])
 def backend(request, site):
     if request.param == "redis":

@@ -182,3 +182,13 @@ def foreign(site, code):
     setup = "import os; del os.environ['DJANGO_SETTINGS_MODULE']\nimport celery\n"
     process = site.spawn("-c", f"{setup}app = celery.Celery(changes={settings})\n{code}")
     assert process.popen.wait(30) == 0, process.output
+
+
+def fail_once(monkeypatch, owner, name, error):
+    original = getattr(owner, name)
+
+    def failing(*args, **kwargs):
+        monkeypatch.setattr(owner, name, original)
+        raise error
+
+    monkeypatch.setattr(owner, name, failing)

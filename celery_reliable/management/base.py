@@ -27,19 +27,16 @@ class _Help(DjangoHelpFormatter, argparse.RawDescriptionHelpFormatter):
     pass
 
 
-def duration(text: str) -> float:
+def duration(text: str, read: Callable[[str], float] = to_seconds) -> float:
     try:
-        return to_seconds(text)
+        return read(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def age(text: str) -> float:
     """A duration that picks the jobs to act on, so that a guess at its unit could delete them."""
-    try:
-        seconds = to_long_seconds(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    seconds = duration(text, to_long_seconds)
     if seconds and not any(map(str.isalpha, text)):
         raise argparse.ArgumentTypeError(f"{text!r} needs a unit, as in 30d or 12h")
     return seconds

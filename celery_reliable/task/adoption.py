@@ -11,6 +11,7 @@ from ..ledger import enqueue as ledger
 from ..ledger.enqueue import NewJob
 from ..policy.ids import first_revision
 from . import calls
+from .canvas import ahead_of
 from .rivals import as_follower, settled
 
 _PROPERTIES = ("priority", "reply_to", "correlation_id", "delivery_mode")
@@ -56,8 +57,7 @@ def queue_of(app: Any, received: Any) -> str:
 
 def adopt(job: NewJob, payload: Any) -> NewJob | None:
     """Store the job. Returns what was stored, or None if this message had a job already."""
-    ahead = [(payload[2] or {}).get(name) for name in ("chain", "chord")]
-    with settled(job, ledger.add(job), ahead) as rival:
+    with settled(job, ledger.add(job), ahead_of(payload[2] or {})) as rival:
         if rival is None:
             return job
         if rival.pk == job.id:

@@ -25,6 +25,7 @@ from ..policy.durations import to_seconds
 from ..policy.ids import first_revision, job_id
 from ..policy.keys import Renderer, digest, plain_text, typed_text
 from ..policy.rules import Rules
+from .canvas import ahead_of
 
 _CANVAS = ("link", "link_error", "chain", "chord", "group_id")
 _PLAIN = Rules(plain=True)
@@ -101,7 +102,7 @@ def build(
     if keyed and not plain:
         set_keys(job, task, args, kwargs, literal, compare=chose_id and not in_canvas)
         job.revision = first_revision() if chose_id else 0
-    literal_key, ahead = literal is not None, (options.get("chain"), options.get("chord"))
+    literal_key, ahead = literal is not None, ahead_of(options)
     return Call(job, message, result, recorder.events, in_canvas, literal_key, chose_id, ahead)
 
 

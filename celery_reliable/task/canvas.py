@@ -24,7 +24,12 @@ def _signatures(canvas: Any) -> Iterator[dict[str, Any]]:
     yield canvas
     if _is_container(canvas):
         yield from _signatures(map(canvas["kwargs"].get, _PARTS))
-    yield from _signatures(map(canvas["options"].get, _AHEAD))
+    yield from _signatures(ahead_of(canvas["options"]))
+
+
+def ahead_of(options: dict[str, Any]) -> list[Any]:
+    """The signatures that follow a call, from its options or its message's canvas."""
+    return [options.get(name) for name in _AHEAD]
 
 
 def _is_container(signature: dict[str, Any]) -> bool:

@@ -35,8 +35,10 @@ def settled(job: NewJob, rival: Job | None, ahead: Any) -> Iterator[Job | None]:
 
 def _takes_over(job: NewJob, rival: Job) -> bool:
     """Whether the job is what its rival stands in for, and not some call sent twice."""
-    if job.rules.plain or rival.reason != Reason.REPLACED:
-        return not job.rules.plain
+    if job.rules.plain:
+        return False
+    if rival.reason != Reason.REPLACED:
+        return True
     headers = Message.load(job.message).headers
     if HEIR in headers:
         return heir_mark(rival.pk, rival.revision) in headers[HEIR]

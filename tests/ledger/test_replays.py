@@ -11,19 +11,9 @@ from celery_reliable.ledger import follow_ups, processes, retention
 from celery_reliable.models import Job, Lease, Process, Schedule
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
-from tests.site import job, runs
+from tests.site import fail_once, job, runs
 
 pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
-
-
-def fail_once(monkeypatch, owner, name):
-    original = getattr(owner, name)
-
-    def failing(*args, **kwargs):
-        monkeypatch.setattr(owner, name, original)
-        raise OperationalError("lost")
-
-    monkeypatch.setattr(owner, name, failing)
 
 
 def test_a_task_may_replace_itself_under_its_own_key():
@@ -35,7 +25,7 @@ def test_a_task_may_replace_itself_under_its_own_key():
 
 def test_a_step_that_replaced_itself_is_not_run_again_by_a_replay(db, monkeypatch):
     db.configure(CELERY_RESULT_BACKEND="cache+memory://")
-    fail_once(monkeypatch, follow_ups, "continued")
+    fail_once(monkeypatch, follow_ups, "continued", OperationalError("lost"))
     chain(tasks.add.s(0, 1), tasks.replacing.s("plain"))()
     testing.drain(skip_waits=True)
     assert (runs("replacing-plain"), Job.objects.filter(follow_ups=1).count()) == (1, 1)
@@ -47,7 +37,7 @@ def test_a_chord_of_plain_tasks_starts_after_a_failed_send(db, monkeypatch):
         chain(
             tasks.add.s(0, 1), chord([tasks.plain_add.s(2), tasks.plain_add.s(3)], tasks.add.s(4))
         )()
-    fail_once(monkeypatch, db.app.amqp, "send_task_message")
+    fail_once(monkeypatch, db.app.amqp, "send_task_message", OperationalError("lost"))
     (first,) = testing.drain(skip_waits=True, limit=50)
     with db.app.connection_for_read() as connection:
         assert (first.follow_ups, connection.default_channel._size(db.queue)) == (1, 2)

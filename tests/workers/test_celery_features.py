@@ -142,13 +142,7 @@ def test_quorum_queues(site):
     ended(lost), ended(tasks.work.apply_async(("later",), countdown=0.5))
 
 
-@pytest.mark.parametrize("serializer", ["pickle", "msgpack"])
 def test_serializers(site, results, serializer):
-    site.configure(
-        CELERY_ACCEPT_CONTENT=[serializer],
-        CELERY_TASK_SERIALIZER=serializer,
-        CELERY_RESULT_SERIALIZER=serializer,
-    )
     site.worker()
     assert get(tasks.echo.apply_async((b"\0\xff",), countdown=0.1)) == b"\0\xff"
     ended(tasks.work.delay("crashes", "die"), "gave_up")

@@ -128,14 +128,8 @@ def test_revoke_and_expires(site, results):
         assert went_through_it_all(result)
 
 
-@pytest.mark.parametrize("serializer", ["pickle", "msgpack"])
 def test_serializers_compression_and_pydantic(site, results, serializer):
-    site.configure(
-        CELERY_ACCEPT_CONTENT=[serializer],
-        CELERY_TASK_SERIALIZER=serializer,
-        CELERY_RESULT_SERIALIZER=serializer,
-        CELERY_TASK_COMPRESSION="gzip",
-    )
+    site.configure(CELERY_TASK_COMPRESSION="gzip")
     lossy_worker(site)
     result = tasks.priced.delay({"cents": 2}, "retry die ok")
     assert get(result) == {"cents": 4}

@@ -13,7 +13,7 @@ from celery_reliable.task.follow_up import FollowUp
 from tests.project.shop import tasks
 from tests.project.shop.models import Entry
 from tests.project.shop.tasks import add, plain_replacing, posting
-from tests.site import all_ended, ended, foreign, get, job, runs, started
+from tests.site import all_ended, ended, fail_once, foreign, get, job, runs, started
 
 
 def written():
@@ -58,16 +58,12 @@ def test_the_heir_runs_wherever_it_is_in_the_replacement(site, results):
 
 
 def test_a_group_replacement_is_sent_from_the_row_under_msgpack(db, monkeypatch):
-    def crash(*_):
-        monkeypatch.undo()
-        raise testing.Crash
-
     db.configure(
         CELERY_TASK_SERIALIZER="msgpack",
         CELERY_ACCEPT_CONTENT=["json", "msgpack"],
         CELERY_RESULT_BACKEND="django-db",
     )
-    monkeypatch.setattr(FollowUp, "_send", crash)
+    fail_once(monkeypatch, FollowUp, "_send", testing.Crash)
     with testing.no_broker():
         result = tasks.replacing.delay(1, "group")
         testing.drain(skip_waits=True, limit=50)
@@ -151,13 +147,9 @@ def test_deleting_a_replacement_frees_the_key_and_the_id(db):
 
 @pytest.mark.databases
 def test_a_crash_while_a_replacement_becomes_a_duplicate_loses_nothing(db, monkeypatch):
-    def crash(*_):
-        monkeypatch.undo()
-        raise testing.Crash
-
     with testing.no_broker():
         tasks.keyed.delay("first", key=1)
         chain(posting.si(1, tasks.keyed.si("second", key=1)), tasks.work.si("last"))()
-        monkeypatch.setattr(enqueuing, "as_follower", crash)
+        fail_once(monkeypatch, enqueuing, "as_follower", testing.Crash)
         testing.drain(skip_waits=True)
     assert (runs("second"), runs("last"), Job.objects.filter(follow_ups=1).count()) == (0, 1, 1)
