@@ -5,13 +5,15 @@ from celery import chord
 from django.db import transaction
 
 from celery_reliable import operations, testing
+from celery_reliable.broker import dispatch
 from celery_reliable.ledger import follow_ups, lines
+from celery_reliable.ledger.due import Outgoing
 from celery_reliable.models import Job, Phase
 from celery_reliable.task.follow_up import FollowUp
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
-from tests.site import ended, job, runs, started
+from tests.site import ended, foreign, job, runs, started
 
 
 @pytest.mark.brokers
@@ -111,3 +113,16 @@ def test_an_arrival_is_not_left_behind_a_line_that_has_emptied(db, monkeypatch):
     monkeypatch.setattr(lines, "_put_behind", stalled)
     assert lines.advance(line, [arrival.id]) == arrival.id
     assert job(arrival).phase == Phase.WAITING
+
+
+def test_a_deleted_jobs_message_does_not_claim_an_adopted_job_with_its_id(site):
+    old = job(tasks.work.delay("deleted"))
+    site.broker.flush(site.queue)
+    operations.cancel(old.id), operations.delete(old.id)
+    foreign(site, f"app.send_task('shop.work', ('new',), task_id={old.id!r}, countdown=3600)")
+    site.worker(concurrency=1)
+    wait_for(Job.objects.filter(pk=old.id).exists)
+    Job.objects.update(due_at=old.due_at)  # claimable, but not published
+    dispatch.publish(site.app, [Outgoing(old.id, old.task, old.queue, 0, old.message)])
+    ended(tasks.echo.delay())
+    assert runs("deleted") == 0

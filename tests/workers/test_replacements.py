@@ -4,10 +4,13 @@ import itertools
 
 import pytest
 from celery import chain, chord
+from django.db import transaction
 
 from celery_reliable import operations, testing
-from celery_reliable.ledger import retention
+from celery_reliable.ledger import replacements, retention
+from celery_reliable.ledger.enqueue import NewJob
 from celery_reliable.models import Job, Phase
+from celery_reliable.policy.rules import Rules
 from celery_reliable.task import enqueuing
 from celery_reliable.task.follow_up import FollowUp
 from tests.project.shop import tasks
@@ -153,3 +156,23 @@ def test_a_crash_while_a_replacement_becomes_a_duplicate_loses_nothing(db, monke
         fail_once(monkeypatch, enqueuing, "as_follower", testing.Crash)
         testing.drain(skip_waits=True)
     assert (runs("second"), runs("last"), Job.objects.filter(follow_ups=1).count()) == (0, 1, 1)
+
+
+def test_an_heir_from_a_worker_without_this_package_takes_the_id(site):
+    site.worker()
+    first = posting.delay(1, tasks.plain.si("plain"))
+    started("plain")
+    options = f"task_id={first.id!r}, replaced_task_nesting=2"
+    foreign(site, f"app.send_task('shop.work', ('heir',), {options})")
+    assert started("heir")["id"] == first.id
+
+
+def test_a_sender_that_stalled_does_not_move_a_later_heir_aside(db):
+    with testing.no_broker():
+        first = posting.delay(1, posting.si(2, tasks.plain.si("plain")))
+        as_it_was = job(first)
+        testing.drain()
+    assert (job(first).reason, Job.objects.count()) == ("replaced", 2)
+    with transaction.atomic():
+        replacements.move_aside(as_it_was, NewJob(first.id, "shop.posting", "q", 0, b"", Rules()))
+    assert Job.objects.filter(pk=first.id).exists()
