@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from .db.clock import database_now
 from .db.connections import insist, shared
 from .models import BreakerState, Process, Tally
-from .reports import overview
+from .reports import overview, schedules
 
 __all__ = ["LedgerCollector", "metrics_view"]
 
@@ -50,7 +50,7 @@ def _metrics() -> Iterator[Metric]:
     tallies = dict(Tally.objects.values_list("name", "count"))
     for name, text in (("give_ups", "Jobs that gave up."), ("recoveries", "Crashed attempts.")):
         yield CounterMetricFamily(f"celery_reliable_{name}", text, tallies.get(name, 0))
-    lateness = max((row["seconds"] for row in overview.late_schedules(now, 0)), default=0)
+    lateness = max((row["seconds"] for row in schedules.late_schedules(now, 0)), default=0)
     yield _gauge("schedule_lateness_seconds", "How late the latest unfired schedule is.", lateness)
     opened = BreakerState.objects.filter(open_until__isnull=False).count()
     yield _gauge("open_breakers", "Breakers that are open.", opened)

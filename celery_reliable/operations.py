@@ -18,9 +18,8 @@ from .db.connections import connection
 from .ledger import breakers, interventions
 from .ledger.interventions import Refused
 from .models import Job, Schedule, State
-from .models.schedule import OFF
 from .policy.keys import digest
-from .scheduling import fires
+from .scheduling import fires, switching
 
 __all__ = [
     "Refused",
@@ -120,8 +119,7 @@ def reset_breaker(key: str) -> None:
 
 def set_enabled(schedules: QuerySet[Schedule], enabled: bool) -> int:
     """Returns how many changed. A row that is enabled again waits for its next occurrence."""
-    pause = {} if enabled else {"next_fire_at": None, "planned_for": OFF}
-    return schedules.exclude(enabled=enabled).update(enabled=enabled, **pause)
+    return switching.set_enabled(schedules, enabled)
 
 
 def run_schedule(schedule: Schedule) -> Any:

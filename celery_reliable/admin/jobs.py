@@ -17,6 +17,7 @@ from django.utils.text import Truncator
 from .. import operations
 from ..db.clock import database_now
 from ..models import Job, Schedule
+from ..reports import arguments
 from ..reports import jobs as reports
 from ..reports.words import clock, counted, span, when
 from . import filters
@@ -157,7 +158,7 @@ class JobAdmin(LedgerAdmin):
             badge=badge(job),
             explanation=explanation.text,
             other=explanation.other and self.url("job_change", explanation.other),
-            arguments=reports.arguments(job),
+            arguments=arguments.of_job(job),
             facts={label: value for label, value in facts.items() if value},
             schedule=schedule and (schedule.name, self.url("schedule_change", schedule.pk)),
             history=[

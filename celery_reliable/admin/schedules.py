@@ -15,13 +15,12 @@ from django.utils.text import Truncator
 from .. import operations
 from ..models import Schedule, Skip
 from ..models.schedule import TIMING_FIELDS
-from ..policy.masking import mask
+from ..reports import arguments
 from ..reports import schedules as reports
-from ..reports.jobs import parameter_names
 from ..reports.words import clock, counted, when
 from ..scheduling.fires import unknown_task
 from .base import LedgerAdmin, badge, may
-from .filters import HealthFilter, OriginFilter
+from .schedule_filters import HealthFilter, OriginFilter
 from .schedule_form import ScheduleForm
 
 _STATUS = ("standing", "next_fire", "last_fire", "last_error", "its_jobs", "skipped")
@@ -118,15 +117,15 @@ class ScheduleAdmin(LedgerAdmin):
 
     @admin.display(description="Args")
     def masked_args(self, row: Schedule) -> str:
-        return mask(repr(row.args or []), parameter_names(row.task))
+        return _masked(row)[0]
 
     @admin.display(description="Kwargs")
     def masked_kwargs(self, row: Schedule) -> str:
-        return mask(repr(row.kwargs or {}))
+        return _masked(row)[1]
 
     @admin.display(description="Options")
     def masked_options(self, row: Schedule) -> str:
-        return mask(repr(row.options or {}))
+        return _masked(row)[2]
 
     @admin.display(description="when")
     def in_words(self, row: Schedule) -> str:
@@ -215,6 +214,10 @@ class ScheduleAdmin(LedgerAdmin):
                 self.message_user(
                     request, format_html('{} was sent as <a href="{}">a job</a>.', row.name, link)
                 )
+
+
+def _masked(row: Schedule) -> tuple[str, str, str]:
+    return arguments.of_schedule(row.task, row.args, row.kwargs, row.options)
 
 
 def _preview(row: Schedule) -> Iterator[str]:

@@ -58,5 +58,18 @@ class Migration(migrations.Migration):
                 max_length=16,
             ),
         ),
+        migrations.AlterModelOptions(
+            name="job",
+            options={
+                "base_manager_name": "objects",
+                "default_permissions": ("view", "delete"),
+                "permissions": (
+                    ("view_job_data", "Can view arguments, results and errors"),
+                    ("retry_job", "Can retry job"),
+                    ("run_job", "Can run job now"),
+                    ("cancel_job", "Can cancel job"),
+                ),
+            },
+        ),
         migrations.RunPython(scope_keys_by_schema, migrations.RunPython.noop),
     ]

@@ -160,6 +160,7 @@ class Job(LedgerModel):
     class Meta(LedgerModel.Meta):
         default_permissions = ("view", "delete")
         permissions = (
+            ("view_job_data", "Can view arguments, results and errors"),
             ("retry_job", "Can retry job"),
             ("run_job", "Can run job now"),
             ("cancel_job", "Can cancel job"),

@@ -4,17 +4,14 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from celery import current_app
 from django.db.models import Q, QuerySet
 
-from ..broker.message import Message, NewerFormat
 from ..ledger import lines
 from ..ledger.rows import rules_or_safest
 from ..models import BreakerState, Hook, Job, Phase, Reason, State
 from ..models.job import OWING
 from ..policy.keys import digest
-from ..policy.masking import mask
-from ..scheduling.fires import load_tasks, signature_of
+from . import arguments
 from .words import relative, when
 
 PHASES = {
@@ -53,23 +50,6 @@ def distinct(column: str, limit: int = 200) -> Iterator[str]:
             return
         yield value
         value = values.filter(**{f"{column}__gt": value}).first()
-
-
-def arguments(job: Job) -> tuple[str, str]:
-    """The call as Celery shows it, with secrets masked. The body is never decoded."""
-    try:
-        headers = Message.load(job.message).headers
-    except (ValueError, NewerFormat):
-        return "(unreadable)", ""
-    args, kwargs = (str(headers.get(name) or "") for name in ("argsrepr", "kwargsrepr"))
-    return mask(args, parameter_names(job.task)), mask(kwargs)
-
-
-def parameter_names(task_name: str) -> list[str]:
-    """The names of a task's positional parameters, if this project has the task."""
-    task = load_tasks(current_app._get_current_object()).get(task_name)
-    parameters = signature_of(task).parameters.values() if task else ()
-    return [each.name for each in parameters if each.kind <= each.VAR_POSITIONAL]
 
 
 class Explanation(NamedTuple):
@@ -157,7 +137,7 @@ def summary(job: Job) -> dict[str, Any]:
 
 
 def details(job: Job, now: datetime) -> dict[str, Any]:
-    args, kwargs = arguments(job)
+    args, kwargs = arguments.of_job(job)
     names = (
         "priority",
         "idempotency_key",

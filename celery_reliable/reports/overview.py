@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import Case, Count, Max, QuerySet, When
+from django.db.models import Case, Count, Max, When
 
 from ..db.clock import database_now
 from ..ledger import lost, processes
-from ..models import Attempt, BreakerState, Job, Outcome, Phase, Process, Schedule, State
+from ..models import Attempt, BreakerState, Job, Outcome, Phase, Process, State
 from ..models.job import OWING
 from ..policy.timing import MISFIRE_AFTER
 from .jobs import PHASES
+from .schedules import broken_schedules, late_schedules
 from .words import relative, span
 
 #: Counting stops here, unless exact counts are asked for.
@@ -113,26 +114,6 @@ def open_breakers() -> list[Row]:
             "held": held.filter(breaker=state.pk)[:10_000].count(),
         }
         for state in rows
-    ]
-
-
-def _live_schedules() -> QuerySet[Schedule]:
-    return Schedule.objects.filter(enabled=True, retired=False)
-
-
-def broken_schedules() -> list[Row]:
-    rows = _live_schedules().exclude(last_error="").values("id", "name", "last_error")
-    return [dict(row) for row in rows[:_LISTED]]
-
-
-def late_schedules(now: datetime, seconds: float) -> list[Row]:
-    limit = now - timedelta(seconds=seconds)
-    due = _live_schedules().filter(next_fire_at__lt=limit).order_by("next_fire_at")
-    rows = list(due.values_list("id", "name", "next_fire_at")[:_LISTED])
-    unplanned = _live_schedules().filter(edited__gte=1, planned_for="", created_at__lt=limit)
-    rows += unplanned.values_list("id", "name", "created_at")[:_LISTED]
-    return [
-        {"id": pk, "name": name, "seconds": (now - at).total_seconds()} for pk, name, at in rows
     ]
 
 

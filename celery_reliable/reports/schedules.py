@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import tzinfo
+from datetime import datetime, timedelta, tzinfo
 from typing import Any
 
 from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
 
 from ..ledger.rows import light
 from ..models import Job, Schedule
 from ..policy.durations import format_duration
 from ..policy.ids import fire_id
+
+_LISTED = 20
 
 
 def last_jobs(rows: Sequence[Schedule]) -> dict[int, Job]:
@@ -47,3 +50,23 @@ def summary(row: Schedule, last_job: Job | None) -> dict[str, Any]:
         "standing": standing(row),
         "last_outcome": last_job and last_job.status,
     }
+
+
+def _live_schedules() -> QuerySet[Schedule]:
+    return Schedule.objects.filter(enabled=True, retired=False)
+
+
+def broken_schedules() -> list[dict[str, Any]]:
+    rows = _live_schedules().exclude(last_error="").values("id", "name", "last_error")
+    return [dict(row) for row in rows[:_LISTED]]
+
+
+def late_schedules(now: datetime, seconds: float) -> list[dict[str, Any]]:
+    limit = now - timedelta(seconds=seconds)
+    due = _live_schedules().filter(next_fire_at__lt=limit).order_by("next_fire_at")
+    rows = list(due.values_list("id", "name", "next_fire_at")[:_LISTED])
+    unplanned = _live_schedules().filter(edited__gte=1, planned_for="", created_at__lt=limit)
+    rows += unplanned.values_list("id", "name", "created_at")[:_LISTED]
+    return [
+        {"id": pk, "name": name, "seconds": (now - at).total_seconds()} for pk, name, at in rows
+    ]

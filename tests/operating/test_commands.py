@@ -1,24 +1,17 @@
-import io
-import json
 import signal
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 from prometheus_client.parser import text_string_to_metric_families
 
 from celery_reliable import operations, testing
 from celery_reliable.metrics import metrics_view
 from celery_reliable.models import Job, Schedule
 from tests.harness.waiting import wait_for
+from tests.operating.commands import run
 from tests.project.shop import tasks
 from tests.site import ended, job, outcomes, started
-
-
-def run(command, *arguments):
-    output = io.StringIO()
-    call_command(f"reliable_{command}", *arguments, stdout=output)
-    return json.loads(output.getvalue()) if "--json" in arguments else output.getvalue()
 
 
 @pytest.fixture
@@ -153,34 +146,6 @@ def test_secrets_are_masked_and_nothing_is_unpickled(db, monkeypatch):
     shown = [run("jobs", "show", result.id) for result in sent]
     assert "hunter2" not in "".join(shown)
     assert ("'plan': 'pro'" in shown[0], "<card>" in shown[2]) == (True, True)
-
-
-@pytest.mark.databases
-def test_schedules(db):
-    timing = ["--cron", " 30 2 * * MON-fri", "--timezone", "europe/paris"]
-    assert "At 02:30, on Monday to Friday" in run(
-        "schedules", "add", "Nightly", "shop.echo", *timing, "--args", "[7]"
-    )
-    after = ["--after", "2027-01-01 00:00", "--count", "2", "--json"]
-    expected = ["2027-01-01T01:30:00+00:00", "2027-01-04T01:30:00+00:00"]
-    assert (
-        run("schedules", "preview", "nightly", *after)
-        == run("schedules", "preview", *timing, *after)
-        == expected
-    )
-    assert " 02:30:00 CE" in run("schedules", "list")
-    run("schedules", "disable", "nightly")
-    run("schedules", "run", "nightly")
-    (row,) = run("schedules", "list", "--json")
-    assert (row["enabled"], row["timezone"], testing.enqueued()[0].args) == (
-        False,
-        "Europe/Paris",
-        (7,),
-    )
-    run("schedules", "enable", "nightly"), run("schedules", "remove", "nightly", "--dry-run")
-    assert Schedule.objects.get().enabled
-    run("schedules", "remove", "nightly")
-    assert run("schedules", "list") == "There are no schedules.\n"
 
 
 @pytest.mark.parametrize(
