@@ -16,7 +16,10 @@ from .ledger import processes, schedules
 from .models import Process
 from .policy.grace import Grace
 from .scheduling import ticking
-from .scheduling.declared import Declared, read_entries
+from .scheduling.asking import Asker
+from .scheduling.declared import Declared
+from .scheduling.entries import read_entries
+from .scheduling.fires import Fire
 from .worker.sweeper import Sweeper
 
 logger = logging.getLogger("celery_reliable")
@@ -33,7 +36,9 @@ class DatabaseScheduler(Scheduler):  # type: ignore[misc]
 
     def setup_schedule(self) -> None:
         """Not called on the lazy scheduler that Celery builds for its banner."""
-        self.declared = Declared(read_entries(self.app))
+        self.entries = read_entries(self.app)
+        self.declared = Declared(self.app, self.entries)
+        self.asker = Asker(self.app, self.entries, self.apply_entry)
         require_ready(self.app)
         self.id = os.urandom(16).hex()
         self.name = f"beat-{os.getpid()}@{gethostname()}"
@@ -66,17 +71,25 @@ class DatabaseScheduler(Scheduler):  # type: ignore[misc]
             settled = self.grace.allows(processes.silence_limit(), time.monotonic())
             self.declared.reconcile(may_retire=settled)
             self.reconciled_at = time.monotonic()
-        names = self.declared.entries.keys()
-        outlook = schedules.outlook(names)
+        outlook = schedules.outlook(list(self.entries))
         read_at = time.monotonic()
         wait = LONGEST_SLEEP
         if outlook.next_fire_at:
             wait = min(wait, (outlook.next_fire_at - outlook.now).total_seconds())
-        worked = ticking.fire_due(self.app, names) if wait <= 0 else 0
+        worked = (
+            ticking.fire_due(self.app, self.entries, None, self.apply_entry) if wait <= 0 else 0
+        )
+        worked += self.asker.fire_due() if wait <= 0 or self.asker.answers else 0
         worked += ticking.review_edited(self.app) if outlook.any_edited else 0
         if worked:
             return 0
         return max(wait - (time.monotonic() - read_at), 0) if wait > 0 else SHORTEST_SLEEP
+
+    def apply_async(self, entry: Any, *args: Any, **kwargs: Any) -> Any:
+        """Where ``apply_entry`` leads. The job is stored with the claim of its fire."""
+        if isinstance(entry, Fire):
+            return entry.build()
+        return super().apply_async(entry, *args, **kwargs)
 
     def close(self) -> None:
         # Celery calls this from its signal handler, where a tick may hold any lock, and then again.

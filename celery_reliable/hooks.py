@@ -25,7 +25,7 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, worker: Any) -> None:
         from .broker.transports import require_supported_broker
         from .checks import SCHEDULERS, has_database, require_ready
-        from .scheduling.declared import read_entries
+        from .scheduling.entries import read_entries
         from .task.lineage import stamp_messages
         from .worker.runtime import Runtime
         from .worker.without_database import require_only_plain_tasks

@@ -19,7 +19,7 @@ from .ledger import breakers, interventions
 from .ledger.interventions import Refused
 from .models import Job, Schedule, State
 from .policy.keys import digest
-from .scheduling import fires, switching
+from .scheduling import checking, fires, switching
 
 __all__ = [
     "Refused",
@@ -122,9 +122,12 @@ def set_enabled(schedules: QuerySet[Schedule], enabled: bool) -> int:
     return switching.set_enabled(schedules, enabled)
 
 
-def run_schedule(schedule: Schedule) -> Any:
-    """Send what a fire would, and leave the next occurrence alone. Returns the ``AsyncResult``."""
+def run_schedule(schedule: Schedule, *, job_id: str | None = None) -> Any:
+    """Send what a fire would, and leave the next occurrence alone. Returns the ``AsyncResult``.
+
+    Calls with the same `job_id` give one job.
+    """
     try:
-        return fires.run_now(current_app._get_current_object(), schedule)
+        return fires.run_now(current_app._get_current_object(), schedule, job_id)
     except (ValidationError, ValueError, TypeError, KombuError, QueueNotFound) as error:
-        raise Refused(fires.explain(error)) from None
+        raise Refused(checking.explain(error)) from None

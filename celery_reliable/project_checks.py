@@ -15,7 +15,7 @@ def check_task_class(**_: Any) -> list[checks.CheckMessage]:
     app = current_app._get_current_object()
     if not (app.autofinalize or app.finalized) or not issubclass(app.Task, ReliableTask):
         return []
-    from .scheduling.fires import load_tasks
+    from .scheduling.checking import load_tasks
 
     try:
         tasks = load_tasks(app)

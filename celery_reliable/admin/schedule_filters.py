@@ -1,21 +1,25 @@
 from typing import Any
 
+from celery import current_app
 from django.contrib import admin
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from ..models import Schedule
+from ..scheduling.checking import load_tasks
 
 
 class HealthFilter(admin.SimpleListFilter):
     title = parameter_name = "health"
 
     def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
-        return [("broken", "broken"), ("sound", "sound")]
+        return [("broken", "broken"), ("unknown", "unknown task"), ("sound", "sound")]
 
     def queryset(self, request: Any, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
+        known = Q(task__in=list(load_tasks(current_app._get_current_object())))
         choices = {
+            "unknown": queryset.exclude(known),
             "broken": queryset.exclude(last_error=""),
-            "sound": queryset.filter(last_error=""),
+            "sound": queryset.filter(known, last_error=""),
         }
         return choices.get(self.value() or "", queryset)
 

@@ -12,15 +12,14 @@ from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.core.management.base import BaseCommand, CommandError, DjangoHelpFormatter
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error, ProgrammingError
-from django.utils.dateparse import parse_date, parse_datetime
 
 from ..db.clock import database_now, to_utc
 from ..operations import Refused
 from ..policy.durations import to_long_seconds, to_seconds
 from ..policy.text import printable
-from ..policy.timing import in_range
+from ..policy.times import parse_time
 from ..reports.words import clock
-from ..scheduling.fires import explain
+from ..scheduling.checking import explain
 
 
 class _Help(DjangoHelpFormatter, argparse.RawDescriptionHelpFormatter):
@@ -45,16 +44,14 @@ def age(text: str) -> float:
 def timestamp(text: str) -> datetime:
     """Naive if the text names no offset."""
     try:
-        if found := parse_datetime(text.strip().upper()):
-            return in_range(found)
+        return parse_time(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
-    raise argparse.ArgumentTypeError(f"{text!r} is not a time such as '2027-01-31 09:30'")
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def end(text: str) -> datetime:
     moment = timestamp(text)
-    if parse_date(text.strip()):
+    if not re.search(r"(?i)\d[t\s,]+\d", text):
         raise argparse.ArgumentTypeError(f"{text!r} may mean the day's start or end: add a time")
     return moment
 

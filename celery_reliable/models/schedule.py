@@ -1,5 +1,7 @@
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import islice
 from typing import Any, Self
@@ -17,17 +19,28 @@ from ..policy.cron import MAX_LENGTH, Cron, parse_cron
 from ..policy.cron_words import describe_cron
 from ..policy.durations import format_duration, to_seconds
 from ..policy.keys import digest
-from ..policy.timing import MISFIRE_AFTER, Timing, find_zone, in_range
+from ..policy.times import EARLIEST, find_zone, in_range, refuse_misleading_zone
+from ..policy.timing import MISFIRE_AFTER, Timing
 from .base import LedgerModel
 from .job import MAX_ID, MAX_NAME
-from .schedule_fields import ArgumentsDecoder, ArgumentsEncoder, DurationField, require_storable
+from .schedule_fields import ArgumentsField, DurationField, TimeField, from_json, to_json
+from .schedule_options import check_options
 
 MIN_INTERVAL = timedelta(milliseconds=100)
 TIMING_FIELDS = ("cron", "both_days", "every", "at", "timezone", "starts_at", "ends_at")
 CALL_FIELDS = ("task", "args", "kwargs", "queue", "priority", "options")
 #: What people and code define. The other columns are the scheduler's.
 DEFINITION = (*CALL_FIELDS, *TIMING_FIELDS, "enabled", "jitter", "misfire", "overlap")
-SNAPSHOT = Snapshot(*DEFINITION, "retired")
+#: What `Schedule.plan` sets.
+PLAN = ("next_fire_at", "last_occurrence", "planned_for", "planned_zone")
+#: What ties a row to an entry in code.
+ORIGIN = ("declared", "declared_digest", "retired", "custom")
+#: All that a plan depends on, and the plan itself. So whatever changes either, by any means and
+#: even back and forth, leaves a row that a beat has yet to check, or one that it found sound.
+SNAPSHOT = Snapshot(
+    *("name", *DEFINITION, "retired", "custom", "planned_for"),
+    models.ExpressionWrapper(models.Q(next_fire_at__isnull=True), models.BooleanField()),
+)
 OFF = "off"
 
 
@@ -43,12 +56,8 @@ class Overlap(models.TextChoices):
 
 
 _MISFIRES, _OVERLAPS = Misfire.values, Overlap.values
-
-
-def _json(**options: Any) -> "models.JSONField[Any, Any]":
-    return models.JSONField(
-        encoder=ArgumentsEncoder, decoder=ArgumentsDecoder, null=True, blank=True, **options
-    )
+#: Worked out from the other columns, and so left out of forms and fixtures.
+_DERIVED: dict[str, Any] = {"editable": False, "serialize": False}
 
 
 @contextmanager
@@ -66,8 +75,9 @@ class Schedule(LedgerModel):
     id = models.BigAutoField(primary_key=True)
     name = ExactCharField(max_length=MAX_ID, unique=True)
     task = ExactCharField(max_length=MAX_NAME)
-    args = _json(default=list, help_text='A JSON list, such as [7, "eu"].')
-    kwargs = _json(default=dict, help_text='A JSON object, such as {"dry_run": true}.')
+    description = AnyTextField(blank=True, default="", db_default="")
+    args = ArgumentsField(default=list, help_text='A JSON list, such as [7, "eu"].')
+    kwargs = ArgumentsField(default=dict, help_text='A JSON object, such as {"dry_run": true}.')
     enabled = models.BooleanField(default=True, db_default=True)
 
     cron = models.CharField(
@@ -84,7 +94,7 @@ class Schedule(LedgerModel):
         help_text="As in Celery's crontab. In cron, a match of either one is enough.",
     )
     every = DurationField(null=True, blank=True, help_text="An interval, such as 90s or 1h30m.")
-    at = InstantField(null=True, blank=True, help_text="A single time.")
+    at = TimeField(null=True, blank=True, help_text="A single time.")
     timezone = models.CharField(
         "time zone",
         max_length=64,
@@ -93,8 +103,8 @@ class Schedule(LedgerModel):
         db_default="",
         help_text="Empty means the Celery app's.",
     )
-    starts_at = InstantField(null=True, blank=True)
-    ends_at = InstantField(null=True, blank=True)
+    starts_at = TimeField(null=True, blank=True)
+    ends_at = TimeField(null=True, blank=True)
     jitter = DurationField(null=True, blank=True, help_text="Delay each job by up to this much.")
     misfire = models.CharField(
         max_length=16,
@@ -113,29 +123,43 @@ class Schedule(LedgerModel):
 
     queue = ExactCharField(max_length=MAX_NAME, blank=True, default="", db_default="")
     priority = models.PositiveSmallIntegerField(null=True, blank=True)
-    options = _json(default=dict, help_text='For apply_async, such as {"expires": 3600}.')
+    options = ArgumentsField(default=dict, help_text='For apply_async, such as {"expires": 3600}.')
 
-    created_at = InstantField(db_default=Now(), editable=False)
-    next_fire_at = InstantField(null=True, editable=False, db_index=True)
-    last_fired_at = InstantField(null=True, editable=False)
-    last_error = AnyTextField(default="", db_default="", editable=False)
-    #: The digest of the timing that `next_fire_at` was worked out for.
-    planned_for = models.CharField(max_length=32, default="", db_default="", editable=False)
-    #: The definition that a beat last checked. The database itself compares it with the row,
-    #: so that an edit made by any means is found by index.
-    checked = AnyTextField(default="", db_default="", editable=False)
-    edited = ComputedField(
-        expression=models.Case(models.When(checked=SNAPSHOT, then=0), default=1),
-        output_field=models.SmallIntegerField(),
-        db_persist=True,
-    )
+    created_at = TimeField(db_default=Now(), editable=False)
+    last_fired_at = TimeField(null=True, editable=False)
+    total_run_count = models.BigIntegerField(default=0, db_default=0, editable=False)
+    #: The latest that was fired or skipped. For a custom schedule, its ``last_run_at``.
+    last_occurrence = TimeField(null=True, editable=False)
+
     #: For a row from `beat_schedule`: what the code said when it was last applied.
     declared = AnyTextField(null=True, editable=False)
     declared_digest = models.CharField(max_length=32, null=True, editable=False)
     #: It came from code that no living beat runs.
     retired = models.BooleanField(default=False, db_default=False, editable=False)
+    #: Names the schedule class whose ``is_due`` decides, if there is no cron, every or at.
+    custom = ExactCharField(max_length=MAX_NAME, default="", db_default="", editable=False)
+
+    #: For a custom schedule, when it is next asked.
+    next_fire_at = TimeField(null=True, db_index=True, **_DERIVED)
+    last_error = AnyTextField(default="", db_default="", **_DERIVED)
+    #: The digest of the timing that `next_fire_at` was worked out for.
+    planned_for = models.CharField(max_length=32, default="", db_default="", **_DERIVED)
+    #: For a row with no zone of its own, the app's zone that the plan is in.
+    planned_zone = ExactCharField(max_length=64, default="", db_default="", **_DERIVED)
+    #: One beat is running the entry's code, such as its ``is_due``.
+    leased_until = InstantField(null=True, **_DERIVED)
+    #: The `SNAPSHOT` that a beat last checked. The database itself compares it with the row,
+    #: so that an edit made by any means is found by index.
+    checked = AnyTextField(default="", db_default="", **_DERIVED)
+    edited = ComputedField(
+        expression=models.Case(models.When(checked=SNAPSHOT, then=0), default=1),
+        output_field=models.SmallIntegerField(),
+        db_persist=True,
+        serialize=False,
+    )
 
     now: datetime
+    _was_stored = False
     _loaded_next_fire_at: datetime | None = None
 
     class Meta(LedgerModel.Meta):
@@ -148,34 +172,38 @@ class Schedule(LedgerModel):
         indexes = (
             models.Index(fields=["edited"], name="reliable_schedule_edited"),
             SparseIndex(fields=["declared_digest"], name="reliable_schedule_declared"),
+            models.Index(fields=["planned_zone"], name="reliable_schedule_zone"),
         )
 
     def __str__(self) -> str:
         return self.name
 
     def save(self, **kwargs: Any) -> None:
-        """Refuse a wrong timing, and never write back a stale copy of the scheduler's columns."""
+        """Refuse a wrong row, and never write back a stale copy of the scheduler's columns."""
         self.clean()
-        if kwargs.get("update_fields") is not None:
-            super().save(**kwargs)
+        chosen = kwargs.get("update_fields")
+        if chosen is not None and not (chosen := set(chosen)):
             return
         with transaction():
             stored = Schedule.objects.select_for_update().filter(pk=self.pk).first()
             now = database_now()
-            if stored:
-                self._keep_scheduler_columns(stored)
-            elif not isinstance(self.created_at, datetime):
-                self.created_at = now
-            if stored is None or stored.at != self.at:
-                self.require_a_fire(now)
-            self.plan(now)
+            self.take_over(stored, now)
+            row = self
+            if stored and chosen:  # what is checked and planned is the row as it will be stored
+                row = self._with_other_fields_of(stored, chosen)
+                kwargs["update_fields"] = chosen | {*PLAN, *ORIGIN}
+            row.check_change(stored, now)
+            row.drop_foreign_origin()
+            row.plan(now)
+            for name in (*PLAN, *ORIGIN):
+                setattr(self, name, getattr(row, name))
             super().save(**kwargs)
-        self._loaded_next_fire_at = self.next_fire_at
+        self._was_stored, self._loaded_next_fire_at = True, self.next_fire_at
 
     @classmethod
     def from_db(cls, *args: Any, **kwargs: Any) -> Self:
         row = super().from_db(*args, **kwargs)
-        row._loaded_next_fire_at = row.__dict__.get("next_fire_at")
+        row._was_stored, row._loaded_next_fire_at = True, row.__dict__.get("next_fire_at")
         return row
 
     def refresh_from_db(self, *args: Any, **kwargs: Any) -> None:
@@ -184,17 +212,51 @@ class Schedule(LedgerModel):
         if self.__dict__.get("next_fire_at") != before:
             self._loaded_next_fire_at = self.next_fire_at
 
-    def _keep_scheduler_columns(self, stored: "Schedule") -> None:
-        if self.next_fire_at == self._loaded_next_fire_at:
-            self.next_fire_at = stored.next_fire_at
-        for field in self._meta.concrete_fields:
-            if not field.editable and field.name not in ("next_fire_at", "edited"):
-                setattr(self, field.name, getattr(stored, field.name))
+    def take_over(self, stored: "Schedule | None", now: datetime) -> None:
+        """Take the scheduler's columns from the stored row. A copy of another row starts afresh."""
+        if source := stored or (Schedule() if self._was_stored else None):
+            if self.next_fire_at == self._loaded_next_fire_at:
+                self.next_fire_at = self._loaded_next_fire_at = source.next_fire_at
+            for field in self._meta.concrete_fields:
+                if not field.editable and field.name not in ("next_fire_at", "edited"):
+                    setattr(self, field.name, getattr(source, field.name))
+        if not isinstance(self.created_at, datetime):
+            self.created_at = now
+
+    def _with_other_fields_of(self, stored: "Schedule", chosen: set[str]) -> "Schedule":
+        row = copy(self)
+        for name in {"name", *DEFINITION} - chosen:
+            setattr(row, name, getattr(stored, name))
+        return row
+
+    def drop_foreign_origin(self) -> bool:
+        """A row from code that was copied or renamed is a hand-made row."""
+        if self.declared_digest in (None, self.declared and digest(self.name, self.declared)):
+            return False
+        self.declared, self.declared_digest, self.retired, self.custom = None, None, False, ""
+        return True
+
+    def check_change(self, stored: "Schedule | None", now: datetime) -> None:
+        """Refuse what is wrong and new. What the stored row has already may stay."""
+        if stored is None or stored.timezone != self.timezone:
+            with blame("timezone"):
+                refuse_misleading_zone(self.timezone)
+        if stored is None or stored.options != self.options:
+            self.check_options()
+        # Moving `ends_at` back is a fair way to stop an old row.
+        if self.enabled and (stored is None or stored.at != self.at):
+            self.require_a_fire(now)
+
+    def check_options(self) -> None:
+        """Celery's beat takes any option, so those that the code gave are left alone."""
+        given = from_json(self.declared)["options"] if self.declared else {}
+        own = self.options if isinstance(self.options, dict) else {}
+        with blame("options"):
+            check_options(self.options, [name for name in given if own.get(name) == given[name]])
 
     def require_a_fire(self, now: datetime) -> None:
-        """For a new row or a new `at`. Moving `ends_at` back is a fair way to stop an old one."""
-        since = now - MISFIRE_AFTER
-        if not self.enabled or self.timing().after(since):
+        since = max(now - MISFIRE_AFTER, self.handled_until or EARLIEST)
+        if self.timing().after(since):
             return
         if self.at and self.at <= since:
             raise ValidationError({"at": "this time has passed, so it never fires"})
@@ -216,7 +278,7 @@ class Schedule(LedgerModel):
                 setattr(self, name, self._in_utc(value) if isinstance(value, datetime) else value)
         for name in ("args", "kwargs", "options"):
             with blame(name):
-                require_storable(getattr(self, name))
+                to_json(getattr(self, name))
         self.timing()
         if self.timezone:
             self.timezone = str(self.zone)
@@ -240,12 +302,23 @@ class Schedule(LedgerModel):
                 ) from None
         return zone
 
+    @property
+    def is_custom(self) -> bool:
+        return bool(self.custom) and not self.cron and self.every is None and self.at is None
+
+    @property
+    def handled_until(self) -> datetime | None:
+        """No occurrence up to this time fires."""
+        return max(filter(None, (self.last_occurrence, self.last_fired_at)), default=None)
+
     def timing(self) -> Timing:
         """Raises ``ValidationError`` naming the field at fault."""
-        rule: Cron | timedelta | datetime
-        if bool(self.cron) + (self.every is not None) + (self.at is not None) != 1:
+        rule: Cron | timedelta | datetime | None
+        if self.is_custom:
+            rule = None
+        elif bool(self.cron) + (self.every is not None) + (self.at is not None) != 1:
             raise ValidationError({"cron": "give exactly one of cron, every and at"})
-        if self.at is not None:
+        elif self.at is not None:
             rule = to_utc(self.at)
         elif self.cron:
             with blame("cron"):
@@ -265,27 +338,54 @@ class Schedule(LedgerModel):
         created = self.created_at if isinstance(self.created_at, datetime) else datetime.now(UTC)
         return Timing(rule, self.zone, starts_at or created, starts_at, ends_at)
 
+    def planned_timing(self) -> Timing:
+        """`timing`, in the zone of the plan, on which processes agree even during a deploy."""
+        timing = self.timing()
+        if not self.timezone and self.planned_zone not in ("", str(timing.zone)):
+            with suppress(ValueError):
+                return replace(timing, zone=find_zone(self.planned_zone))
+        return timing
+
     def plan(self, now: datetime) -> None:
-        """Set `next_fire_at` if the timing has changed or the row was switched on or off."""
-        timing, before = self.timing(), self.planned_for
-        self.planned_for = OFF
-        if self.enabled and not self.retired:
-            # ends_at is left out, so that moving it loses no occurrence that is already due.
-            self.planned_for = digest(repr(timing.rule), str(timing.zone), str(timing.starts_at))
-        due = self.next_fire_at
-        if self.planned_for == OFF:
-            self.next_fire_at = None
-        elif due and before in ("", self.planned_for):
+        """Bring the `PLAN` in line with the definition. It changes nothing the second time."""
+        timing, before, due = self.planned_timing(), self.planned_for, self.next_fire_at
+        if not self.enabled or self.retired:
+            self.next_fire_at, self.planned_for, self.planned_zone = None, OFF, ""
+            return
+        self._note_plan(timing)
+        if due and before in ("", self.planned_for):
             self.next_fire_at = None if timing.ends_at and due > timing.ends_at else due
-        else:
-            # A row that was written in SQL counts from then, and not from when a beat saw it.
-            since = now if before else self.created_at
-            if self.at and before not in (OFF, self.planned_for):
-                since -= MISFIRE_AFTER
-            self.next_fire_at = timing.after(max(since, self.last_fired_at or since))
+            return
+        # A row that was written in SQL counts from then, and not from when a beat saw it.
+        # A single time that is found late is left to the misfire policy.
+        since = EARLIEST if self.at else now if before else self.created_at
+        since = max(since, self.handled_until or EARLIEST)
+        self.next_fire_at = timing.after(since)
+        if self.is_custom and before != self.planned_for:
+            self.last_occurrence = since
+
+    def plan_in_app_zone(self, now: datetime) -> None:
+        """`plan`, after the app's zone has changed."""
+        self.plan(now)
+        if self.planned_zone:
+            old, timing = self.planned_timing().zone, self.timing()
+            self._note_plan(timing)
+            if due := self.next_fire_at:
+                has_fired = self.handled_until is not None
+                self.next_fire_at = timing.moved_from(old, due, now, has_fired=has_fired)
+
+    def _note_plan(self, timing: Timing) -> None:
+        # ends_at is left out, so that moving it loses no occurrence that is already due.
+        self.planned_for = digest(repr(timing.rule), str(timing.zone), str(timing.starts_at))
+        self.planned_zone = "" if self.timezone else str(timing.zone)[:64]
 
     def upcoming(self, count: int, after: datetime | None = None) -> list[datetime]:
-        """The next `count` occurrences, in UTC. The row need not be saved or enabled."""
+        """The next `count` occurrences, in UTC. The row need not be saved or enabled.
+
+        Those of a custom schedule are not known ahead.
+        """
+        if self.is_custom:
+            return []
         moment = to_utc(after) if after else None
         timing = self.timing()
         return list(islice(timing.following(moment or datetime.now(UTC)), count))
@@ -295,6 +395,8 @@ class Schedule(LedgerModel):
             rule = self.timing().rule
         except ValidationError:
             return self.cron or "?"
+        if rule is None:
+            return f"As decided by {self.custom}"
         if isinstance(rule, Cron):
             return describe_cron(rule)
         if isinstance(rule, timedelta):

@@ -11,6 +11,8 @@ from functools import lru_cache
 
 from croniter import CroniterBadDateError, croniter
 
+from .cron_dialects import other_notation
+
 MONTHS = (
     "January February March April May June July August September October November December"
 ).split()
@@ -65,10 +67,33 @@ class Cron:
         """The first fire later than `moment`, in UTC."""
         return _after(self, moment.astimezone(UTC).replace(microsecond=0), zone)
 
+    @property
+    def follows_clock(self) -> bool:
+        """Whether it goes by the clock when that changes, and is not a fixed time of day."""
+        return self.minute.starred or self.hour.starred
+
+    def fires_at(self, wall: datetime, zone: tzinfo) -> list[datetime]:
+        """When a matching wall-clock time fires: never, once or twice."""
+        first, second = readings(wall, zone)
+        if first <= second:
+            return [first, second] if self.follows_clock else [first]
+        return [] if self.follows_clock else [_end_of_gap(second, first, zone)]
+
 
 @lru_cache(maxsize=1024)
 def parse_cron(expression: str, both_days: bool = False) -> Cron:
     """Read an expression. Raises ``ValueError`` naming the field at fault."""
+    parts = split_cron(expression)
+    second, minute, hour, day, month, weekday = map(_field, _RANGES, parts)
+    both = both_days or day.starred or weekday.starred
+    cron = Cron(second, minute, hour, day, month, weekday, both)
+    if not _patterns(cron):
+        raise ValueError("day of month: no such day falls in the given months, so it never fires")
+    return cron
+
+
+def split_cron(expression: str) -> list[str]:
+    """The six fields, with seconds first."""
     if len(expression) > MAX_LENGTH:
         raise ValueError(f"a cron expression is at most {MAX_LENGTH} characters long")
     text = re.sub(
@@ -76,18 +101,15 @@ def parse_cron(expression: str, both_days: bool = False) -> Cron:
     )
     if text.startswith("@") and text not in _ALIASES:
         raise ValueError(f"{text!r} is not one of {', '.join(_ALIASES)}")
+    if mistake := other_notation(text, _ALIASES):
+        raise ValueError(mistake)
     parts = _ALIASES.get(text, text).split()
     if len(parts) not in (5, 6):
         raise ValueError(
             "expected five fields (minute, hour, day of month, month, day of week), "
             f"or six with seconds first, but found {len(parts)}"
         )
-    second, minute, hour, day, month, weekday = map(_field, _RANGES, ["0", *parts][-6:])
-    both = both_days or day.starred or weekday.starred
-    cron = Cron(second, minute, hour, day, month, weekday, both)
-    if not _patterns(cron):
-        raise ValueError("day of month: no such day falls in the given months, so it never fires")
-    return cron
+    return ["0", *parts][-6:]
 
 
 def _field(name: str, text: str) -> Field:
@@ -186,7 +208,7 @@ def _after(cron: Cron, moment: datetime, zone: tzinfo) -> datetime | None:
         for start in starts:
             wall: datetime | None = start
             while wall and (wall := _match(pattern, wall)) and wall.year < moment.year + 100:
-                if later := [time for time in _instants(cron, wall, zone) if time > moment]:
+                if later := [time for time in cron.fires_at(wall, zone) if time > moment]:
                     found.append(min(later))
                     break
     return min(found, default=None)
@@ -195,15 +217,6 @@ def _after(cron: Cron, moment: datetime, zone: tzinfo) -> datetime | None:
 def readings(wall: datetime, zone: tzinfo) -> list[datetime]:
     """A wall-clock time in UTC, by the offsets before and after a change of the clocks."""
     return [wall.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1)]
-
-
-def _instants(cron: Cron, wall: datetime, zone: tzinfo) -> list[datetime]:
-    """When a matching wall-clock time fires: never, once or twice."""
-    first, second = readings(wall, zone)
-    follows_clock = cron.minute.starred or cron.hour.starred
-    if first <= second:
-        return [first, second] if follows_clock else [first]
-    return [] if follows_clock else [_end_of_gap(second, first, zone)]
 
 
 def _end_of_gap(before: datetime, after: datetime, zone: tzinfo) -> datetime:

@@ -22,6 +22,8 @@ _UNITS = {
 }
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)[\s,]*")
+#: As Python and Django write a ``timedelta``.
+_CLOCK = re.compile(r"(?:(\d+)\s+(?:days?,?\s+)?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 
 
 def to_seconds(value: object) -> float:
@@ -43,19 +45,26 @@ def to_seconds(value: object) -> float:
 
 def to_long_seconds(value: object) -> float:
     """`to_seconds`, where months are plausible and minutes in their place would do harm."""
-    if isinstance(value, str) and re.match(rf"\s*{_NUMBER}\s*M(?![A-Za-z])", value):
+    if isinstance(value, str) and re.match(rf"\s*(?i:every\s+)?{_NUMBER}\s*M(?![A-Za-z])", value):
         raise ValueError(f"{value!r} may mean minutes or months: write m for minutes, or use days")
     return to_seconds(value)
 
 
 def _parse(original: str) -> float:
-    text = original.strip().lower()
+    text = re.sub(r"^every\s+(?=([a-z]?))", lambda m: "1" * len(m[1]), original.strip().lower())
     if text.startswith("-"):
         raise ValueError(f"{original!r} is negative")
     if len(text) > 100:
         raise ValueError("a duration is at most 100 characters long")
     if re.fullmatch(_NUMBER, text):
         return float(text)
+    if clock := _CLOCK.fullmatch(text):
+        days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
+        return days * 86400 + hours * 3600 + minutes * 60 + seconds
+    if short := re.fullmatch(r"(\d+):(\d\d)", text):
+        large, small = map(int, short.groups())
+        raise ValueError(f"{original!r} may mean {large}h{small}m or {large}m{small}s: write one")
+    text = text.replace(" and ", " ")
     if not text or _PART.sub("", text):
         raise ValueError(f"{original!r} is not a duration: write it like '500ms', '5m' or '1h30m'")
     total = 0.0

@@ -4,52 +4,23 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta, tzinfo
-from functools import cache
-from zoneinfo import ZoneInfo, available_timezones
+from datetime import UTC, datetime, timedelta, tzinfo
 
-from .cron import Cron, readings
+from .cron import Cron
+from .times import LATEST
 
 MISFIRE_AFTER = timedelta(seconds=60)
 #: The most missed occurrences that ``misfire="all"`` makes up for.
 MISFIRE_CAP = 1000
 
-_INSTANT = timedelta(microseconds=1)
-
-
-@cache
-def zone_names() -> dict[str, str]:
-    """By lower-case name. Cached, because listing them reads the whole zone database."""
-    return {name.lower(): name for name in available_timezones() - {"localtime"}}
-
-
-def find_zone(name: str) -> ZoneInfo:
-    """An IANA zone, in any case and with spaces for underscores."""
-    found = zone_names().get("_".join(name.lower().split()))
-    if not found:
-        raise ValueError(f"{name!r} is not an IANA time zone such as 'Europe/Paris'")
-    return ZoneInfo(found)
-
-
-def in_range(time: datetime) -> datetime:
-    """Refuse the ends of the calendar, which some zones cannot express."""
-    if not MINYEAR < time.year < MAXYEAR:
-        raise ValueError(f"a year is from {MINYEAR + 1} to {MAXYEAR - 1}, not {time.year}")
-    return time
-
-
-def place(wall: datetime, zone: tzinfo) -> datetime:
-    """A wall-clock time in UTC. Raises ``ValueError`` if the zone has it twice, or not at all."""
-    first, second = readings(in_range(wall), zone)
-    if first != second:
-        raise ValueError(f"The clocks change at {wall} in {zone}, so give that time in UTC.")
-    return first
+INSTANT = timedelta(microseconds=1)
 
 
 @dataclass(frozen=True)
 class Timing:
-    #: A cron expression, an interval, or a single time.
-    rule: Cron | timedelta | datetime
+    #: A cron expression, an interval, or a single time. None if a class in the project's code
+    #: decides, so that any moment may be an occurrence.
+    rule: Cron | timedelta | datetime | None
     zone: tzinfo
     #: Where an interval counts from, so that it cannot drift.
     anchor: datetime
@@ -60,14 +31,39 @@ class Timing:
         """The first occurrence later than `moment`, in UTC."""
         moment = moment.astimezone(UTC)
         if self.starts_at:
-            moment = max(moment, self.starts_at - _INSTANT)
+            moment = max(moment, self.starts_at - INSTANT)
+        try:
+            found = self._after(moment)
+        except OverflowError:
+            return None
+        return found if found and found <= (self.ends_at or LATEST) else None
+
+    def _after(self, moment: datetime) -> datetime | None:
+        if self.rule is None:
+            return moment + INSTANT
         if isinstance(self.rule, Cron):
-            found = self.rule.after(moment, self.zone)
-        elif isinstance(self.rule, timedelta):
-            found = self.anchor + self.rule * ((moment - self.anchor) // self.rule + 1)
-        else:
-            found = self.rule if self.rule > moment else None
-        return None if found and self.ends_at and found > self.ends_at else found
+            return self.rule.after(moment, self.zone)
+        if isinstance(self.rule, timedelta):
+            return self.anchor + self.rule * ((moment - self.anchor) // self.rule + 1)
+        return self.rule if self.rule > moment else None
+
+    def moved_from(
+        self, old: tzinfo, due: datetime, now: datetime, *, has_fired: bool
+    ) -> datetime | None:
+        """What becomes of the next fire, which was planned in another zone.
+
+        As when the clocks change: a fixed time fires once, and other expressions follow the clock.
+        """
+        if not isinstance(self.rule, Cron):
+            return due
+        since = min(due - INSTANT, now)
+        if not self.rule.follows_clock:
+            same_time = self.rule.fires_at(due.astimezone(old).replace(tzinfo=None), self.zone)[0]
+            if (self.starts_at or same_time) <= same_time <= since:  # the clocks jumped over it
+                return min(due, now)
+            if has_fired:
+                since = max(since, same_time - INSTANT)
+        return self.after(since)
 
     def following(self, moment: datetime, until: datetime | None = None) -> Iterator[datetime]:
         found = self.after(moment)
@@ -93,8 +89,8 @@ def due_occurrences(
     late_before = now - MISFIRE_AFTER
     if first >= late_before:
         return [first, *timing.following(first, now)], None
-    on_time = list(timing.following(late_before - _INSTANT, now))
-    late, complete = _newest(timing, first, late_before - _INSTANT, MISFIRE_CAP + 1)
+    on_time = list(timing.following(late_before - INSTANT, now))
+    late, complete = _newest(timing, first, late_before - INSTANT, MISFIRE_CAP + 1)
     # Under "latest", an occurrence that is on time is itself the latest.
     keep = {"all": MISFIRE_CAP, "latest": 0 if on_time else 1, "skip": 0}[misfire]
     skipped = late[: max(len(late) - keep, 0)]

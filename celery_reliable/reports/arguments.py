@@ -7,7 +7,7 @@ from celery import current_app
 from ..broker.message import Message, NewerFormat
 from ..models import Job
 from ..policy.masking import mask
-from ..scheduling.fires import load_tasks, signature_of
+from ..scheduling.checking import load_tasks, signature_of
 
 
 def of_job(job: Job) -> tuple[str, str]:

@@ -1,19 +1,26 @@
 """What became of schedules' fires."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from datetime import datetime, timedelta, tzinfo
+from itertools import islice
 from typing import Any
 
+from celery import current_app
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 
+from ..db.clock import database_now
 from ..ledger.rows import light
 from ..models import Job, Schedule
 from ..policy.durations import format_duration
 from ..policy.ids import fire_id
+from ..policy.timing import INSTANT, MISFIRE_AFTER
+from ..scheduling.checking import explain, load_tasks
+from .words import clock
 
-_LISTED = 20
+_LISTED = 1000
 
 
 def last_jobs(rows: Sequence[Schedule]) -> dict[int, Job]:
@@ -28,6 +35,17 @@ def zone_of(row: Schedule) -> tzinfo | None:
     return None
 
 
+def bring_up_to_date(rows: Sequence[Schedule]) -> None:
+    """Plan, in memory, those that no beat has seen since they were edited."""
+    now = database_now()
+    for row in (row for row in rows if row.edited):
+        row.drop_foreign_origin()
+        try:
+            row.plan(now)
+        except ValidationError as error:
+            row.next_fire_at, row.last_error = None, explain(error)
+
+
 def standing(row: Schedule) -> str:
     if row.retired:
         return "no longer in code"
@@ -35,9 +53,57 @@ def standing(row: Schedule) -> str:
         return "disabled"
     if row.last_error:
         return "broken"
+    return "enabled" if row.next_fire_at else "finished"
+
+
+def has_unknown_task(row: Schedule) -> bool:
+    return row.task.strip() not in load_tasks(current_app._get_current_object())
+
+
+def after_enabling(row: Schedule, now: datetime) -> str:
+    """What a person who has just enabled this row would not expect, if anything."""
+    if row.next_fire_at is None and not row.retired:
+        return f"{row.name} has no fires left. Give it a new time, or run it now."
+    if row.at and row.next_fire_at and row.at < now:
+        late = (
+            "is skipped" if row.misfire == "skip" and row.at < now - MISFIRE_AFTER else "fires late"
+        )
+        return f"The time of {row.name} has passed, so it {late}."
+    return ""
+
+
+def after_deleting(row: Schedule) -> str:
+    if row.declared and not row.retired:
+        return f"{row.name} is in code, so it returns when a beat starts. Disable it to stop it."
+    return ""
+
+
+def preview(row: Schedule, count: int, now: datetime) -> list[datetime]:
+    """The next fires of a row, planned as if it were enabled."""
+    if row.is_custom:
+        return []
+    row = copy(row)
+    row.enabled, row.retired = True, False
+    row.plan(now)
     if row.next_fire_at is None:
-        return "not yet seen by a beat" if row.edited and not row.planned_for else "finished"
-    return "enabled"
+        return []
+    late = [row.next_fire_at] if row.at and row.next_fire_at <= now else []
+    later = row.planned_timing().following(max(now, row.next_fire_at - INSTANT))
+    return [*late, *islice(later, count)]
+
+
+def preview_lines(row: Schedule, times: Sequence[datetime]) -> Iterator[str]:
+    if row.is_custom:
+        yield f"{row.describe()}. Its fires are not known ahead."
+        return
+    yield f"{row.describe()} ({row.zone})"
+    yield from (f"{time.astimezone(row.zone):%a} {clock(time, row.zone)}" for time in times)
+    if not times:
+        yield "It has no fires left."
+    elif row.retired or not row.enabled:
+        yield f"None of these fires while it is {standing(row)}."
+    elif row.jitter:
+        yield f"Each job is delayed by up to {format_duration(row.jitter.total_seconds())}."
 
 
 def summary(row: Schedule, last_job: Job | None) -> dict[str, Any]:
@@ -47,6 +113,9 @@ def summary(row: Schedule, last_job: Job | None) -> dict[str, Any]:
         "every": row.every and format_duration(row.every.total_seconds()),
         "timezone": str(zone_of(row) or row.timezone),
         "description": row.describe(),
+        "total_run_count": row.total_run_count,
+        "note": row.description,
+        "unknown_task": has_unknown_task(row),
         "standing": standing(row),
         "last_outcome": last_job and last_job.status,
     }
@@ -65,8 +134,10 @@ def late_schedules(now: datetime, seconds: float) -> list[dict[str, Any]]:
     limit = now - timedelta(seconds=seconds)
     due = _live_schedules().filter(next_fire_at__lt=limit).order_by("next_fire_at")
     rows = list(due.values_list("id", "name", "next_fire_at")[:_LISTED])
-    unplanned = _live_schedules().filter(edited__gte=1, planned_for="", created_at__lt=limit)
-    rows += unplanned.values_list("id", "name", "created_at")[:_LISTED]
+    # No beat has planned these since they were written in SQL.
+    edited = list(_live_schedules().filter(edited__gte=1, next_fire_at=None)[:_LISTED])
+    bring_up_to_date(edited)
+    rows += [(r.pk, r.name, r.next_fire_at) for r in edited if (r.next_fire_at or now) < limit]
     return [
         {"id": pk, "name": name, "seconds": (now - at).total_seconds()} for pk, name, at in rows
     ]

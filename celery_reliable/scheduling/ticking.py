@@ -2,9 +2,12 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
+
+from django.core.exceptions import ValidationError
 
 from ..broker.recording import settled_config
 from ..db.connections import UNAVAILABLE, after_commit
@@ -16,87 +19,169 @@ from ..policy.text import MAX_ERROR, printable, storable
 from ..policy.timing import due_occurrences, jitter_offset
 from ..task import enqueuing
 from ..task.calls import Call
-from .fires import build_fire, check_call, explain
+from .checking import check_call, explain
+from .entries import Entry
+from .fires import Fire
 
 logger = logging.getLogger("celery_reliable")
 
 #: A batch ends early past these, to stay well inside the server's idle timeout.
 _MOST_FIRES, _MOST_SECONDS = 1000, 1.0
 
+#: Leads to `Fire.build`. In a beat, that is Celery's ``apply_entry``.
+Apply = Callable[[Fire], object]
+#: By occurrence: the values that an entry's code gave, or the error that it raised.
+Values = Mapping[datetime, Mapping[str, Any] | Exception]
+
 
 def review_edited(app: Any) -> int:
     """Check and plan a batch of new or edited rows. Returns how many."""
     with transaction():
-        rows = _Batch(app).within_time(schedules.lock_edited())
-        reviewed = [_review(app, row) for row in rows]
-        schedules.store(reviewed)
-    return len(reviewed)
+        batch = Batch(app)
+        for row in batch.within_time(schedules.lock_edited()):
+            batch.take(row)
+        return batch.store()
 
 
-def fire_due(app: Any, declared: Collection[str], at: datetime | None = None) -> int:
+def move_to_app_zone(app: Any, zone: str) -> bool:
+    """Plan the rows that follow the app's zone, which was `zone`. False if some were locked."""
+    rows = Schedule.objects.filter(planned_zone=zone).order_by("planned_zone")
+    while True:
+        with transaction():
+            batch = Batch(app)
+            for row in batch.within_time(schedules.lock(rows)):
+                row.edited = 1
+                batch.take(row, Schedule.plan_in_app_zone)
+            if not batch.store():
+                return not rows.exists()
+
+
+def fire_due(
+    app: Any, entries: Mapping[str, Entry], at: datetime | None = None, apply: Apply = Fire.build
+) -> int:
     """Claim and fire a batch of due rows. Returns how many rows. Tests pretend that it is `at`."""
     with transaction(), settled_config(app):
-        rows = schedules.lock_due(declared, at)
-        batch = _Batch(app)
-        batch.busy = schedules.with_unfinished_jobs([r.pk for r in rows if r.overlap == "skip"])
-        handled = [batch.handle(row) for row in batch.within_time(rows)]
-        schedules.store(handled)
-        Skip.objects.bulk_create(batch.skips)
-        if batch.calls:
-            enqueuing.store_all(app, batch.calls)
-    return len(handled)
+        due = schedules.due(list(entries), at)
+        if with_code := [name for name, entry in entries.items() if entry.runs_code]:
+            due = due.exclude(name__in=with_code)
+        rows = schedules.lock_due(due, at)
+        batch = Batch(app, apply)
+        batch.look_for_overlaps(rows)
+        for row in batch.within_time(rows):
+            if (
+                (row.edited or may_fire(row, entries))
+                and batch.take(row)
+                and may_fire(row, entries)
+            ):
+                batch.advance(row)
+        return batch.store()
 
 
-class _Batch:
-    def __init__(self, app: Any) -> None:
-        self.app = app
+def may_fire(row: Schedule, entries: Mapping[str, Entry]) -> bool:
+    return not row.declared or row.name not in entries or entries[row.name].serves(row)
+
+
+class Batch:
+    """What one transaction does to the rows that it has locked."""
+
+    def __init__(self, app: Any, apply: Apply = Fire.build) -> None:
+        self.app, self.apply = app, apply
+        self.rows: list[Schedule] = []
         self.calls: list[Call] = []
         self.skips: list[Skip] = []
+        self.fires: Counter[int] = Counter()
         self.busy: set[int] = set()
 
-    def within_time(self, rows: list[Schedule]) -> Any:
+    def look_for_overlaps(self, rows: list[Schedule]) -> None:
+        self.busy = schedules.with_unfinished_jobs([r.pk for r in rows if r.overlap == "skip"])
+
+    def within_time(self, rows: list[Schedule]) -> Iterator[Schedule]:
         deadline = time.monotonic() + _MOST_SECONDS
         for row in rows:
             yield row
             if len(self.calls) >= _MOST_FIRES or time.monotonic() > deadline:
                 return
 
-    def handle(self, row: Schedule) -> Schedule:
+    def take(self, row: Schedule, plan: Callable[..., None] = Schedule.plan) -> bool:
+        """Review the row if it was edited. Returns whether it is due."""
+        self.rows.append(row)
         if row.edited:
-            _review(self.app, row)
-        if row.next_fire_at is None or row.next_fire_at > row.now:
-            return row
+            self._review(row, plan)
+        return row.next_fire_at is not None and row.next_fire_at <= row.now
+
+    def store(self) -> int:
+        schedules.store(self.rows, self.fires)
+        schedules.mark_checked(self.rows)
+        Skip.objects.bulk_create(self.skips)
+        if self.calls:
+            enqueuing.store_all(self.app, self.calls)
+        return len(self.rows)
+
+    def _review(self, row: Schedule, plan: Callable[..., None]) -> None:
+        if row.drop_foreign_origin():
+            schedules.store_origin(row)
         try:
-            timing = row.timing()
+            plan(row, row.now)
+        except Exception as error:
+            _shelve(row, error)
+        else:
+            self.check(row)
+
+    def check(self, row: Schedule) -> None:
+        try:
+            check_call(self.app, row)
+            if row.at and row.enabled and row.at < (row.handled_until or row.at):
+                raise ValidationError({"at": "this is before its last fire, so it never fires"})
+            row.last_error = ""
+        except Exception as error:
+            note_error(row, error)
+
+    def advance(self, row: Schedule, values: Values | None = None) -> None:
+        """Fire or skip the occurrences of a due row, and move it on to its next one."""
+        assert row.next_fire_at is not None
+        try:
+            timing = row.planned_timing()
             occurrences, missed = due_occurrences(timing, row.next_fire_at, row.now, row.misfire)
             row.next_fire_at = timing.after(row.now)
         except Exception as error:
             _shelve(row, error)
-            return row
+            return
         if missed:
             self._skip(row, missed.first, missed.last, missed.count, "misfire")
         for occurrence in occurrences:
             if row.last_fired_at is None or occurrence > row.last_fired_at:
-                self._fire(row, occurrence)
-        return row
+                self.fire(row, occurrence, values[occurrence] if values else {})
 
-    def _fire(self, row: Schedule, occurrence: datetime) -> None:
+    def fire(
+        self,
+        row: Schedule,
+        occurrence: datetime,
+        values: Mapping[str, Any] | Exception,
+        rule: Any = None,
+    ) -> None:
         if row.pk in self.busy:
             self._skip(row, occurrence, occurrence, 1, "overlap")
             return
         try:
-            if row.last_error:  # a deploy may have mended it
+            if row.last_error:  # a deploy may have fixed it
                 check_call(self.app, row)
+            if isinstance(values, Exception):
+                raise values
             delay = jitter_offset(row.name, occurrence, row.jitter) if row.jitter else timedelta()
             job_id = fire_id(row.pk, row.created_at, occurrence)
-            self.calls.append(build_fire(self.app, row, occurrence, row.now, job_id, delay))
-        except UNAVAILABLE:
-            raise
+            fire = Fire(self.app, row, occurrence, job_id, delay, values)
+            if rule is not None:
+                fire.schedule = rule
+            self.apply(fire)
+            self.calls.append(fire.call())
         except Exception as error:
-            _blame(row, error)
+            if isinstance(error, UNAVAILABLE) and error is not values:
+                raise
+            note_error(row, error)
             self._skip(row, occurrence, occurrence, 1, "broken")
             return
-        row.last_fired_at, row.last_error = occurrence, ""
+        row.last_fired_at, row.last_occurrence, row.last_error = occurrence, occurrence, ""
+        self.fires[row.pk] += 1
         if row.overlap == "skip":
             self.busy.add(row.pk)
         events.fired(row.name, job_id, row.task, occurrence)
@@ -104,32 +189,19 @@ class _Batch:
     def _skip(
         self, row: Schedule, first: datetime, last: datetime, count: int | None, reason: str
     ) -> None:
+        row.last_occurrence = max(last, row.last_occurrence or last)
         self.skips.append(
             Skip(schedule_id=row.pk, first=first, last=last, count=count, reason=reason)
         )
 
 
-def _review(app: Any, row: Schedule) -> Schedule:
-    try:
-        row.plan(row.now)
-    except Exception as error:
-        _shelve(row, error)
-        return row
-    try:
-        check_call(app, row)
-        row.last_error = ""
-    except Exception as error:
-        _blame(row, error)
-    return row
-
-
 def _shelve(row: Schedule, error: Exception) -> None:
-    """A row with no valid timing has no occurrences until it is edited."""
-    row.next_fire_at, row.planned_for = None, schedules.BROKEN
-    _blame(row, error)
+    """A row with no valid timing has no occurrences until it is edited, or a beat starts."""
+    row.next_fire_at, row.planned_for, row.planned_zone = None, schedules.BROKEN, ""
+    note_error(row, error)
 
 
-def _blame(row: Schedule, error: Exception) -> None:
+def note_error(row: Schedule, error: Exception) -> None:
     text = storable(explain(error), MAX_ERROR)
     if text != row.last_error:
         row.last_error = text

@@ -9,7 +9,7 @@ from ..broker.message import Message, round_trip
 from ..models import Job, State
 from ..policy.keys import typed_text
 from ..policy.values import same_value
-from ..scheduling.fires import load_tasks
+from ..scheduling.checking import load_tasks
 from ..task.base import ReliableTask
 from .delivering import the_app
 

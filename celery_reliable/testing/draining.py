@@ -12,8 +12,10 @@ from ..db.connections import shared
 from ..ledger import agenda, breakers, due, lines, schedules, time_travel
 from ..models import Job, Phase
 from ..scheduling import ticking
-from ..scheduling.declared import Declared, read_entries
-from ..scheduling.fires import load_tasks
+from ..scheduling.asking import Asker
+from ..scheduling.checking import load_tasks
+from ..scheduling.declared import Declared
+from ..scheduling.entries import read_entries
 from .delivering import Crash, deliver, running_commit_hooks, the_app
 
 LIMIT = 10_000
@@ -73,20 +75,26 @@ def run_due(
 
 
 def fire_schedules(until: datetime) -> list[Job]:
-    """Fire every occurrence up to `until`, as a punctual beat would. Returns the new jobs."""
+    """Fire every occurrence up to `until`, as a punctual beat would. Returns the new jobs.
+
+    A schedule with its own ``is_due`` goes by the clock, so it is asked once, about the present.
+    """
     if not isinstance(until, datetime):
         raise TypeError(f"fire_schedules takes a datetime, not {until!r}")
     app = the_app()
     load_tasks(app)
     fires = Job.objects.filter(schedule__isnull=False).order_by("scheduled_for")
     before = set(fires.values_list("pk", flat=True))
-    declared = Declared(read_entries(app))
+    entries = read_entries(app)
+    timed = {name: entry for name, entry in entries.items() if entry.rule is None}
     with shared(), no_broker(), running_commit_hooks():
-        declared.reconcile(may_retire=False)
+        Declared(app, entries).reconcile(may_retire=False)
         while ticking.review_edited(app):
             pass
-        while (at := schedules.outlook(declared.entries).next_fire_at) and at <= to_utc(until):
-            ticking.fire_due(app, declared.entries, at)
+        Asker(app, {name: entries[name] for name in entries.keys() - timed}).fire_due()
+        while (at := schedules.outlook(list(timed)).next_fire_at) and at <= to_utc(until):
+            ticking.fire_due(app, timed, at)
+            Asker(app, timed).fire_due(at)
     return [job for job in fires.all() if job.pk not in before]
 
 

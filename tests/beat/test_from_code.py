@@ -2,7 +2,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from celery_reliable.models import Schedule
-from celery_reliable.scheduling.declared import read_entries
+from celery_reliable.scheduling.entries import read_entries
 from tests.beat.test_firing import add, fired, fires
 from tests.harness.waiting import wait_for
 

@@ -20,7 +20,7 @@ HOUR = timedelta(hours=1)
 
 def tick(db, at=None):
     ticking.review_edited(db.app)
-    ticking.fire_due(db.app, [], at)
+    ticking.fire_due(db.app, {}, at)
 
 
 @pytest.mark.parametrize(

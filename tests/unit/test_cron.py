@@ -11,7 +11,7 @@ from django.core.exceptions import ValidationError
 from celery_reliable.models import Schedule
 from celery_reliable.policy.cron import parse_cron
 from celery_reliable.policy.timing import MISFIRE_CAP, Timing, due_occurrences
-from celery_reliable.scheduling.declared import timing_of
+from celery_reliable.scheduling.celery_rules import timing_of
 
 NEW_YORK = "America/New_York"
 

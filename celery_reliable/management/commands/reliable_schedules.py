@@ -1,5 +1,4 @@
 import argparse
-import json
 from collections import Counter
 from datetime import datetime
 from typing import Any
@@ -9,12 +8,14 @@ from django.core.management.base import CommandError
 from django.db.models import QuerySet
 
 from ... import operations
+from ...db.clock import database_now
 from ...models import Schedule
-from ...models.schedule_fields import ArgumentsDecoder
-from ...policy.timing import place
+from ...models.schedule import blame
+from ...models.schedule_fields import from_json
+from ...policy.times import place, refuse_misleading_zone
 from ...reports import schedules as reports
 from ...reports.words import clock
-from ...scheduling.fires import check_call, load_tasks, unknown_task
+from ...scheduling.checking import check_call, load_tasks, unknown_task
 from ...scheduling.importing import import_beat
 from .. import base
 
@@ -29,6 +30,7 @@ _COLUMNS = {
     "ZONE": "timezone",
     "STATE": "standing",
     "NEXT FIRE": "next_fire_at",
+    "RUNS": "total_run_count",
     "LAST OUTCOME": "last_outcome",
     "ERROR": "last_error",
 }
@@ -36,9 +38,9 @@ _COLUMNS = {
 
 def json_value(text: str) -> Any:
     try:
-        return json.loads(text, cls=ArgumentsDecoder)
+        return from_json(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"not JSON, which needs double quotes: {error}") from None
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 class Command(base.Command):
@@ -71,6 +73,7 @@ class Command(base.Command):
             add.add_argument(
                 f"--{name}", type=json_value, default={}, metavar="JSON", help="an object"
             )
+        add.add_argument("--description", default="", help="what it is for")
         add.add_argument("--queue", default="")
         add.add_argument("--priority", type=int)
         add.add_argument("--jitter", metavar="DURATION", help="delay each job by up to this much")
@@ -144,6 +147,7 @@ class Command(base.Command):
 
     def handle_list(self, options: dict[str, Any]) -> None:
         schedules = list(Schedule.objects.order_by("name"))
+        reports.bring_up_to_date(schedules)
         jobs = reports.last_jobs(schedules)
         rows = [reports.summary(schedule, jobs.get(schedule.pk)) for schedule in schedules]
         if options["json"]:
@@ -152,13 +156,15 @@ class Command(base.Command):
             for row, schedule in zip(rows, schedules, strict=True):
                 if schedule.next_fire_at:
                     row["next_fire_at"] = clock(schedule.next_fire_at, reports.zone_of(schedule))
+                if row["unknown_task"]:
+                    row["task"] += " (unknown here)"
             self.table(list(_COLUMNS), [[row[name] for name in _COLUMNS.values()] for row in rows])
         else:
             self.say("There are no schedules.")
 
     def handle_add(self, options: dict[str, Any]) -> None:
         schedule = self._timed(options)
-        for name in ("name", "task", "kwargs", *_POLICIES):
+        for name in ("name", "task", "description", "kwargs", *_POLICIES):
             setattr(schedule, name, options[name])
         schedule.args, schedule.enabled = options["arguments"], not options["disabled"]
         schedule.clean()
@@ -179,15 +185,12 @@ class Command(base.Command):
                 self.say(f"Sent {schedule.name} as job {operations.run_schedule(schedule).id}.")
             elif action == "remove":
                 schedule.delete()
-                again = (
-                    " It is in code, so it returns when a beat starts."
-                    if schedule.declared and not schedule.retired
-                    else ""
-                )
-                self.say(f"Removed {schedule.name}.{again}")
+                self.say(f"Removed {schedule.name}. {reports.after_deleting(schedule)}".strip())
             else:
                 operations.set_enabled(schedules.filter(pk=schedule.pk), action == "enable")
-                self.say(f"{action.capitalize()}d {schedule.name}.")
+                schedule.refresh_from_db()
+                note = reports.after_enabling(schedule, database_now()) if schedule.enabled else ""
+                self.say(f"{action.capitalize()}d {schedule.name}. {note}".strip())
 
     def handle_preview(self, options: dict[str, Any]) -> None:
         if bool(options["name"]) == any(options[name] for name in _TIMING):
@@ -196,13 +199,22 @@ class Command(base.Command):
             raise CommandError(f"--count is at most {_MOST_PREVIEWED}.")
         schedule = self._named([options["name"]]).get() if options["name"] else self._timed(options)
         schedule.clean()
-        times = schedule.upcoming(options["count"], _in_zone(options["after"], schedule))
+        now = database_now()
+        if not schedule.pk:
+            schedule.take_over(None, now)
+            with blame("timezone"):
+                refuse_misleading_zone(schedule.timezone)
+        if after := _in_zone(options["after"], schedule):
+            times = schedule.upcoming(options["count"], after)
+        else:
+            times = reports.preview(schedule, options["count"], now)
         if options["json"]:
             self.json([time.isoformat() for time in times])
             return
-        self.say(f"{schedule.describe()} ({schedule.zone})")
-        for time in times:
-            self.say(f"  {time.astimezone(schedule.zone):%a} {clock(time, schedule.zone)}")
+        for line in reports.preview_lines(schedule, times):
+            self.say(line)
+        if schedule.every and not (schedule.pk or schedule.starts_at):
+            self.say("That is if it were added now. --starts-at fixes the times.")
 
     def handle_import_beat(self, options: dict[str, Any]) -> None:
         rows = list(import_beat(self.app, dry_run=options["dry_run"]))

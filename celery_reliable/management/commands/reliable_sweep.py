@@ -10,7 +10,7 @@ from ...checks import require_ready
 from ...conf import settings
 from ...db.connections import close_private, private
 from ...ledger import agenda
-from ...scheduling.fires import load_tasks
+from ...scheduling.checking import load_tasks
 from ...worker.sweeper import Sweeper
 from .. import base
 
