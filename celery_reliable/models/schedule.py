@@ -20,7 +20,7 @@ from ..policy.cron_words import describe_cron
 from ..policy.durations import format_duration, to_seconds
 from ..policy.keys import digest
 from ..policy.times import EARLIEST, find_zone, in_range, refuse_misleading_zone
-from ..policy.timing import MISFIRE_AFTER, Timing
+from ..policy.timing import INSTANT, MISFIRE_AFTER, Timing
 from .base import LedgerModel
 from .job import MAX_ID, MAX_NAME
 from .schedule_fields import ArgumentsField, DurationField, TimeField, from_json, to_json
@@ -360,7 +360,7 @@ class Schedule(LedgerModel):
         # A single time that is found late is left to the misfire policy.
         since = EARLIEST if self.at else now if before else self.created_at
         since = max(since, self.handled_until or EARLIEST)
-        self.next_fire_at = timing.after(since)
+        self.next_fire_at = timing.after(since - INSTANT if self.is_custom else since)
         if self.is_custom and before != self.planned_for:
             self.last_occurrence = since
 

@@ -22,6 +22,7 @@ from ..models.schedule import MIN_INTERVAL
 from ..policy.durations import MAX_SECONDS
 from ..policy.timing import INSTANT, due_occurrences
 from . import code_values
+from .celery_rules import is_due_since
 from .entries import Entry
 from .fires import Fire
 from .ticking import Apply, Batch, may_fire, note_error
@@ -95,7 +96,7 @@ class Asker:
             answer.wait = math.inf
             return []
         last = row.handled_until or row.created_at
-        is_due, wait = entry.rule.is_due(_on_its_clock(entry.rule, last))
+        is_due, wait = is_due_since(entry.rule, last)
         if isinstance(wait, int | float) and not math.isnan(wait):
             answer.wait = min(max(wait, MIN_INTERVAL.total_seconds()), MAX_SECONDS)
         if is_due and entry.one_off:
@@ -133,17 +134,7 @@ class Asker:
             if not answer.values and row.last_error:
                 batch.check(row)
             again = None if wait == math.inf else row.now + timedelta(seconds=wait)
-            row.next_fire_at = again and row.planned_timing().after(again)
+            row.next_fire_at = again and row.planned_timing().after(again - INSTANT)
         else:
             row.now = answer.row.now
             batch.advance(row, answer.values)
-
-
-def _on_its_clock(rule: Any, moment: datetime) -> datetime:
-    """`moment` as the schedule's ``now()`` gave it then, which is what Celery would pass."""
-    now: datetime = rule.now()
-    true_now = datetime.now(UTC)
-    ahead = (now if now.tzinfo else now.replace(tzinfo=UTC)) - true_now
-    # Whole seconds, or the time between the two readings would count.
-    then = moment + timedelta(seconds=round(ahead.total_seconds()))
-    return then.astimezone(now.tzinfo) if now.tzinfo else then.replace(tzinfo=None)

@@ -84,6 +84,17 @@ def _clock(values: set[int], written: object, size: int) -> str:
     return f"*/{size},{_listed(values - {0}, size)}"
 
 
+def is_due_since(rule: Any, last: datetime) -> Any:
+    """Ask a rule, with `last` as its ``now()`` gave it then, which is what Celery would pass."""
+    now: datetime = rule.now()
+    ahead = (now if now.tzinfo else now.replace(tzinfo=UTC)) - datetime.now(UTC)
+    # Whole seconds, or the time between the two readings would count.
+    then = last + timedelta(seconds=round(ahead.total_seconds()))
+    if now.tzinfo and type(rule) is celery_schedules.crontab:
+        rule.tz = now.tzinfo  # or the newest Celery would ignore the zone of a nowfun
+    return rule.is_due(then.astimezone(now.tzinfo) if now.tzinfo else then.replace(tzinfo=None))
+
+
 def as_celery_rule(app: Any, row: Schedule) -> Any:
     """For monitors such as Sentry's to read. It describes the timing, and is never asked."""
     if row.every:

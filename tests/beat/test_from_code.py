@@ -72,21 +72,12 @@ def test_a_rolling_deploy(site):
     assert len(set(kept)) == len(kept)
 
 
-CUSTOM = """
-from celery.schedules import BaseSchedule
-class Sunset(BaseSchedule): pass
-app.add_periodic_task(Sunset(), app.signature('shop.echo'), name='lights')
-"""
-
-
 @pytest.mark.parametrize("command", [("beat",), ("worker", "-B")], ids=" ".join)
-@pytest.mark.parametrize(
-    "entry", [CUSTOM, code(lights=("5", "colour='red'"))], ids=["kind", "option"]
-)
-def test_an_entry_that_cannot_be_stored_stops_start_up(site, entry, command):
-    process = site.celery(*command, ready="", prelude=entry, wait=False)
+def test_an_entry_that_celery_refuses_too_stops_start_up(site, command):
+    entries = {"lights": {"task": "shop.echo", "schedule": 5, "colour": "red"}}
+    process = site.celery(*command, ready="", wait=False, CELERY_BEAT_SCHEDULE=entries)
     assert process.popen.wait(30) != 0
-    assert "entry 'lights' cannot be stored" in process.output
+    assert "entry 'lights' is wrong: unknown field 'colour'" in process.output
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ for old in (
         times.append(last.isoformat())
     note("theirs", old.name, after=now.isoformat(), times=times)
 row("interval", **hourly, last_run_at=now - timedelta(minutes=20), args="[7]",
-    queue="q", priority=3,
+    queue="q", priority=3, description="Why", total_run_count=12,
     headers='{"tenant": 1}', expire_seconds=30)
 row("expiring", **hourly, expires=now + timedelta(days=1), start_time=now + timedelta(hours=5))
 row("paused", **hourly, enabled=False)
@@ -49,6 +49,18 @@ row(" paused", **hourly)
 row("taken", **hourly)
 row("expired", **hourly, expires=now - timedelta(days=1))
 row("in code", **hourly, args="[1]", enabled=False)
+row("wrong in code", **hourly)
+row("sunrise", solar=SolarSchedule.objects.create(event="sunrise", latitude=0, longitude=0))
+from django.db import connection
+lost = row("lost zone", **cron(minute="1"))
+connection.cursor().execute(
+    "UPDATE django_celery_beat_crontabschedule SET timezone = 'Mars/Olympus' WHERE id = %s",
+    [lost.crontab_id],
+)
+"""
+SUNRISE = """
+from celery.schedules import solar
+app.add_periodic_task(solar("sunrise", 0, 0), app.signature("shop.echo"), name="sunrise")
 """
 
 
@@ -56,13 +68,14 @@ row("in code", **hourly, args="[1]", enabled=False)
 def test_import_beat(db):
     settings = {"INSTALLED_APPS": [*INSTALLED_APPS, "django_celery_beat"]}
     entry = {"task": "shop.echo", "schedule": 90, "args": [2], "options": {"overlap": "skip"}}
-    settings["CELERY_BEAT_SCHEDULE"] = {"in code": entry}
+    settings["CELERY_BEAT_SCHEDULE"] = {"in code": entry, "wrong in code": {"task": "shop.echo"}}
     Schedule.objects.create(name="taken", task="shop.other", every=60)
     setup = db.script(ROWS, **settings)
     assert setup.popen.wait(120) == 0, setup.output
 
     def run(*arguments):
-        done = db.manage("reliable_schedules", "import-beat", "--json", *arguments, **settings)
+        command = ("reliable_schedules", "import-beat", "--json", *arguments)
+        done = db.manage(*command, prelude=SUNRISE, **settings)
         return {row["name"]: row for row in json.loads(done.stdout)}
 
     rehearsal = run("--dry-run")
@@ -72,13 +85,16 @@ def test_import_beat(db):
     refused = {
         name: row["detail"] for name, row in report.items() if row["outcome"] == "not carried"
     }
-    assert refused.keys() == {"dormant", "solar", "bad json", " paused", "taken", "expired"}
+    assert refused.keys() == {
+        *("dormant", "solar", "bad json", " paused", "taken", "expired"),
+        *("wrong in code", "lost zone"),
+    }
     assert refused["bad json"].startswith("args: ")
     assert "never fires today" in refused["dormant"]
     assert {row["outcome"] for row in run().values()} == {"exists", "not carried"}
 
     rows = {row.name: row for row in Schedule.objects.all()}
-    assert len(rows) == 9
+    assert len(rows) == 10
     code = rows["in code"]
     assert (code.every.seconds, code.args, code.overlap, code.enabled) == (90, [2], "skip", False)
     for theirs in notes("theirs"):
@@ -89,10 +105,9 @@ def test_import_beat(db):
     interval = rows["interval"]
     assert (interval.next_fire_at, interval.args) == (now + timedelta(minutes=40), [7])
     assert (interval.queue, interval.priority, interval.ends_at) == ("q", 3, None)
-    assert interval.options == {
-        "expires": 30,
-        "headers": {"tenant": 1, "periodic_task_name": "interval"},
-    }
+    assert interval.options == {"expires": 30, "headers": {"tenant": 1}}
+    assert (interval.description, interval.total_run_count) == ("Why", 12)
+    assert rows["sunrise"].custom.startswith("solar: sunrise")
     expiring = rows["expiring"]
     assert expiring.ends_at == expiring.options["expires"] == now + timedelta(days=1)
     assert expiring.next_fire_at == now + timedelta(hours=5)

@@ -112,9 +112,8 @@ def test_run_now_sends_what_a_fire_would(db):
     assert (len(messages), len(sent), by_hand[1].duplicate) == (3, 1, False)
 
 
-@pytest.mark.parametrize(
-    ("field", "fields"),
-    [
+def test_a_wrong_row_is_refused_on_save():
+    for field, fields in [
         ("cron", {"cron": "@daily", "every": 5}),
         ("every", {"every": "often"}),
         ("every", {"every": 0}),
@@ -125,14 +124,18 @@ def test_run_now_sends_what_a_fire_would(db):
         ("ends_at", {"ends_at": datetime.max}),
         ("kwargs", {"kwargs": {"a": float("inf")}}),
         ("timezone", {"timezone": "PST8"}),
+        ("timezone", {"timezone": "est"}),
+        ("options", {"options": {"expires": "soon"}}),
+        ("options", {"options": {"priority": "high"}}),
+        ("options", {"options": {"compression": "zip"}}),
+        ("options", {"options": {"ignore_result": "false"}}),
+        ("options", {"options": {"link": "shop.echo"}}),
         ("at", {"at": datetime(2020, 1, 1, tzinfo=UTC)}),
         ("ends_at", {"starts_at": "2031-01-01 00:00Z", "ends_at": "2030-01-01 00:00Z"}),
-    ],
-)
-def test_a_wrong_row_is_refused_on_save(field, fields):
-    with pytest.raises(ValidationError) as refusal:
-        add("a", **fields)
-    assert (list(refusal.value.message_dict), Schedule.objects.count()) == ([field], 0)
+    ]:
+        with pytest.raises(ValidationError) as refusal:
+            add("a", **fields)
+        assert (list(refusal.value.message_dict), Schedule.objects.count()) == ([field], 0), fields
 
 
 def test_an_unknown_zone_of_the_app_is_named(db):
@@ -143,15 +146,13 @@ def test_an_unknown_zone_of_the_app_is_named(db):
 
 def test_a_row_that_python_cannot_read_stops_no_others(db):
     unreadable = {
-        "postgresql": "'20000-01-01'",
-        "sqlite": "'2027-13-45 00:00'",
-        "mysql": "NULL, cron = ''",
+        "postgresql": "jitter = '2000000000 days'",
+        "sqlite": "ends_at = '2027-13-45 00:00'",
+        "mysql": "cron = ''",
     }
     add("bad", cron="@hourly")
     with connection.cursor() as cursor:
-        cursor.execute(
-            f"UPDATE celery_reliable_schedule SET ends_at = {unreadable[connection.vendor]}"
-        )
+        cursor.execute(f"UPDATE celery_reliable_schedule SET {unreadable[connection.vendor]}")
     good = add("good", cron="@hourly")
     tick(db, good.next_fire_at)
     assert len(fires(good)) == Job.objects.count() == 1

@@ -1,0 +1,224 @@
+"""Every entry that Celery's beat accepts, and django-celery-beat's spellings."""
+
+import threading
+from datetime import UTC, datetime, timedelta, timezone
+from itertools import count
+from zoneinfo import ZoneInfo
+
+import pytest
+from celery.beat import BeatLazyFunc
+from celery.schedules import BaseSchedule, crontab, schedstate, schedule, solar
+from django.db import connection, transaction
+from django_celery_results.models import TaskResult
+
+from celery_reliable import operations, testing
+from celery_reliable.broker.message import Message
+from celery_reliable.models import Job, Schedule
+from tests.beat.test_firing import fired, fires
+from tests.beat.test_from_code import row
+from tests.harness.waiting import wait_for
+from tests.project.shop.journal import notes
+from tests.project.shop.models import Entry
+
+NOON = datetime(2031, 1, 14, 12, tzinfo=UTC)
+
+
+class WhenThereIsWork(BaseSchedule):
+    """It looks in the database, and uses up what it finds."""
+
+    def __init__(self):
+        super().__init__()
+        self.asked = []
+
+    def is_due(self, last_run_at):
+        self.asked.append(last_run_at)
+        if Entry.objects.filter(name="boom").exists():
+            raise LookupError("no such thing")
+        return schedstate(bool(Entry.objects.all().delete()[0]), 30)
+
+
+def entry(rule, **fields):
+    return {"task": "shop.echo", "schedule": rule} | fields
+
+
+def pass_time(clock, beats, seconds, step=30):
+    for _ in range(seconds // step):
+        clock.shift(step)
+        for beat in beats:
+            beat.tick(reconcile=False)
+
+
+@pytest.mark.databases
+def test_a_custom_schedule_is_asked_by_one_of_the_beats_that_declare_it(start_beat, clock):
+    rule = WhenThereIsWork()
+    other = start_beat()
+    beats = [start_beat({"work": entry(rule)}) for _ in range(2)]
+    pass_time(clock, [other, *beats], 62, 31)
+    assert (rule.asked, fires(row("work"))) == ([NOON] * 4, [])  # and as each started
+    Entry.objects.create(name="work")
+    pass_time(clock, [other], 31, 31)
+    assert not fires(row("work"))
+    pass_time(clock, beats, 62, 31)
+    assert fires(row("work")) == [rule.asked[-1]] == [NOON + timedelta(seconds=124)]
+    assert (row("work").total_run_count, row("work").describe()) == (
+        1,
+        "As decided by WhenThereIsWork",
+    )
+    operations.set_enabled(Schedule.objects.all(), False)
+    Entry.objects.create(name="work")
+    pass_time(clock, beats, 62, 31)
+    assert len(fires(row("work"))) == 1
+
+
+def test_a_schedule_that_raises_stops_no_others_and_recovers(start_beat, clock):
+    Entry.objects.create(name="boom")
+    beat = start_beat({"bad": entry(WhenThereIsWork()), "good": entry(30)})
+    pass_time(clock, [beat], 60)
+    assert (row("bad").last_error, len(fires(row("good")))) == ("LookupError: no such thing", 2)
+    Entry.objects.update(name="work")
+    pass_time(clock, [beat], 30)
+    assert (row("bad").last_error, len(fires(row("bad")))) == ("", 1)
+
+
+def test_a_fire_is_kept_while_its_row_is_locked(start_beat, clock):
+    locked, release = threading.Event(), threading.Event()
+
+    def hold():
+        with transaction.atomic():
+            Schedule.objects.update(priority=3)
+            locked.set()
+            release.wait(30)
+        connection.close()
+
+    editor = threading.Thread(target=hold)
+
+    class Interrupted(WhenThereIsWork):
+        def is_due(self, last_run_at):
+            if (answer := super().is_due(last_run_at)).is_due:
+                editor.start()
+                locked.wait(30)
+            return answer
+
+    beat = start_beat({"work": entry(Interrupted())})
+    Entry.objects.create(name="work")
+    pass_time(clock, [beat], 31, 31)
+    assert (locked.is_set(), Job.objects.count()) == (True, 0)
+    release.set()
+    editor.join()
+    beat.tick()
+    assert Job.objects.count() == 1
+
+
+def test_sunset(start_beat, clock):
+    beats = [start_beat({"lights": entry(solar("sunset", 0, 0))}) for _ in range(2)]
+    while (due := row("lights").next_fire_at) < NOON + timedelta(days=2):
+        clock.move_to(due + timedelta(seconds=1))
+        for beat in beats:
+            beat.tick(reconcile=False)
+    assert [f"{time:%d %H:%M}"[:-1] for time in fires(row("lights"))] == ["14 18:1", "15 18:1"]
+
+
+def test_any_nowfun(start_beat, clock):
+    clocks = {
+        "zone": lambda: datetime.now(ZoneInfo("Asia/Tokyo")),
+        "offset": lambda: datetime.now(timezone(timedelta(hours=9))),
+        "shifted": lambda: datetime.now(UTC) + timedelta(hours=9),
+        "naive": lambda: datetime.now(UTC).replace(tzinfo=None) + timedelta(hours=9),
+    }
+    entries = {name: entry(crontab(30, 21, nowfun=now)) for name, now in clocks.items()}
+    entries["interval"] = entry(schedule(1800, nowfun=clocks["shifted"]))
+    beat = start_beat(entries)
+    pass_time(clock, [beat], 3005, 601)
+    late = {name: [t - NOON - timedelta(minutes=30) for t in fires(row(name))] for name in entries}
+    assert late == {
+        **dict.fromkeys(("zone", "interval"), [timedelta()]),
+        **dict.fromkeys(("offset", "shifted", "naive"), [timedelta(seconds=3)]),
+    }
+
+
+@pytest.mark.databases
+def test_lazy_arguments_are_worked_out_once_for_each_fire(start_beat, clock):
+    numbers = count()
+    call = {"args": [BeatLazyFunc(next, numbers), "ok"], "kwargs": {"key": BeatLazyFunc(abs, -7)}}
+    other = start_beat()
+    beats = [start_beat({"lazy": entry(30, task="shop.work", **call)}) for _ in range(2)]
+    pass_time(clock, [other, *beats], 60)
+    operations.run_schedule(row("lazy"))
+    sent = sorted((call.args, call.kwargs) for call in testing.enqueued())
+    assert sent == [((n, "ok"), {"key": 7}) for n in range(3)]
+
+
+@pytest.mark.databases
+def test_values_that_json_changes_or_cannot_hold(db, start_beat, clock):
+    mixed, unsortable = {1: "a", "b": 2}, {(1, 2): {3}}
+    db.configure(CELERY_ACCEPT_CONTENT=["json", "pickle"])
+    pickled = entry(
+        30, task="shop.work", args=[mixed, unsortable], options={"serializer": "pickle"}
+    )
+    beat = start_beat({"json": entry(30, args=[mixed]), "pickle": pickled})
+    pass_time(clock, [beat], 30)
+    sent = sorted((call.args for call in testing.enqueued()), key=len)
+    assert sent == [({"1": "a", "b": 2},), (mixed, unsortable)]
+
+
+def test_the_spellings_of_django_celery_beat(start_beat, clock):
+    entries = {
+        "top": entry(30, expire_seconds=60, queue="q", description="Why", headers={"a": 1}),
+        "options": entry(30, options={"expire_seconds": 60, "queue": "q", "colour": "red"}),
+        "off": entry(30, enabled=False),
+        "once": entry(30, one_off=True),
+        "window": entry(
+            30, start_time=NOON + timedelta(seconds=45), expires=NOON + timedelta(seconds=50)
+        ),
+    }
+    pass_time(clock, [start_beat(entries)], 124, 31)
+    counts = {name: len(fires(row(name))) for name in entries}
+    assert counts == {"top": 4, "options": 4, "off": 0, "once": 1, "window": 1}
+    assert (row("top").description, row("top").total_run_count) == ("Why", 4)
+    for name in ("top", "options"):
+        job = row(name).jobs.earliest("scheduled_for")
+        message = Message.load(job.message)
+        assert (message.routing_key, job.expires_at - NOON) == ("q", timedelta(seconds=91))
+
+
+MONITORED = """
+import sentry_sdk
+from celery.beat import BeatLazyFunc
+from celery.schedules import BaseSchedule, crontab
+from sentry_sdk.integrations.celery import CeleryIntegration
+from tests.project.shop.journal import first_time, note
+class Journal(sentry_sdk.Transport):
+    def capture_envelope(self, envelope):
+        for item in envelope.items:
+            if item.type == "check_in":
+                note("check-in", item.payload.json["monitor_slug"], **item.payload.json)
+sentry_sdk.init("http://key@127.0.0.1:1/1", transport=Journal,
+                integrations=[CeleryIntegration(monitor_beat_tasks=True)])
+class Once(BaseSchedule):
+    def is_due(self, last_run_at):
+        from tests.project.shop.models import Entry
+        return not Entry.objects.exists() and first_time("due"), 0.2
+app.add_periodic_task(Once(), app.signature("shop.work"), [BeatLazyFunc(str, 7)], name="custom")
+for task in ("work", "plain"):
+    app.add_periodic_task(crontab(0, 9, 1), app.signature(f"shop.{task}"), [task], name=task)
+"""
+
+
+def test_monitors_hear_of_each_fire_from_real_beats(site):
+    site.configure(CELERY_RESULT_BACKEND="django-db", CELERY_RESULT_EXTENDED=True)
+    processes = [
+        start(prelude=MONITORED, wait=False) for start in (site.worker, site.beat, site.beat)
+    ]
+    for process in processes:
+        process.ready()
+    fired(row("custom"), 1)
+    wait_for(lambda: row("work").next_fire_at and row("plain").next_fire_at)
+    Schedule.objects.filter(name__in=("work", "plain")).update(next_fire_at=datetime.now(UTC))
+    names = TaskResult.objects.filter(status="SUCCESS").values_list("periodic_task_name", flat=True)
+    wait_for(lambda: len(notes("check-in")) >= 4 and names.count() >= 3)
+    assert (sorted(names), len(notes("start", "7"))) == (["custom", "plain", "work"], 1)
+    for name in ("work", "plain"):
+        begun, done = sorted(notes("check-in", name), key=lambda note: note["status"])
+        assert (begun["status"], done["status"]) == ("in_progress", "ok")
+        assert begun["check_in_id"] == done["check_in_id"]
+        assert begun["monitor_config"]["schedule"] == {"type": "crontab", "value": "0 9 * * 1"}
