@@ -1,6 +1,6 @@
 """Prometheus metrics. They are read from the database, so any one process reports them all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from django.http import HttpRequest, HttpResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -24,8 +24,8 @@ class LedgerCollector(Collector):
         return insist(lambda: list(_metrics()), patience=0)
 
 
-def _gauge(name: str, text: str, values: dict[str, float] | float, label: str = "") -> Metric:
-    if not isinstance(values, dict):
+def _gauge(name: str, text: str, values: Mapping[str, float] | float, label: str = "") -> Metric:
+    if not isinstance(values, Mapping):
         return GaugeMetricFamily(f"celery_reliable_{name}", text, values)
     family = GaugeMetricFamily(f"celery_reliable_{name}", text, labels=[label])
     for key, value in values.items():
@@ -35,8 +35,11 @@ def _gauge(name: str, text: str, values: dict[str, float] | float, label: str = 
 
 def _metrics() -> Iterator[Metric]:
     now = database_now()
-    counts: dict[str, float] = dict(overview.counts())
-    yield _gauge("jobs", f"Jobs by state, counted up to {overview.COUNT_CAP}.", counts, "state")
+    # These three are what alerts watch. The others grow with the history, so counting them stops.
+    counts, capped = overview.counts(overview.COUNT_CAP, exact=("pending", "running", "gave_up"))
+    yield _gauge("jobs", "Jobs by state. A lower bound where jobs_capped is 1.", counts, "state")
+    flags = {state: int(state in capped) for state in counts}
+    yield _gauge("jobs_capped", "1 if counting this state's jobs stopped early.", flags, "state")
     ages = {row["queue"]: row["seconds"] for row in overview.overdue(now)}
     yield _gauge(
         "oldest_overdue_seconds", "Age of the oldest overdue job.", max(ages.values(), default=0)

@@ -5,6 +5,7 @@ Each function is safe beside a worker, and raises `Refused` with the reason if i
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from celery import current_app
@@ -20,6 +21,7 @@ from .ledger.interventions import Refused
 from .models import Job, Schedule, State
 from .policy.keys import digest
 from .scheduling import fires, switching
+from .task import old_results
 
 __all__ = [
     "Refused",
@@ -39,7 +41,17 @@ _PAGE = 500
 
 def retry(job_id: str) -> Job:
     """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
-    return _then_publish(interventions.retry(job_id))
+    job = interventions.retry(job_id)
+    connection().on_commit(partial(_forget_result, job))
+    return _then_publish(job)
+
+
+def _forget_result(job: Job) -> None:
+    app = current_app._get_current_object()
+    with old_results.or_warn(job.pk):
+        if not old_results.is_read_by_chord(job):
+            task = app.tasks.get(job.task) or fires.load_tasks(app).get(job.task)
+            old_results.forget((task or app).backend, job.pk)
 
 
 def run_now(job_id: str) -> Job:
@@ -53,7 +65,7 @@ def cancel(job_id: str) -> Job:
 
 
 def delete(job_id: str) -> Job:
-    """Remove a job that has ended."""
+    """Remove a job that has ended, with its history and the records of jobs that it replaced."""
     return interventions.delete(job_id)
 
 

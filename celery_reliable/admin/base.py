@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import django
@@ -10,6 +11,7 @@ from django.utils.html import format_html
 from django.utils.http import urlencode
 
 from ..models import Job
+from ..reports.jobs import status
 
 ModelAdmin = admin.ModelAdmin[Any] if TYPE_CHECKING else admin.ModelAdmin
 
@@ -19,6 +21,13 @@ class LedgerAdmin(ModelAdmin):  # type: ignore[valid-type, misc]
 
     class Media:
         css = {"all": ["celery_reliable/admin.css"]}
+
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        """Only what a declared filter sends.
+
+        Django accepts any lookup on any column, which gives a hidden value away letter by letter.
+        """
+        return any(lookup in _parameters(spec) for spec in self.get_list_filter(request))
 
     def url(self, name: str, pk: object = None, **query: object) -> str:
         args = () if pk is None else (quote(pk),)  # type: ignore[arg-type]
@@ -42,11 +51,23 @@ class LedgerAdmin(ModelAdmin):  # type: ignore[valid-type, misc]
         return TemplateResponse(request, f"admin/celery_reliable/{template}.html", common | context)
 
 
+def _parameters(spec: Any) -> Collection[str]:
+    """The query parameters of an entry of ``list_filter``."""
+    if isinstance(spec, type) and issubclass(spec, admin.SimpleListFilter):
+        return [str(spec.parameter_name), *getattr(spec, "inputs", ())]
+    field = spec if isinstance(spec, str) else spec[0]
+    return [field, f"{field}__exact", f"{field}__isnull"]
+
+
 def may(request: Any, permission: str) -> bool:
     return bool(request.user.has_perm(f"celery_reliable.{permission}"))
 
 
+def sees_data(request: Any) -> bool:
+    """Whether arguments, results, keys, error messages and tracebacks may be shown."""
+    return may(request, "view_job_data")
+
+
 def badge(job: Job) -> str:
-    return format_html(
-        '<span class="reliable-state {}">{}</span>', job.status.replace(" ", "_"), job.status
-    )
+    text = status(job)
+    return format_html('<span class="reliable-state {}">{}</span>', text.replace(" ", "_"), text)

@@ -1,23 +1,44 @@
 """The lists' filters. None of them reads the whole job table to list its choices."""
 
-from datetime import timedelta
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
-from ..db.clock import database_now
-from ..models import Job, Schedule
-from ..policy.durations import to_seconds
+from ..models import BreakerState, Job, Phase, Schedule
 from ..reports import jobs as reports
+from ..reports import periods
+
+#: A filter lists so many tasks or queues.
+CHOICES = 200
 
 
 class _Filter(admin.SimpleListFilter):
+    template = "admin/celery_reliable/filter.html"
     parameter_name: str
+    #: Text boxes below the choices: the label of each query parameter.
+    inputs: dict[str, str] = {}
+    placeholder = note = error = ""
 
     def has_output(self) -> bool:
         return bool(self.lookup_choices or self.value())  # or Django would ignore the value
+
+    def expected_parameters(self) -> list[str | None]:
+        return [self.parameter_name, *self.inputs]
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        own = dict.fromkeys(self.expected_parameters())
+        self.boxes = [(n, label, changelist.params.get(n, "")) for n, label in self.inputs.items()]
+        self.kept = [item for item in changelist.params.items() if item[0] not in own]
+        typed = any(value for name, _, value in self.boxes if name != self.parameter_name)
+        for value, label in [(None, "All"), *self.lookup_choices]:
+            yield {
+                "selected": value == self.value() and not typed,
+                "query_string": changelist.get_query_string(own | {self.parameter_name: value}),
+                "display": label,
+            }
 
     def queryset(self, request: Any, queryset: QuerySet[Job]) -> QuerySet[Job]:
         if (value := self.value()) is None:
@@ -28,7 +49,11 @@ class _Filter(admin.SimpleListFilter):
             raise IncorrectLookupParameters(error) from None
 
     def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
-        return [(value, value) for value in reports.distinct(self.parameter_name)]
+        values = list(reports.distinct(self.parameter_name, CHOICES + 1))
+        if len(values) > CHOICES:
+            self.note = f"Only the first {CHOICES} are listed."
+            self.inputs = {self.parameter_name: "Whole name"}
+        return [(value, value) for value in values[:CHOICES]]
 
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
         return jobs.filter(**{self.parameter_name: value.replace("\0", "")})
@@ -44,8 +69,13 @@ class StateFilter(_Filter):
         return reports.in_state(jobs, value)
 
 
-class TimeFilter(_Filter):
-    title, parameter_name = "time enqueued", "enqueued"
+class _TimeFilter(_Filter):
+    within: Callable[..., Q]
+    placeholder = "2027-01-31 09:30, or 2h"
+
+    def __init__(self, request: Any, params: dict[str, Any], *args: Any) -> None:
+        super().__init__(request, params, *args)
+        self.typed = {name: params.pop(name)[-1] for name in self.inputs if name in params}
 
     def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
         return [
@@ -53,11 +83,31 @@ class TimeFilter(_Filter):
             *(("over-1d", "over a day ago"), ("over-7d", "over a week ago")),
         ]
 
+    def queryset(self, request: Any, queryset: QuerySet[Job]) -> QuerySet[Job]:
+        texts = {name.rpartition("_")[2]: text for name, text in self.typed.items() if text.strip()}
+        try:
+            bounds = {bound: periods.past(text)() for bound, text in texts.items()}
+        except ValueError as error:
+            self.error = str(error)
+            return queryset.none()  # and not every job, which an action might then be given
+        jobs = super().queryset(request, queryset)
+        return jobs.filter(self.within(**bounds)) if bounds else jobs
+
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
-        moment = database_now() - timedelta(seconds=to_seconds(value.removeprefix("over-")))
-        return jobs.filter(
-            **{"enqueued_at__lt" if value.startswith("over-") else "enqueued_at__gte": moment}
-        )
+        bound = "before" if value.startswith("over-") else "since"
+        return jobs.filter(self.within(**{bound: periods.past(value.removeprefix("over-"))()}))
+
+
+class EndedFilter(_TimeFilter):
+    title, parameter_name = "time ended", "ended"
+    inputs = {"ended_since": "Since", "ended_before": "Before"}
+    within = staticmethod(periods.ended)
+
+
+class EnqueuedFilter(_TimeFilter):
+    title, parameter_name = "time enqueued", "enqueued"
+    inputs = {"enqueued_since": "Since", "enqueued_before": "Before"}
+    within = staticmethod(periods.enqueued)
 
 
 class TaskFilter(_Filter):
@@ -66,6 +116,20 @@ class TaskFilter(_Filter):
 
 class QueueFilter(_Filter):
     title = parameter_name = "queue"
+
+
+class HeldFilter(_Filter):
+    """Shown only when the overview has linked here."""
+
+    title, parameter_name = "breaker that holds it", "held_by"
+
+    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+        value = self.value() or ""
+        rows = BreakerState.objects.filter(pk__in=[value] if value.isalnum() else [])
+        return list(rows.values_list("pk", "key"))
+
+    def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
+        return jobs.filter(phase=Phase.HELD, breaker=value.replace("\0", ""))
 
 
 class ScheduleFilter(_Filter):

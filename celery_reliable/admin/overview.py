@@ -13,10 +13,12 @@ from ..ledger import breakers
 from ..models import BreakerState
 from ..reports import overview
 from ..reports.words import capped, relative, span
-from .base import LedgerAdmin, may
+from .base import LedgerAdmin, may, sees_data
 
 _OUTCOMES = ("gave_up", "cancelled", "succeeded")
 _WIDTH, _HEIGHT = 480, 100
+#: Rows of each table, after "Show more".
+_EXPANDED = 2_000
 
 
 class OverviewAdmin(LedgerAdmin):
@@ -40,10 +42,17 @@ class OverviewAdmin(LedgerAdmin):
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        report = overview.read(overview.Limits())
+        expanded = "all" in request.GET
+        report = overview.read(
+            overview.Limits(),
+            cap=overview.COUNT_CAP,
+            listed=_EXPANDED if expanded else overview.LISTED,
+            show_data=sees_data(request),
+        )
         now = report["now"]
         for section, page in (
-            *((name, "job_change") for name in ("overdue", "long_running", "failing_follow_ups")),
+            *((name, "job_change") for name in ("overdue", "long_running")),
+            *((name, "job_change") for name in ("expired_leases", "failing_follow_ups")),
             *((name, "schedule_change") for name in ("broken_schedules", "late_schedules")),
             ("open_breakers", "breaker_reset"),
         ):
@@ -54,7 +63,7 @@ class OverviewAdmin(LedgerAdmin):
         for row in report["open_breakers"]:
             row.update(
                 until=relative(row["open_until"], now),
-                jobs=self.url("job_changelist", q=row["key"]),
+                jobs=self.url("job_changelist", held_by=row["id"]),
             )
         for row in (report["sweepers"], report["beats"]):
             row["ago"] = (
@@ -74,14 +83,22 @@ class OverviewAdmin(LedgerAdmin):
             _chart("Last hour", "5 minutes", now, timedelta(minutes=5), 12),
             _chart("Last day", "hour", now, timedelta(hours=1), 24),
         ]
-        may_reset = may(request, "reset_breaker")
+        links = {"gave_up_last_day": self.url("job_changelist", state="gave_up", ended="1d")}
+        report["warnings"] = [
+            (text, links.get(name, f"#{name}")) for name, text in report["warnings"].items()
+        ]
+        footnotes = {
+            name: {"text": overview.footnote(report, name), "link": more and not expanded}
+            for name, more in report["more"].items()
+        }
         return self.page(
             request,
             "overview",
             title="Overview",
             states=states,
             charts=charts,
-            may_reset=may_reset,
+            footnotes=footnotes,
+            may_reset=may(request, "reset_breaker"),
             **report,
         )
 

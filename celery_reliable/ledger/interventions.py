@@ -1,16 +1,21 @@
-"""What people do to a job. Each takes the row's lock, so it is safe beside a worker."""
+"""What people do to a job. Each takes the row's lock, so it is safe beside a worker.
 
-from collections.abc import Iterator
+Each `check_` function raises the refusals that the row alone decides, and changes nothing.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from django.db import IntegrityError
 
+from ..db.clock import Now
 from ..db.transactions import transaction
 from ..models import Hook, Job, Phase, Reason, State
 from . import endings, replacements
 from .follow_ups import HOOK_TRIES
 from .rows import CLAIMED, UNFINISHED, change, light, lock, rules_or_safest
 
+_BATCH = 500
 _CLEAN_SLATE = {
     **dict.fromkeys(("attempts", "crashes", "sends", "follow_ups"), 0),
     **dict.fromkeys(("reason", "error", "hook", "follow_up_error"), ""),
@@ -38,34 +43,36 @@ def cancel(job_id: str, reason: Reason = Reason.OPERATOR, revision: int | None =
     with _locked(job_id) as job:
         if revision not in (None, job.revision):
             raise Refused("it has a newer message")
-        if job.state not in UNFINISHED:
-            raise Refused(f"it has already ended ({job.status})")
+        check_cancel(job)
         return endings.cancel(job, reason)
+
+
+def check_cancel(job: Job) -> None:
+    if job.state not in UNFINISHED:
+        raise Refused(f"it has already ended ({job.status})")
 
 
 def run_now(job_id: str) -> Job:
     """End a job's wait for its time, or send its message again."""
     with _locked(job_id) as job:
-        if job.state != State.PENDING:
-            raise Refused(f"it is not pending ({job.status})")
-        if job.phase == Phase.HELD:
-            raise Refused(f"the breaker {job.breaker_key} holds it; reset the breaker")
-        if job.phase == Phase.BEHIND:
-            raise Refused(f"it waits behind another job with the ordering key {job.ordering_key}")
+        check_run_now(job)
         due = min(job.due_at, job.now)
         return change(job, phase=Phase.WAITING, due_at=due, wake_at=job.now, sends=0)
+
+
+def check_run_now(job: Job) -> None:
+    if job.state != State.PENDING:
+        raise Refused(f"it is not pending ({job.status})")
+    if job.phase == Phase.HELD:
+        raise Refused(f"the breaker {job.breaker_key} holds it; reset the breaker")
+    if job.phase == Phase.BEHIND:  # not naming the key, which is made from the job's arguments
+        raise Refused("it waits behind another job with the same ordering key")
 
 
 def retry(job_id: str) -> Job:
     """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
     with _locked(job_id) as job:
-        if job.state not in (State.GAVE_UP, State.CANCELLED):
-            raise Refused(f"only a job that gave up or was cancelled can be retried ({job.status})")
-        if replacements.is_moved_aside(job):
-            raise Refused(f"a later call has taken its id, as job {job.duplicate_of}")
-        if job.reason == Reason.BAD_CALL:  # it would run without its keys, or its arguments
-            raise Refused("its call could not be made; fix the cause, and make the call again")
-        _require_at_rest(job)
+        check_retry(job)
         for record in replacements.records(job).filter(held_until__gt=job.now):
             _retake_key(record)
         if job.key_digest:
@@ -76,11 +83,43 @@ def retry(job_id: str) -> Job:
         return change(job, **fresh, **_CLEAN_SLATE, due_at=job.now, wake_at=job.now)
 
 
-def _retake_key(job: Job) -> None:
+def check_retry(job: Job) -> None:
+    if job.state not in (State.GAVE_UP, State.CANCELLED):
+        raise Refused(f"only a job that gave up or was cancelled can be retried ({job.status})")
+    if replacements.is_moved_aside(job):
+        raise Refused(f"a later call has taken its id, as job {job.duplicate_of}")
+    if job.reason == Reason.BAD_CALL:  # it would run without its keys, or its arguments
+        raise Refused("its call could not be made; fix the cause, and make the call again")
+    _require_at_rest(job)
+    _key_of(job)
+
+
+def key_conflicts(jobs: Sequence[Job]) -> dict[str, str]:
+    """Which of these would find their idempotency key taken if retried in this order, and why."""
+    wanted = {job.pk: key for job in jobs if (key := _key_of(job))}
+    keys = list(set(wanted.values()))
+    holders: dict[str | None, str] = {}
+    for start in range(0, len(keys), _BATCH):
+        held = Job.objects.filter(held_key__in=keys[start : start + _BATCH])
+        holders.update(held.exclude(held_until__lte=Now()).values_list("held_key", "pk"))
+    conflicts = {}
+    for job_id, key in wanted.items():
+        if key in holders and holders[key] != job_id:
+            verb = "would belong" if holders[key] in wanted else "now belongs"
+            conflicts[job_id] = f"its idempotency key {verb} to job {holders[key]}"
+        holders.setdefault(key, job_id)
+    return conflicts
+
+
+def _key_of(job: Job) -> str | None:
     try:
-        key = job.scoped_key
+        return job.scoped_key
     except ValueError as error:
         raise Refused(str(error)) from None
+
+
+def _retake_key(job: Job) -> None:
+    key = _key_of(job)
     holder = light().filter(held_key=key).first()
     if holder and holder.held_until and holder.held_until <= holder.now:
         change(holder, held_key=None)
@@ -96,16 +135,20 @@ def _retake_key(job: Job) -> None:
 def delete(job_id: str) -> Job:
     """Remove a job that has ended, with its history. This frees its key."""
     with _locked(job_id) as job:
-        if job.state in UNFINISHED:
-            raise Refused(f"it has not ended ({job.status}); cancel it first")
-        _require_at_rest(job)
-        if job.continuation_owed and rules_or_safest(job).canvas and not _is_hopeless(job):
-            raise Refused("its canvas has yet to hear how it ended; try again")
-        if job.turn:  # passing it here could strand a job that arrives before our commit
-            raise Refused("it is passing on its ordering key; try again")
+        check_delete(job)
         ids = [job.pk, *replacements.records(job).values_list("pk", flat=True)]
         Job.objects.filter(pk__in=ids).only("pk").delete()
         return job
+
+
+def check_delete(job: Job) -> None:
+    if job.state in UNFINISHED:
+        raise Refused(f"it has not ended ({job.status}); cancel it first")
+    _require_at_rest(job)
+    if job.continuation_owed and rules_or_safest(job).canvas and not _is_hopeless(job):
+        raise Refused("the next step of its canvas has not been sent yet; try again")
+    if job.turn:  # passing it here could strand a job that arrives before our commit
+        raise Refused("it is passing on its ordering key; try again")
 
 
 def _require_at_rest(job: Job) -> None:

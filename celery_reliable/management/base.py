@@ -2,10 +2,11 @@
 
 import argparse
 import json
-import re
-from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime, timedelta
-from functools import partial
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
 from typing import Any, NoReturn
 
 from django.core.exceptions import ImproperlyConfigured, ValidationError
@@ -14,11 +15,11 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error, ProgrammingError
 from django.utils.dateparse import parse_date, parse_datetime
 
-from ..db.clock import database_now, to_utc
 from ..operations import Refused
-from ..policy.durations import to_long_seconds, to_seconds
+from ..policy.durations import to_seconds
 from ..policy.text import printable
 from ..policy.timing import in_range
+from ..reports import periods
 from ..reports.words import clock
 from ..scheduling.fires import explain
 
@@ -35,11 +36,7 @@ def duration(text: str, read: Callable[[str], float] = to_seconds) -> float:
 
 
 def age(text: str) -> float:
-    """A duration that picks the jobs to act on, so that a guess at its unit could delete them."""
-    seconds = duration(text, to_long_seconds)
-    if seconds and not any(map(str.isalpha, text)):
-        raise argparse.ArgumentTypeError(f"{text!r} needs a unit, as in 30d or 12h")
-    return seconds
+    return duration(text, periods.age)
 
 
 def timestamp(text: str) -> datetime:
@@ -61,16 +58,26 @@ def end(text: str) -> datetime:
 
 def past(text: str) -> Callable[[], datetime]:
     """A time, or a duration that means so long ago."""
-    if text.strip()[:4].isdecimal() and "-" in text:
-        return partial(to_utc, timestamp(text))
-    ago = timedelta(seconds=age(re.sub(r"(?i)ago\s*$", "", text)))
-    return lambda: database_now() - ago
+    try:
+        return periods.past(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+@contextmanager
+def _while_read(stream: Any) -> Iterator[None]:
+    """Once a reader such as `head` has gone, drop the output. The command still does its work."""
+    try:
+        yield
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class Command(BaseCommand):
@@ -101,6 +108,13 @@ class Command(BaseCommand):
         parser.error = error
         return parser
 
+    def run_from_argv(self, argv: list[str]) -> None:
+        try:
+            super().run_from_argv(argv)
+        finally:
+            with _while_read(sys.stdout):
+                sys.stdout.flush()
+
     def execute(self, *args: Any, **options: Any) -> Any:
         try:
             return super().execute(*args, **options)
@@ -114,17 +128,32 @@ class Command(BaseCommand):
             hint = " Run: python manage.py migrate" if unmigrated else ""
             raise CommandError(f"The database failed: {printable(cause)}.{hint}") from error
 
+    def _write(self, text: str) -> None:
+        with _while_read(self.stdout):
+            self.stdout.write(text)
+
+    def note(self, text: str) -> None:
+        """Apart from the output, which a program may be reading."""
+        with _while_read(self.stdout):
+            self.stdout.flush()
+        with _while_read(self.stderr):
+            self.stderr.write(printable(text), style_func=str)
+
     def say(self, text: object = "") -> None:
-        self.stdout.write(printable(text))
+        self._write(printable(text))
 
     def json(self, value: object) -> None:
-        self.stdout.write(json.dumps(value, cls=DjangoJSONEncoder, indent=2))
+        self._write(json.dumps(value, cls=DjangoJSONEncoder, indent=2))
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         cells = [[_cell(value) for value in row] for row in (headings, *rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         for row in cells:
-            self.stdout.write("  ".join(map(str.ljust, row, widths)).rstrip())
+            self._write("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def _cell(value: object) -> str:

@@ -14,7 +14,7 @@ from ..ledger.enqueue import NewJob
 from ..ledger.rows import lock, rules_or_safest
 from ..models import Job, Reason, State
 from ..policy.text import printable
-from . import repeats
+from . import old_results, repeats
 from .calls import Call, stores
 from .canvas import derived_id, step_with_id
 from .next_steps import running_attempt
@@ -78,11 +78,9 @@ def _takes_id(call: Call, rival: Job) -> bool:
 def forget_failure(app: Any, call: Call) -> None:
     """Once a call has taken a failed job's id. Or ``get()`` would raise the old error at once."""
     task, job_id = app.tasks[call.job.task], call.job.id
-    try:
-        if stores(task, False) and task.AsyncResult(job_id).state in ("FAILURE", "REVOKED"):
-            task.backend.forget(job_id)
-    except Exception as error:
-        logger.warning("The result backend still has the old failure of %r: %r", job_id, error)
+    with old_results.or_warn(job_id):
+        if stores(task, False):
+            old_results.forget(task.backend, job_id)
 
 
 def _waits_for(rival: Job, call: Call) -> bool:

@@ -2,12 +2,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.contrib.admin.utils import quote
+from django.contrib.auth.models import Permission, User
 from playwright.sync_api import expect
 
 from celery_reliable import operations, testing
 from celery_reliable.models import BreakerState, Job, Schedule
-from tests.operating.pages import JOBS, MARKUP, OVERVIEW, SCHEDULES, act
+from tests.operating.pages import JOBS, MARKUP, OVERVIEW, SCHEDULES, act, ask, confirm, job_page
 from tests.project.shop import tasks
 from tests.project.shop.models import Entry
 from tests.site import all_ended, job
@@ -33,10 +33,6 @@ def jobs(db):
     return found | {"sent": tasks.echo.delay()}
 
 
-def url(result):
-    return f"{JOBS}{quote(result.id)}/change/"
-
-
 def test_operating_jobs_in_a_browser(page, shot, jobs):
     Schedule.objects.bulk_create([Schedule(name=MARKUP, task="t", cron="x", last_error=MARKUP)])
     page.goto(OVERVIEW)
@@ -55,7 +51,7 @@ def test_operating_jobs_in_a_browser(page, shot, jobs):
         "sent": "not yet taken",
         "done": "Succeeded",
     }.items():
-        page.goto(url(jobs[name]))
+        page.goto(job_page(jobs[name]))
         expect(page.locator("#reliable-why")).to_contain_text(why)
     assert "hunter2" not in page.content()
 
@@ -92,6 +88,17 @@ def test_operating_jobs_in_a_browser(page, shot, jobs):
     assert (job(late).state, job(jobs["head"]).state) == ("pending", "pending")
     assert LogEntry.objects.count() == 62
 
+    page.goto(f"{JOBS}?state=cancelled")
+    for since, count in (("yesterday", 0), ("10m", 50)):
+        page.fill("[name=ended_since][type=text]", since)
+        page.keyboard.press("Enter")
+        page.wait_for_url(f"**state=cancelled*ended_since={since}*")
+        expect(page.locator("#result_list tbody tr")).to_have_count(count)
+    page.goto(job_page(jobs["failed"]))
+    page.click("text=History of changes")
+    expect(page.locator("#change-history")).to_contain_text("user0")
+    shot("history")
+
 
 @pytest.mark.databases
 @pytest.mark.parametrize("use_tz", [True, False])
@@ -100,7 +107,7 @@ def test_every_page_and_filter(db, staff, jobs, use_tz):
     schedule = Schedule.objects.create(
         name="s", task="other.service", timezone="UTC", at=datetime(2040, 1, 1, tzinfo=UTC)
     )
-    client = staff("view_job", "view_schedule")
+    client = staff("view_job", "view_job_data", "view_schedule")
     for query, count in {
         "": 8,
         "state=pending": 5,
@@ -118,7 +125,7 @@ def test_every_page_and_filter(db, staff, jobs, use_tz):
         assert client.get(f"{JOBS}?{query}").context_data["cl"].result_count == count, query
     assert client.get(f"{JOBS}?state=nonsense").status_code == 302
     form = f"{SCHEDULES}{schedule.pk}/change/"
-    for path in (OVERVIEW, SCHEDULES, form, "/admin/", *map(url, jobs.values())):
+    for path in (OVERVIEW, SCHEDULES, form, "/admin/", *map(job_page, jobs.values())):
         response = client.get(path)
         assert (response.status_code, MARKUP in response.content.decode()) == (200, False), path
 
@@ -135,15 +142,18 @@ def test_every_page_and_filter(db, staff, jobs, use_tz):
 def test_each_job_action_needs_its_permission_and_a_confirmation(
     staff, jobs, action, permission, name
 ):
-    post = {"action": f"{action}_jobs", "_selected_action": jobs[name].id}
-    confirmed = post | {"confirmed_at": datetime.now(UTC).isoformat()}
-    others = {"view", "change", "retry", "run", "cancel", "delete"} - {permission}
     before = list(Job.objects.values())
-    staff(*(f"{other}_job" for other in others)).post(JOBS, confirmed)
-    allowed = staff("view_job", f"{permission}_job")
-    assert b"Yes, " in allowed.post(JOBS, post).content
+    client = staff("view_job", f"{permission}_job")
+    question = ask(client, action, ids=[jobs[name].id])
+    assert b"Yes, " in question.content
+    granted = User.objects.get().user_permissions
+    own = granted.get(codename=f"{permission}_job")
+    granted.set(Permission.objects.filter(codename__endswith="_job").exclude(pk=own.pk))
+    assert b"Yes, " not in ask(client, action, ids=[jobs[name].id]).content
+    assert confirm(client, question).status_code == 403
     assert (list(Job.objects.values()), LogEntry.objects.count()) == (before, 0)
-    allowed.post(JOBS, confirmed)
+    granted.add(own)
+    confirm(client, question)
     assert list(Job.objects.values()) != before
     assert LogEntry.objects.get().object_id == jobs[name].id
 
@@ -151,12 +161,12 @@ def test_each_job_action_needs_its_permission_and_a_confirmation(
 def test_other_permissions(staff, jobs):
     client = staff("view_schedule", "change_schedule", "enable_schedule")
     reset = f"{OVERVIEW}breakers/{BreakerState.objects.get().pk}/reset/"
-    responses = [*map(client.get, (OVERVIEW, JOBS, url(jobs["done"]))), client.post(reset)]
+    responses = [*map(client.get, (OVERVIEW, JOBS, job_page(jobs["done"]))), client.post(reset)]
     assert [response.status_code for response in responses] == [403] * 4
 
 
 def test_too_many_jobs_are_refused_at_once(staff, monkeypatch):
-    monkeypatch.setattr("celery_reliable.admin.jobs.BULK_LIMIT", 3)
+    monkeypatch.setattr("celery_reliable.admin.actions.BULK_LIMIT", 3)
     first, *_ = tasks.echo.delay_many([()] * 4)
     post = {"action": "cancel_jobs", "_selected_action": first.id, "select_across": 1, "index": 0}
     assert b"reliable_jobs" in staff().post(JOBS, post, follow=True).content

@@ -12,6 +12,7 @@ from ...db.connections import alias
 from ...db.transactions import transaction
 from ...models import Job
 from ...reports import jobs as reports
+from ...reports import periods
 from ...reports.words import clock, counted, span
 from .. import base
 
@@ -21,7 +22,14 @@ _CHANGES = {
     "cancel": (operations.cancel, "cancelled"),
     "delete": (operations.delete, "deleted"),
 }
-_FILTERS = ("state", "task", "queue", "key", "since", "before")
+#: By the prefix of their --since and --before.
+_TIMES = {
+    "": (periods.ended_or_enqueued, "ended, or if unfinished was enqueued,"),
+    "ended_": (periods.ended, "ended"),
+    "enqueued_": (periods.enqueued, "was enqueued"),
+}
+_BOUNDS = ("since", "before")
+_FILTERS = ("state", "task", "queue", "key", *(time + end for time in _TIMES for end in _BOUNDS))
 
 
 def state(text: str) -> str:
@@ -34,6 +42,7 @@ class Command(base.Command):
   reliable_jobs list --state gave_up --since 2h
   reliable_jobs show 019b76da-a800-7c1e-8f3a-5d2b9e41c7aa
   reliable_jobs retry --task shop.tasks.charge --since 1d --dry-run
+  reliable_jobs list --enqueued-since "2027-01-31 09:00" --enqueued-before "2027-01-31 10:00"
   reliable_jobs cancel --key account:7
   reliable_jobs delete --state gave_up --before 30d"""
 
@@ -58,9 +67,11 @@ class Command(base.Command):
         parser.add_argument("--task", type=str.strip, help="the task's full name")
         parser.add_argument("--queue", type=str.strip)
         parser.add_argument("--key", help="an idempotency, ordering or breaker key")
-        for name in ("since", "before"):
-            text = f"enqueued {name} this time, or this long ago: '2027-01-31 09:30' or 2h"
-            parser.add_argument(f"--{name}", type=base.past, metavar="WHEN", help=text)
+        for prefix, (_, event) in _TIMES.items():
+            for bound in _BOUNDS:
+                text = f"{event} {bound} this time, or this long ago: '2027-01-31 09:30' or 2h"
+                option = f"--{prefix.replace('_', '-')}{bound}"
+                parser.add_argument(option, type=base.past, metavar="WHEN", help=text)
 
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         if action == "show":
@@ -83,22 +94,28 @@ class Command(base.Command):
         if options["state"]:
             jobs = reports.in_state(jobs, options["state"])
         if options["key"] is not None:
-            jobs = reports.matching(jobs, options["key"])
-        for name, lookup in (("since", "enqueued_at__gte"), ("before", "enqueued_at__lt")):
-            if options[name]:
-                jobs = jobs.filter(**{lookup: options[name]()})
+            jobs = reports.matching(jobs, options["key"], show_data=True)
+        for prefix, (within, _) in _TIMES.items():
+            if bounds := {name: read() for name in _BOUNDS if (read := options[prefix + name])}:
+                jobs = jobs.filter(within(**bounds))
         return jobs.filter(**{n: options[n] for n in ("task", "queue") if options[n] is not None})
 
     def list(self, options: dict[str, Any]) -> None:
-        jobs = self._select(options).order_by("-enqueued_at")[: options["limit"]]
+        limit = options["limit"]
+        jobs = [*self._select(options).order_by("-enqueued_at", "-pk")[: limit + 1]]
+        found = [reports.summary(job) for job in jobs[:limit]]
+        columns = ("id", "task", "status", "attempts", "enqueued_at", "finished_at")
         if options["json"]:
-            self.json([reports.summary(job) for job in jobs])
-        elif rows := [
-            (j.id, j.task, j.status, j.attempts, j.enqueued_at, j.error[:60]) for j in jobs
-        ]:
-            self.table(("ID", "TASK", "STATE", "ATTEMPTS", "ENQUEUED", "LAST ERROR"), rows)
+            self.json(found)
+        elif found:
+            self.table(
+                ("ID", "TASK", "STATE", "ATTEMPTS", "ENQUEUED", "ENDED", "LAST ERROR"),
+                [(*map(row.get, columns), base.shortened(row["error"], 60)) for row in found],
+            )
         else:
             self.say("No jobs match.")
+        if len(jobs) > limit:
+            self.note(f"More jobs match than these {limit:,}. Raise --limit to see them.")
 
     def show(self, job: Job, *, as_json: bool) -> None:
         details = reports.details(job, database_now())
@@ -140,4 +157,6 @@ class Command(base.Command):
         self.say(f"{count} would be {done}." if options["dry_run"] else f"{count} {done}.")
         if summary.refused:
             reasons = "; ".join(f"{job_id}: {why}" for job_id, why in summary.reasons.items())
+            if more := summary.refused - len(summary.reasons):
+                reasons += f"; and {more:,} more"
             raise CommandError(f"{summary.refused:,} refused. {reasons}")

@@ -1,3 +1,4 @@
+from datetime import datetime
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -5,6 +6,31 @@ from django.core.management.base import CommandError
 from ...reports import overview
 from ...reports.words import relative, span
 from .. import base
+
+#: Each list of the report, with the column under each heading.
+_TABLES = {
+    "overdue": {"QUEUE": "queue", "OLDEST DUE JOB": "id", "TASK": "task", "WAITING FOR": "seconds"},
+    "long_running": {
+        "LONG-RUNNING JOB": "id",
+        "TASK": "task",
+        "WORKER": "worker",
+        "FOR": "seconds",
+    },
+    "expired_leases": {"JOB WITH AN EXPIRED LEASE": "id", "TASK": "task", "WORKER": "worker"},
+    "failing_tasks": {
+        "FAILING TASK": "task",
+        "FAILURES IN A DAY": "failures",
+        "LATEST ERROR": "error",
+    },
+    "failing_follow_ups": {
+        "FAILING FOLLOW-UP": "id",
+        "TRIES": "follow_ups",
+        "ERROR": "follow_up_error",
+    },
+    "open_breakers": {"OPEN BREAKER": "key", "HELD JOBS": "held", "COOL-OFF ENDS": "open_until"},
+    "broken_schedules": {"BROKEN SCHEDULE": "name", "ERROR": "last_error"},
+    "late_schedules": {"LATE SCHEDULE": "name", "LATE BY": "seconds"},
+}
 
 
 class Command(base.Command):
@@ -17,6 +43,8 @@ class Command(base.Command):
     def add_arguments(self, parser: Any) -> None:
         parser.add_argument("--json", action="store_true", help="print JSON")
         parser.add_argument("--check", action="store_true", help="exit with 1 if anything is wrong")
+        text = f"list every row, and not only the first {overview.LISTED} of each table"
+        parser.add_argument("--all", action="store_true", help=text)
         for option, default, text in (
             ("--max-overdue", "5m", "how long a due job may wait for a worker"),
             ("--max-running", "1h", "how long an attempt may run"),
@@ -34,7 +62,12 @@ class Command(base.Command):
         limits = overview.Limits(
             options["max_overdue"], options["max_running"], options["max_late"]
         )
-        report = overview.read(limits, cap=overview.COUNT_CAP if options["check"] else None)
+        report = overview.read(
+            limits,
+            cap=overview.COUNT_CAP if options["check"] else None,
+            listed=None if options["all"] else overview.LISTED,
+            show_data=True,
+        )
         if options["json"]:
             self.json(report)
         elif not options["check"]:
@@ -56,25 +89,26 @@ class Command(base.Command):
             )
             for kind in ("sweeper", "beat")
         ]
-        sections: dict[tuple[str, ...], list[Any]] = {
-            ("PROCESS", "ALIVE", "LAST SEEN"): seen,
-            ("QUEUE", "OLDEST DUE JOB", "TASK", "WAITING FOR"): [
-                (r["queue"], r["id"], r["task"], span(r["seconds"])) for r in report["overdue"]
-            ],
-            ("FAILING TASK", "FAILURES IN A DAY", "COMMONEST ERROR"): [
-                (r["task"], r["failures"], r["error"][:100]) for r in report["failing_tasks"]
-            ],
-            ("FAILING FOLLOW-UP", "TRIES", "ERROR"): [
-                (r["id"], r["follow_ups"], r["follow_up_error"][:100])
-                for r in report["failing_follow_ups"]
-            ],
-            ("OPEN BREAKER", "HELD JOBS", "COOL-OFF ENDS"): [
-                (r["key"], r["held"], relative(r["open_until"], now))
-                for r in report["open_breakers"]
-            ],
-            ("PROBLEMS",): [(problem,) for problem in report["problems"]],
-        }
-        for headings, rows in sections.items():
-            if rows:
+        self.say()
+        self.table(("PROCESS", "ALIVE", "LAST SEEN"), seen)
+        for name, columns in _TABLES.items():
+            if rows := [[_cell(row, key, now) for key in columns.values()] for row in report[name]]:
                 self.say()
-                self.table(headings, rows)
+                self.table(list(columns), rows)
+            if note := overview.footnote(report, name):
+                self.say(f"... {note}{' (see --all)' if report['more'][name] else ''}")
+        for name, lines in (
+            ("WARNINGS", report["warnings"].values()),
+            ("PROBLEMS", report["problems"]),
+        ):
+            if lines:
+                self.say()
+                self.table([name], [[line] for line in lines])
+
+
+def _cell(row: dict[str, Any], key: str, now: datetime) -> object:
+    if key == "seconds":
+        return span(row[key])
+    if key == "open_until":
+        return relative(row[key], now)
+    return base.shortened(row[key], 100) if key.endswith("error") else row[key]

@@ -1,0 +1,192 @@
+"""Actions on jobs: ask about an exact set, and then change that set and nothing else.
+
+The confirmation form carries each job's id and a digest of its condition. The list's filter is
+not run again, and a job is changed only if, under its lock, its condition is still the same.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.conf import settings
+from django.contrib import messages
+from django.core import signing
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from .. import operations
+from ..db.transactions import transaction
+from ..ledger.interventions import (
+    check_cancel,
+    check_delete,
+    check_retry,
+    check_run_now,
+    key_conflicts,
+)
+from ..ledger.rows import lock
+from ..models import Job
+from ..operations import Refused
+from ..policy.keys import digest
+from ..reports.words import counted
+from .base import LedgerAdmin, badge
+
+#: More jobs than this would outlast a web request.
+BULK_LIMIT = 5_000
+#: The form's field for the jobs. One for all, because Django limits the number of fields.
+CONFIRMED = "confirmed"
+_NAMED = 10
+
+
+def _as_it_ended(job: Job) -> tuple[object, ...]:
+    return job.revision, job.finished_at
+
+
+def _as_it_waits(job: Job) -> tuple[object, ...]:
+    return job.revision, job.attempts, job.due_at, job.wake_at
+
+
+def _not_retried_since(job: Job) -> tuple[object, ...]:
+    """A job may go through attempts, and `self.retry()` too changes its revision."""
+    return job.finished_at, job.revision if job.retried else None
+
+
+@dataclass(frozen=True)
+class Action:
+    #: As in the admin's ``has_retry_permission``.
+    permission: str
+    verb: str
+    done: str
+    change: Callable[[str], Job]
+    check: Callable[[Job], None]
+    #: What must stay the same from the question to the change. The change itself alters it.
+    pinned: Callable[[Job], tuple[object, ...]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.permission}_jobs"
+
+    def condition(self, job: Job) -> str:
+        return digest(*map(str, (job.enqueued_at, *self.pinned(job))))[:12]
+
+    def obstacles(self, jobs: Sequence[Job]) -> dict[str, str]:
+        """Why each of these would be refused, if changed in this order."""
+        found = {}
+        for job in jobs:
+            try:
+                self.check(job)
+            except Refused as refusal:
+                found[job.pk] = str(refusal)
+        if self is RETRY:
+            found |= key_conflicts([job for job in jobs if job.pk not in found])
+        return found
+
+
+RETRY = Action("retry", "Retry", "retried", operations.retry, check_retry, _as_it_ended)
+RUN = Action("run", "Run now", "made due", operations.run_now, check_run_now, _as_it_waits)
+CANCEL = Action(
+    "cancel", "Cancel", "cancelled", operations.cancel, check_cancel, _not_retried_since
+)
+DELETE = Action("remove", "Delete", "deleted", operations.delete, check_delete, _as_it_ended)
+ACTIONS = {action.name: action for action in (RETRY, RUN, CANCEL, DELETE)}
+
+
+def _salt(request: Any, action: Action) -> str:
+    return f"celery_reliable.admin {action.name} {request.user.pk}"
+
+
+def ask(
+    admin: LedgerAdmin, request: HttpRequest, action: Action, selection: QuerySet[Job]
+) -> HttpResponse | None:
+    # Newest first, so that a cancelled job does not release the next one to be cancelled.
+    jobs = list(selection.order_by("-enqueued_at", "-pk")[: BULK_LIMIT + 1])
+    advice = "Narrow the filter, or use reliable_jobs."
+    if len(jobs) > BULK_LIMIT:
+        admin.message_user(request, f"Over {BULK_LIMIT:,} jobs match. {advice}", messages.ERROR)
+        return None
+    obstacles = action.obstacles(jobs)
+    chosen = [job for job in jobs if job.pk not in obstacles]
+    # A replaced job's record first, or it would go with its replacement and not be counted.
+    in_order = sorted(chosen, key=lambda job: action is DELETE and not job.duplicate_of)
+    pins = [(job.pk, action.condition(job)) for job in in_order]
+    signed = signing.dumps(pins, salt=_salt(request, action), compress=True)
+    if len(signed) + 1000 > (settings.DATA_UPLOAD_MAX_MEMORY_SIZE or float("inf")):
+        text = f"The ids of these jobs are over DATA_UPLOAD_MAX_MEMORY_SIZE. {advice}"
+        admin.message_user(request, text, messages.ERROR)
+        return None
+    question = f"{action.verb} {counted(len(chosen), 'job')}?"
+    others = counted(len(obstacles), "other job" if chosen else "job")
+    return admin.page(
+        request,
+        "confirm",
+        title=question if chosen else f"No job can be {action.done}",
+        verb=action.verb if chosen else None,
+        meaning=action.change.__doc__,
+        fields={"action": action.name, CONFIRMED: signed},
+        sample=[(job, badge(job)) for job in chosen[:_NAMED]],
+        more=_more(len(chosen)),
+        left_out=f"{others} cannot be {action.done}",
+        obstacles=list(obstacles.items())[:_NAMED],
+        more_obstacles=_more(len(obstacles)),
+        list_url=request.get_full_path(),
+    )
+
+
+def _more(count: int) -> str:
+    return f"and {count - _NAMED:,} more" if count > _NAMED else ""
+
+
+def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpResponse:
+    query = request.GET.copy()
+    query.pop("p", None)  # that page may be gone
+    back = f"{request.path}?{query.urlencode()}".removesuffix("?")
+    try:
+        pins = signing.loads(request.POST[CONFIRMED], salt=_salt(request, action))
+    except signing.BadSignature:
+        text = "That confirmation is not valid, so nothing was changed. Select the jobs again."
+        admin.message_user(request, text, messages.ERROR)
+        return redirect(back)
+    refused: dict[str, list[str]] = defaultdict(list)
+    done = 0
+    for job_id, condition in pins:
+        try:
+            job = _change_if_same(action, job_id, condition)
+        except Refused as refusal:
+            refused[str(refusal)].append(job_id)
+            continue
+        done += 1
+        if action is DELETE:
+            admin.log_deletions(request, [job])
+        else:
+            admin.log_change(request, job, f"{action.done.capitalize()}.")
+    if done:
+        admin.message_user(request, f"{counted(done, 'job')} {action.done}.")
+    _report(admin, request, action, refused)
+    if len(pins) == 1 and action is not DELETE:
+        return redirect(admin.url("job_change", pins[0][0]))
+    return redirect(back)
+
+
+def _change_if_same(action: Action, job_id: str, condition: str) -> Job:
+    with transaction(savepoint=True):
+        job = lock(job_id)
+        if job is None or action.condition(job) != condition:
+            what = "was deleted" if job is None else "changed"
+            raise Refused(f"it {what} after you were asked, perhaps by an earlier click")
+        return action.change(job_id)
+
+
+def _report(
+    admin: LedgerAdmin, request: HttpRequest, action: Action, refused: dict[str, list[str]]
+) -> None:
+    groups = list(refused.items())
+    for reason, ids in groups[:_NAMED]:
+        who = f"Job {ids[0]} was"
+        if len(ids) > 1:
+            who = f"{len(ids):,} jobs were"
+            reason = f"{reason} (job {ids[0]}, and {len(ids) - 1:,} more like it)"
+        admin.message_user(request, f"{who} not {action.done}: {reason}.", messages.WARNING)
+    if more := sum(len(ids) for _, ids in groups[_NAMED:]):
+        text = f"{counted(more, 'more job')} could not be {action.done}."
+        admin.message_user(request, text, messages.WARNING)

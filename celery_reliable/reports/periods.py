@@ -1,0 +1,66 @@
+"""Picking jobs by when they were enqueued or ended, in the admin and the commands alike."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime, timedelta
+
+from django.db.models import Q
+from django.utils import timezone
+from django.utils.dateparse import parse_datetime
+
+from ..db.clock import database_now
+from ..models import Phase, State
+from ..models.job import OWING
+from ..policy.durations import to_long_seconds
+from ..policy.timing import in_range
+
+_CLOSED = [phase for phase in Phase if phase >= Phase.SUCCEEDED]
+_UNFINISHED = Q(phase__lt=Phase.SUCCEEDED, state__in=(State.PENDING, State.RUNNING))
+
+
+def age(text: str) -> float:
+    """A duration that picks the jobs to act on, so that a guess at its unit could delete them."""
+    seconds = to_long_seconds(text)
+    if seconds and not any(map(str.isalpha, text)):
+        raise ValueError(f"{text!r} needs a unit, as in 30d or 12h")
+    return seconds
+
+
+def _typed_time(text: str) -> datetime:
+    """Naive if the text names no offset."""
+    try:
+        if found := parse_datetime(text.strip().upper()):
+            return in_range(found)
+    except ValueError as error:
+        raise ValueError(f"{text!r}: {error}") from None
+    raise ValueError(f"{text!r} is not a time such as '2027-01-31 09:30'")
+
+
+def past(text: str) -> Callable[[], datetime]:
+    """A time, or a duration that means so long ago. Only the result asks the database."""
+    if text.strip()[:4].isdecimal() and "-" in text:
+        moment = _typed_time(text)
+        return lambda: timezone.make_aware(moment) if timezone.is_naive(moment) else moment
+    ago = timedelta(seconds=age(re.sub(r"(?i)ago\s*$", "", text)))
+    return lambda: database_now() - ago
+
+
+def enqueued(since: datetime | None = None, before: datetime | None = None) -> Q:
+    bounds = {"enqueued_at__gte": since, "enqueued_at__lt": before}
+    return Q(**{lookup: moment for lookup, moment in bounds.items() if moment})
+
+
+def ended(since: datetime | None = None, before: datetime | None = None) -> Q:
+    """`finished_at` decides. It has no index, so each bound comes with a wider one that has."""
+    found = Q(finished_at__isnull=False)
+    if since:  # `wake_at` is when the follow-up was done, which may be days after the end
+        found &= Q(finished_at__gte=since) & (Q(phase__in=_CLOSED, wake_at__gte=since) | OWING)
+    if before:
+        found &= Q(finished_at__lt=before, enqueued_at__lt=before)
+    return found
+
+
+def ended_or_enqueued(since: datetime | None = None, before: datetime | None = None) -> Q:
+    """By its end if a job has one, and else by when it was enqueued."""
+    either = ended(since, before) | (_UNFINISHED & enqueued(since, before))
+    return either & enqueued(before=before)  # true of both, and outside the OR an index serves it

@@ -1,0 +1,71 @@
+"""Taking a failure out of the result backend when its job's id runs again.
+
+Or ``get()`` would raise the old error at once. This is best effort: the job's next end overwrites
+whatever is left.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+
+from ..broker.message import Message
+from ..db.transactions import transaction
+from ..ledger.rows import UNFINISHED, lock, rules_or_safest
+from ..models import Job
+
+logger = logging.getLogger("celery_reliable")
+
+#: By backend class: until when, on the monotonic clock, it is not asked again.
+_paused: dict[type, float] = {}
+
+
+@contextmanager
+def or_warn(job_id: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        logger.warning("The result backend may still have the old failure of %r: %r", job_id, error)
+
+
+def forget(backend: Any, job_id: str) -> None:
+    """Call this after the commit, because a rollback would not bring the result back."""
+    if isinstance(backend, (DisabledBackend, RPCBackend)):  # neither keeps results
+        return
+    began = time.monotonic()
+    if began < _paused.get(type(backend), 0):
+        raise ConnectionError("it failed a moment ago")
+    try:
+        # Not `get_state`, which `result_backend_always_retry` makes wait for ever.
+        if backend._get_task_meta_for(job_id)["status"] in ("FAILURE", "REVOKED"):
+            _forget_unless_ended(backend, job_id)
+    except Exception:
+        # Or a retry of thousands of jobs would wait out a timeout for each.
+        now = time.monotonic()
+        _paused[type(backend)] = now + min(10 * (now - began), 60)
+        raise
+
+
+def _forget_unless_ended(backend: Any, job_id: str) -> None:
+    # A new outcome reaches the ledger before the backend, so the row's lock keeps it out.
+    with transaction():
+        job = lock(job_id)
+        # But a plain task stores its own, as soon as its message is out.
+        if job and job.state in UNFINISHED and not (job.sends and rules_or_safest(job).plain):
+            backend.forget(job_id)
+
+
+def is_read_by_chord(job: Job) -> bool:
+    """A chord that has counted this failure would never end if it then found no result."""
+    if not rules_or_safest(job).canvas:
+        return False
+    message = Message.load(job.message)
+    if not message.headers.get("group"):
+        return False
+    if message.content_type != "application/json":  # nothing is unpickled outside a worker
+        return True
+    return bool(message.payload(["json"])[2].get("chord"))

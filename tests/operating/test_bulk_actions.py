@@ -1,0 +1,138 @@
+"""The admin acts on exactly the jobs that were confirmed, in the condition they were in."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import pytest
+from django.contrib.admin.models import LogEntry
+from django.db import connections
+from django.test import Client
+
+from celery_reliable import operations, testing
+from celery_reliable.models import Job
+from tests.operating.pages import ask, confirm, job_page, text
+from tests.operating.rows import add_jobs, ago, ended_as, numbered
+from tests.project.shop import tasks
+from tests.site import job, runs
+
+
+@pytest.fixture(autouse=True)
+def no_broker(db):
+    with testing.no_broker():
+        yield
+
+
+@pytest.mark.databases
+def test_jobs_that_come_to_match_are_left_alone(staff):
+    add_jobs("a", "b", **ended_as("gave_up"))
+    add_jobs("later", enqueued_at=ago(days=9))
+    client = staff()
+    question = ask(client, "remove", "state=gave_up")
+    assert "Delete 2 jobs?" in text(question)
+    Job.objects.filter(pk="later").update(**ended_as("gave_up"))
+    assert "2 jobs deleted" in text(confirm(client, question))
+    assert Job.objects.get().pk == "later"
+
+
+def test_jobs_that_stop_matching_are_acted_on(staff):
+    add_jobs(*numbered("j", 51), **ended_as("succeeded"))
+    client = staff()
+    question = ask(client, "remove", "queue=q&p=2")
+    Job.objects.update(queue="other")  # as a window of time moves on
+    assert "51 jobs deleted" in text(confirm(client, question))
+
+
+@pytest.mark.databases
+def test_the_question_counts_only_jobs_that_can_be_retried(staff):
+    for key in ("twice", "twice", "taken"):
+        tasks.keyed.delay(key, "give_up", key=key)
+        testing.drain()
+    holder = tasks.keyed.delay("holder", key="taken")
+    add_jobs("bad", **ended_as("gave_up"), reason="bad_call")
+    add_jobs("id~0", **ended_as("gave_up"), duplicate_of="id")
+    add_jobs("fine", **ended_as("gave_up"))
+    client = staff()
+    for job_id, offered in {"bad": False, "id~0": False, "fine": True}.items():
+        assert (b'value="retry_jobs"' in client.get(job_page(job_id)).content) == offered
+    question = ask(client, "retry")
+    assert "Retry 2 jobs?" in text(question)
+    assert "5 other jobs cannot be retried" in text(question)
+    assert f"belongs to job {holder.id}" in text(question)
+    answer = text(confirm(client, question))
+    assert ("2 jobs retried" in answer, "not retried" in answer) == (True, False)
+    assert "Yes, " not in text(ask(client, "retry", ids=["bad"]))
+
+
+def test_a_replaced_job_is_counted_once_when_deleted_with_its_replacement(staff):
+    add_jobs("id~0", **ended_as("succeeded"), duplicate_of="id", reason="replaced")
+    add_jobs("id", **ended_as("succeeded"), revision=1)
+    client = staff()
+    assert "2 jobs deleted" in text(confirm(client, ask(client, "remove")))
+
+
+@pytest.mark.databases
+@pytest.mark.parametrize(("action", "script"), [("retry", "give_up"), ("run", "retry:3600")])
+def test_a_second_click_does_nothing_after_the_job_ran_again(staff, action, script):
+    result = tasks.work.delay("a", script)
+    testing.drain()
+    client = staff()
+    question = ask(client, action, ids=[result.id])
+    confirm(client, question)
+    testing.drain()
+    answer = text(confirm(client, question))
+    testing.drain()
+    assert (runs("a"), LogEntry.objects.count()) == (2, 1)
+    assert "changed after you were asked" in answer
+
+
+def test_cancel_follows_a_job_through_its_attempts_but_not_through_a_retry(staff):
+    result = tasks.work.delay("polling", "retry:3600")
+    client = staff()
+    question = ask(client, "cancel")
+    testing.drain()
+    assert "1 job cancelled" in text(confirm(client, question))
+    for _ in range(2):
+        operations.retry(result.id)
+        confirm(client, question)
+        assert job(result).state == "pending"
+        question = ask(client, "cancel")
+        confirm(client, question)
+
+
+@pytest.mark.databases
+def test_of_two_submits_at_once_one_acts(staff):
+    add_jobs(*numbered("j", 10), due_at=ago(hours=-1), wake_at=ago(hours=-1))
+    client, together = staff(), Barrier(2)
+    question = ask(client, "run")
+
+    def submit(_):
+        tab = Client()
+        tab.cookies.update(client.cookies)
+        together.wait(10)
+        try:
+            confirm(tab, question)
+        finally:
+            connections.close_all()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(submit, range(2)))
+    assert sorted(LogEntry.objects.values_list("object_id", flat=True)) == numbered("j", 10)
+
+
+def test_the_largest_confirmation_fits_in_a_request(db, staff):
+    add_jobs(*(secrets.token_hex(18) for _ in range(5000)), **ended_as("succeeded"))
+    client = staff()
+    question = ask(client, "remove")
+    assert "Delete 5,000 jobs?" in text(question)
+    assert question.content.count(b"<input") < 20
+    assert len(question.content) < 500_000
+    db.configure(DATA_UPLOAD_MAX_MEMORY_SIZE=50_000)
+    assert "Narrow the filter" in text(ask(client, "remove"))
+
+
+def test_a_confirmation_serves_only_its_own_user(staff):
+    add_jobs("a", **ended_as("succeeded"))
+    question = ask(staff(), "remove")
+    assert "not valid" in text(confirm(staff(), question))
+    assert Job.objects.exists()
