@@ -7,9 +7,11 @@ from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import Q, QuerySet
 
-from ..models import BreakerState, Job, Phase, Schedule
+from ..models import Job, Phase, Schedule
 from ..reports import jobs as reports
 from ..reports import periods
+from . import breaker_links
+from .base import sees_data
 
 #: A filter lists so many tasks or queues.
 CHOICES = 200
@@ -124,12 +126,16 @@ class HeldFilter(_Filter):
     title, parameter_name = "breaker that holds it", "held_by"
 
     def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
-        value = self.value() or ""
-        rows = BreakerState.objects.filter(pk__in=[value] if value.isalnum() else [])
-        return list(rows.values_list("pk", "key"))
+        value = self.value()
+        self.breaker = breaker_links.find_open(value) if value else None
+        if not (value and self.breaker):
+            return []
+        return [(value, reports.key_text(self.breaker.key, show_data=sees_data(request)))]
 
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
-        return jobs.filter(phase=Phase.HELD, breaker=value.replace("\0", ""))
+        return (
+            jobs.filter(phase=Phase.HELD, breaker=self.breaker.pk) if self.breaker else jobs.none()
+        )
 
 
 class ScheduleFilter(_Filter):

@@ -74,8 +74,8 @@ class JobAdmin(LedgerAdmin):
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         found = super().get_changelist_instance(request)
-        keys = "an idempotency, ordering or breaker key" if sees_data(request) else "a breaker key"
-        found.search_help_text = f"A whole job id, or {keys}."
+        keys = ", or an idempotency, ordering or breaker key" if sees_data(request) else ""
+        found.search_help_text = f"A whole job id{keys}."
         return found
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
@@ -83,6 +83,10 @@ class JobAdmin(LedgerAdmin):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
         return Job.objects.defer("message", "result").order_by(*_ORDER)
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        # PostgreSQL refuses even to compare with such text.
+        return None if "\0" in object_id else super().get_object(request, object_id, from_field)
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         if search_term.strip():
@@ -196,7 +200,7 @@ def _facts(job: Job, now: datetime, show_data: bool) -> dict[str, object]:
         "Tenant": reports.tenant(job),
         "Idempotency key": reports.key_text(job.idempotency_key, show_data=show_data),
         "Ordering key": reports.key_text(job.ordering_key, show_data=show_data),
-        "Breaker": job.breaker_key,
+        "Breaker": reports.key_text(job.breaker_key, show_data=show_data),
         "Last error": error_text(job.error, show_data=show_data),
         "Give-up hook": reports.hook_state(job, show_data=show_data),
         "Follow-up error": error_text(follow_up_error, show_data=show_data),

@@ -10,9 +10,10 @@ from django.utils import timezone
 
 from .. import operations
 from ..ledger import breakers
-from ..models import BreakerState
 from ..reports import overview
+from ..reports.jobs import key_text
 from ..reports.words import capped, relative, span
+from . import breaker_links
 from .base import LedgerAdmin, may, sees_data
 
 _OUTCOMES = ("gave_up", "cancelled", "succeeded")
@@ -27,7 +28,7 @@ class OverviewAdmin(LedgerAdmin):
         return [
             path("", view(self.changelist_view), name="celery_reliable_overview_changelist"),
             path(
-                "breakers/<slug:digest>/reset/",
+                "breakers/<slug:link_name>/reset/",
                 view(self.reset_view),
                 name="celery_reliable_breaker_reset",
             ),
@@ -54,16 +55,17 @@ class OverviewAdmin(LedgerAdmin):
             *((name, "job_change") for name in ("overdue", "long_running")),
             *((name, "job_change") for name in ("expired_leases", "failing_follow_ups")),
             *((name, "schedule_change") for name in ("broken_schedules", "late_schedules")),
-            ("open_breakers", "breaker_reset"),
         ):
             for row in report[section]:
                 row.update(url=self.url(page, row["id"]), age=span(row.get("seconds", 0)))
         for row in report["failing_tasks"]:
             row["url"] = self.url("job_changelist", task=row["task"])
         for row in report["open_breakers"]:
+            link_name = breaker_links.name(row["id"])
             row.update(
+                url=self.url("breaker_reset", link_name),
                 until=relative(row["open_until"], now),
-                jobs=self.url("job_changelist", held_by=row["id"]),
+                jobs=self.url("job_changelist", held_by=link_name),
             )
         for row in (report["sweepers"], report["beats"]):
             row["ago"] = (
@@ -102,17 +104,19 @@ class OverviewAdmin(LedgerAdmin):
             **report,
         )
 
-    def reset_view(self, request: HttpRequest, digest: str) -> Any:
+    def reset_view(self, request: HttpRequest, link_name: str) -> Any:
         if not may(request, "reset_breaker"):
             raise PermissionDenied
         back = self.url("overview_changelist")
-        state = BreakerState.objects.filter(pk=digest).first()
+        state = breaker_links.find_open(link_name)
+        if state:  # the log entry takes its text from this too, and the admin's home page shows it
+            state.key = key_text(state.key, show_data=sees_data(request))
         if state and request.method != "POST":
             title, meaning = f"Reset the breaker {state.key}?", operations.reset_breaker.__doc__
             return self.page(
                 request, "confirm", title=title, verb="Reset", meaning=meaning, list_url=back
             )
-        if state and breakers.reset(digest):
+        if state and breakers.reset(state.pk):
             self.log_change(request, state, "Reset.")
             self.message_user(request, f"The breaker {state.key} is closed.")
         else:

@@ -63,9 +63,10 @@ def run_now(job_id: str) -> Job:
 def check_run_now(job: Job) -> None:
     if job.state != State.PENDING:
         raise Refused(f"it is not pending ({job.status})")
+    # Neither names the key, which is made from arguments that the reader may not be allowed to see.
     if job.phase == Phase.HELD:
-        raise Refused(f"the breaker {job.breaker_key} holds it; reset the breaker")
-    if job.phase == Phase.BEHIND:  # not naming the key, which is made from the job's arguments
+        raise Refused("an open breaker holds it; reset the breaker")
+    if job.phase == Phase.BEHIND:
         raise Refused("it waits behind another job with the same ordering key")
 
 

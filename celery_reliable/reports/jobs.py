@@ -33,13 +33,13 @@ def in_state(jobs: QuerySet[Job], state: str) -> QuerySet[Job]:
 
 
 def matching(jobs: QuerySet[Job], term: str, *, show_data: bool) -> QuerySet[Job]:
-    """Jobs with this id or breaker key, and with `show_data` this idempotency or ordering key."""
+    """Jobs with this id, and with `show_data` this idempotency, ordering or breaker key."""
     terms = {text for text in (term, term.strip()) if "\0" not in text}
     keys = [digest(text) for text in terms]
     ids = terms | {text.lower() for text in terms if len(text) == 36}  # a UUID in capitals
-    found = Q(pk__in=ids) | Q(breaker__in=keys)
+    found = Q(pk__in=ids)
     if show_data:  # a match would confirm a guess at the arguments
-        found |= Q(key_digest__in=keys) | Q(line__in=keys)
+        found |= Q(key_digest__in=keys) | Q(line__in=keys) | Q(breaker__in=keys)
     return jobs.filter(found)
 
 
@@ -107,9 +107,8 @@ def _why_waiting(job: Job, now: datetime, show_data: bool) -> Explanation:
         )
         probe = f"probes {relative(until, now)}" if until and until > now else "is probing"
         limit = when(job.wake_at, now)
-        return Explanation(
-            f"Held by the open breaker {job.breaker_key}, which {probe}. It gives up at {limit}."
-        )
+        breaker = f"the open breaker {job.breaker_key}" if show_data else "an open breaker"
+        return Explanation(f"Held by {breaker}, which {probe}. It gives up at {limit}.")
     if job.phase == Phase.SENT:
         return Explanation(
             f"Sent to the queue {job.queue} at {when(job.wake_at, now)}, "
@@ -157,7 +156,7 @@ def hook_state(job: Job, *, show_data: bool) -> str:
 
 
 def key_text(key: str, *, show_data: bool) -> str:
-    """An idempotency or ordering key is made from the arguments, so it is data too."""
+    """A key is made from the arguments, so it is data too."""
     return key if show_data or not key else HIDDEN
 
 

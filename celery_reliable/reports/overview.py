@@ -14,7 +14,7 @@ from ..models import Attempt, BreakerState, Job, Outcome, Phase, Process, State
 from ..models.job import OWING
 from ..policy.timing import MISFIRE_AFTER
 from . import periods, problems
-from .jobs import PHASES, in_state
+from .jobs import PHASES, in_state, key_text
 from .schedules import broken_schedules, late_schedules
 from .words import error_text
 
@@ -108,16 +108,16 @@ def failing_follow_ups() -> QuerySet[Job, Any]:
     return jobs.values("id", "task", "follow_ups", "follow_up_error")
 
 
-def open_breakers() -> list[Row]:
+def open_breakers(*, show_data: bool) -> list[Row]:
     """Those that hold the most jobs come first."""
     opened = BreakerState.objects.filter(open_until__isnull=False)
     jobs = Job.objects.filter(phase=Phase.HELD, breaker__isnull=False)
     held = dict(jobs.values_list("breaker").annotate(n=Count("*")))
     rows: list[Row] = [
-        {**row, "held": held.get(row["id"], 0)}
+        {**row, "key": key_text(row["key"], show_data=show_data), "held": held.get(row["id"], 0)}
         for row in opened.values("id", "key", "failures", "open_until")
     ]
-    return sorted(rows, key=lambda row: (-row["held"], row["key"]))
+    return sorted(rows, key=lambda row: (-row["held"], row["key"], row["open_until"]))
 
 
 def presence(kind: str) -> Row:
@@ -186,7 +186,7 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
         "expired_leases": expired,
         "failing_tasks": failing,
         "failing_follow_ups": list(failing_follow_ups()[:listed]),
-        "open_breakers": open_breakers(),
+        "open_breakers": open_breakers(show_data=show_data),
         "broken_schedules": broken_schedules(),
         "late_schedules": late_schedules(now, limits.late),
     }

@@ -10,6 +10,7 @@ import pytest
 from django.contrib import admin
 from django.urls import reverse
 
+from celery_reliable.admin import breaker_links
 from celery_reliable.ledger import lost
 from celery_reliable.metrics import metrics_view
 from celery_reliable.models import Attempt, BreakerState, Lease, Phase, Process, Schedule
@@ -35,7 +36,7 @@ def test_every_admin_url_opens(staff):
     add_jobs("j", **ended_as("gave_up"))
     open_breakers("host")
     schedule = Schedule.objects.create(name="s", task="shop.echo", cron="@daily")
-    keys = {"job": "j", "schedule": schedule.pk, "overview": digest("host")}
+    keys = {"job": "j", "schedule": schedule.pk, "overview": breaker_links.name(digest("host"))}
     addresses = [
         reverse(f"admin:celery_reliable_{model._meta.model_name}_changelist")
         + re.sub(r"<.*?>", str(keys[model._meta.model_name]), str(url.pattern))
@@ -44,6 +45,7 @@ def test_every_admin_url_opens(staff):
         for url in model_admin.get_urls()
     ]
     assert {OVERVIEW, job_page("j", "history")} < set(addresses)
+    addresses += [f"{JOBS}{no}/{page}/" for no in ("x", "%00") for page in ("change", "history")]
     for client, forbidden in (
         (staff(), r"/job/.*(add|delete)/$"),
         (staff("view_job", "view_schedule"), r"/(add|delete|reset)/$"),

@@ -1,17 +1,21 @@
 """Without `view_job_data`, the admin gives away nothing of a job's or a schedule's data."""
 
+import re
+
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from celery_reliable import testing
-from celery_reliable.models import Attempt, Job, Phase, Schedule
+from celery_reliable.models import Attempt, BreakerState, Job, Phase, Schedule
+from celery_reliable.policy.keys import digest
 from celery_reliable.reports import words
 from tests.operating.pages import JOBS, OVERVIEW, SCHEDULES, ask, confirm, job_page, listed, text
 from tests.operating.rows import add_jobs, ago, ended_as
 from tests.project.shop import tasks
 
 SECRET = "s3cr3t"
+HOST = f"{SECRET}.example"
 OPERATOR = ("view_job", "view_schedule", "retry_job", "run_job", "cancel_job", "delete_job")
 
 
@@ -31,10 +35,12 @@ def jobs(db):
     add_jobs("owing", **owing, hook="owed", follow_ups=1, follow_up_error=error)
     refused = f"the broker did not take it: {SECRET}"
     add_jobs("refused", held_since=ago(hours=1), wake_at=ago(hours=-1), error=refused)
+    BreakerState.objects.create(id=digest(HOST), key=HOST, open_until=ago(hours=-1))
+    add_jobs("held", phase=Phase.HELD, breaker=digest(HOST), breaker_key=HOST)
     Schedule.objects.bulk_create(
         [Schedule(name="s", task="t", cron="@daily", last_error=f"kwargs: {SECRET}")]
     )
-    return found | {"owing": "owing", "refused": "refused"}
+    return found | {name: name for name in ("owing", "refused", "held")}
 
 
 def test_pages_show_data_only_with_the_permission(staff, jobs):
@@ -54,9 +60,23 @@ def test_pages_show_data_only_with_the_permission(staff, jobs):
 def test_only_those_who_may_see_keys_can_search_by_them(staff, jobs):
     complete = "/admin/autocomplete/?app_label=celery_reliable&model_name=attempt&field_name=job"
     for client, sees in ((staff("view_job"), 0), (staff("view_job", "view_job_data"), 1)):
-        for term, count in {SECRET: sees, f"line:{SECRET}": 2 * sees, "owing": 1}.items():
+        found = {SECRET: sees, f"line:{SECRET}": 2 * sees, HOST: sees, "owing": 1}
+        for term, count in found.items():
             assert len(listed(client, f"{JOBS}?q={term}")) == count
             assert len(client.get(f"{complete}&term={term}").json()["results"]) == count
+
+
+def test_a_breaker_can_be_operated_without_learning_or_guessing_its_key(staff, jobs):
+    client = staff("view_job", "reset_breaker")
+    overview = client.get(OVERVIEW)
+    held, reset = re.findall(r'href="([^"]*(?:held_by=|/reset/)[^"]*)"', overview.content.decode())
+    assert listed(client, held) == ["held"]
+    assert listed(client, f"{JOBS}?held_by={digest(HOST)}") == []
+    assert client.get(f"{OVERVIEW}breakers/{digest(HOST)}/reset/").status_code == 302
+    pages = [overview, client.get(held), client.get(reset), client.post(reset, follow=True)]
+    for response in (*pages, client.get("/admin/")):
+        assert not re.search(f"{SECRET}|{digest(HOST)}", response.content.decode())
+    assert BreakerState.objects.get().open_until is None
 
 
 def test_lists_accept_only_their_own_filters(staff, jobs):
