@@ -41,7 +41,10 @@ def past(text: str) -> Callable[[], datetime]:
     if text.strip()[:4].isdecimal() and "-" in text:
         moment = _typed_time(text)
         return lambda: timezone.make_aware(moment) if timezone.is_naive(moment) else moment
-    ago = timedelta(seconds=age(re.sub(r"(?i)ago\s*$", "", text)))
+    try:
+        ago = timedelta(seconds=age(re.sub(r"(?i)ago\s*$", "", text)))
+    except ValueError as error:
+        raise ValueError(f"{error}; or give a time such as '2027-01-31 09:30'") from None
     return lambda: database_now() - ago
 
 

@@ -57,4 +57,5 @@ def test_in_the_admin(db, staff, jobs):
         "ended_since=yesterday": set(),
     }.items():
         assert set(listed(client, f"{JOBS}?{query}")) == expected, query
-    assert "needs a unit" in text(client.get(f"{JOBS}?ended_before=2026"))
+    for typed, advice in {"2026": "needs a unit", "31/01/2027": "give a time such as"}.items():
+        assert advice in text(client.get(f"{JOBS}?ended_before={typed}"))
