@@ -4,6 +4,7 @@ The confirmation form carries each job's id and a digest of its condition. The l
 not run again, and a job is changed only if, under its lock, its condition is still the same.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,8 +33,10 @@ from ..policy.keys import digest
 from ..reports.words import counted
 from .base import LedgerAdmin, badge
 
-#: More jobs than this would outlast a web request.
+#: One question reads all of its jobs, and its form carries them.
 BULK_LIMIT = 5_000
+#: Then it asks whether to go on. Web servers commonly kill a request after 30 seconds.
+SECONDS_PER_REQUEST = 20
 #: The form's field for the jobs. One for all, because Django limits the number of fields.
 CONFIRMED = "confirmed"
 _NAMED = 10
@@ -96,6 +99,10 @@ def _salt(request: Any, action: Action) -> str:
     return f"celery_reliable.admin {action.name} {request.user.pk}"
 
 
+def _sign(request: HttpRequest, action: Action, pins: Sequence[Sequence[str]]) -> str:
+    return signing.dumps(pins, salt=_salt(request, action), compress=True)
+
+
 def ask(
     admin: LedgerAdmin, request: HttpRequest, action: Action, selection: QuerySet[Job]
 ) -> HttpResponse | None:
@@ -110,7 +117,7 @@ def ask(
     # A replaced job's record first, or it would go with its replacement and not be counted.
     in_order = sorted(chosen, key=lambda job: action is DELETE and not job.duplicate_of)
     pins = [(job.pk, action.condition(job)) for job in in_order]
-    signed = signing.dumps(pins, salt=_salt(request, action), compress=True)
+    signed = _sign(request, action, pins)
     if len(signed) + 1000 > (settings.DATA_UPLOAD_MAX_MEMORY_SIZE or float("inf")):
         text = f"The ids of these jobs are over DATA_UPLOAD_MAX_MEMORY_SIZE. {advice}"
         admin.message_user(request, text, messages.ERROR)
@@ -148,8 +155,11 @@ def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpRespo
         admin.message_user(request, text, messages.ERROR)
         return redirect(back)
     refused: dict[str, list[str]] = defaultdict(list)
-    done = 0
-    for job_id, condition in pins:
+    done, rest, deadline = 0, [], time.monotonic() + SECONDS_PER_REQUEST
+    for index, (job_id, condition) in enumerate(pins):
+        if index and time.monotonic() >= deadline:
+            rest = pins[index:]
+            break
         try:
             job = _change_if_same(action, job_id, condition)
         except Refused as refusal:
@@ -163,6 +173,16 @@ def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpRespo
     if done:
         admin.message_user(request, f"{counted(done, 'job')} {action.done}.")
     _report(admin, request, action, refused)
+    if rest:
+        return admin.page(
+            request,
+            "confirm",
+            title=f"{action.verb} the remaining {counted(len(rest), 'job')}?",
+            verb=action.verb,
+            meaning="There was not enough time in one request for all that you confirmed.",
+            fields={"action": action.name, CONFIRMED: _sign(request, action, rest)},
+            list_url=back,
+        )
     if len(pins) == 1 and action is not DELETE:
         return redirect(admin.url("job_change", pins[0][0]))
     return redirect(back)

@@ -24,7 +24,7 @@ def job_page(job_id, page="change"):
 
 def text(response):
     """What a person reads in the page's own part."""
-    content = response.content.decode().partition('id="content-start"')[2]
+    content = response.content.decode().partition('id="content-start"')[2].partition(">")[2]
     return " ".join(unescape(strip_tags(content.replace("<", " <"))).split())
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
+from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.db import connections
 from django.test import Client
@@ -35,12 +36,13 @@ def test_jobs_that_come_to_match_are_left_alone(staff):
     assert Job.objects.get().pk == "later"
 
 
-def test_jobs_that_stop_matching_are_acted_on(staff):
-    add_jobs(*numbered("j", 51), **ended_as("succeeded"))
+def test_jobs_that_stop_matching_are_acted_on(staff, monkeypatch):
+    add_jobs(*numbered("j", 3), **ended_as("succeeded"))
+    monkeypatch.setattr(admin.site.get_model_admin(Job), "list_per_page", 2)
     client = staff()
     question = ask(client, "remove", "queue=q&p=2")
     Job.objects.update(queue="other")  # as a window of time moves on
-    assert "51 jobs deleted" in text(confirm(client, question))
+    assert "3 jobs deleted" in text(confirm(client, question))
 
 
 @pytest.mark.databases
@@ -120,15 +122,28 @@ def test_of_two_submits_at_once_one_acts(staff):
     assert sorted(LogEntry.objects.values_list("object_id", flat=True)) == numbered("j", 10)
 
 
-def test_the_largest_confirmation_fits_in_a_request(db, staff):
-    add_jobs(*(secrets.token_hex(18) for _ in range(5000)), **ended_as("succeeded"))
+def test_more_jobs_than_a_form_may_have_fields_fit_in_a_request(db, staff):
+    add_jobs(*(secrets.token_hex(18) for _ in range(1100)), **ended_as("succeeded"))
     client = staff()
     question = ask(client, "remove")
-    assert "Delete 5,000 jobs?" in text(question)
+    assert "Delete 1,100 jobs?" in text(question)
     assert question.content.count(b"<input") < 20
-    assert len(question.content) < 500_000
-    db.configure(DATA_UPLOAD_MAX_MEMORY_SIZE=50_000)
+    assert len(question.content) < 100_000
+    db.configure(DATA_UPLOAD_MAX_MEMORY_SIZE=10_000)
     assert "Narrow the filter" in text(ask(client, "remove"))
+
+
+def test_an_action_that_would_outlast_its_request_asks_to_go_on(staff, monkeypatch):
+    monkeypatch.setattr("celery_reliable.admin.actions.SECONDS_PER_REQUEST", 0, raising=False)
+    add_jobs("a", "b", "c", **ended_as("gave_up"))
+    client = staff()
+    page = ask(client, "remove", "state=gave_up")
+    add_jobs("later", **ended_as("gave_up"))
+    for left in ("2 jobs", "1 job"):
+        page = confirm(client, page)
+        assert f"Delete the remaining {left}?" in text(page)
+    assert "1 job deleted" in text(confirm(client, page))
+    assert Job.objects.get().pk == "later"
 
 
 def test_a_confirmation_serves_only_its_own_user(staff):
