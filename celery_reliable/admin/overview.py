@@ -10,13 +10,16 @@ from django.utils import timezone
 
 from .. import operations
 from ..ledger import breakers
-from ..models import BreakerState
 from ..reports import overview
+from ..reports.jobs import key_text
 from ..reports.words import capped, relative, span
-from .base import LedgerAdmin, may
+from . import breaker_links
+from .base import LedgerAdmin, may, sees_data
 
 _OUTCOMES = ("gave_up", "cancelled", "succeeded")
 _WIDTH, _HEIGHT = 480, 100
+#: Rows of each table, after "Show more".
+_EXPANDED = 2_000
 
 
 class OverviewAdmin(LedgerAdmin):
@@ -25,7 +28,7 @@ class OverviewAdmin(LedgerAdmin):
         return [
             path("", view(self.changelist_view), name="celery_reliable_overview_changelist"),
             path(
-                "breakers/<slug:digest>/reset/",
+                "breakers/<slug:link_name>/reset/",
                 view(self.reset_view),
                 name="celery_reliable_breaker_reset",
             ),
@@ -40,21 +43,29 @@ class OverviewAdmin(LedgerAdmin):
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        report = overview.read(overview.Limits())
+        expanded = "all" in request.GET
+        report = overview.read(
+            overview.Limits(),
+            cap=overview.COUNT_CAP,
+            listed=_EXPANDED if expanded else overview.LISTED,
+            show_data=sees_data(request),
+        )
         now = report["now"]
         for section, page in (
-            *((name, "job_change") for name in ("overdue", "long_running", "failing_follow_ups")),
+            *((name, "job_change") for name in ("overdue", "long_running")),
+            *((name, "job_change") for name in ("expired_leases", "failing_follow_ups")),
             *((name, "schedule_change") for name in ("broken_schedules", "late_schedules")),
-            ("open_breakers", "breaker_reset"),
         ):
             for row in report[section]:
                 row.update(url=self.url(page, row["id"]), age=span(row.get("seconds", 0)))
         for row in report["failing_tasks"]:
             row["url"] = self.url("job_changelist", task=row["task"])
         for row in report["open_breakers"]:
+            link_name = breaker_links.name(row["id"])
             row.update(
+                url=self.url("breaker_reset", link_name),
                 until=relative(row["open_until"], now),
-                jobs=self.url("job_changelist", q=row["key"]),
+                jobs=self.url("job_changelist", held_by=link_name),
             )
         for row in (report["sweepers"], report["beats"]):
             row["ago"] = (
@@ -74,28 +85,38 @@ class OverviewAdmin(LedgerAdmin):
             _chart("Last hour", "5 minutes", now, timedelta(minutes=5), 12),
             _chart("Last day", "hour", now, timedelta(hours=1), 24),
         ]
-        may_reset = may(request, "reset_breaker")
+        links = {"gave_up_last_day": self.url("job_changelist", state="gave_up", ended="1d")}
+        report["warnings"] = [
+            (text, links.get(name, f"#{name}")) for name, text in report["warnings"].items()
+        ]
+        footnotes = {
+            name: {"text": overview.footnote(report, name), "link": more and not expanded}
+            for name, more in report["more"].items()
+        }
         return self.page(
             request,
             "overview",
             title="Overview",
             states=states,
             charts=charts,
-            may_reset=may_reset,
+            footnotes=footnotes,
+            may_reset=may(request, "reset_breaker"),
             **report,
         )
 
-    def reset_view(self, request: HttpRequest, digest: str) -> Any:
+    def reset_view(self, request: HttpRequest, link_name: str) -> Any:
         if not may(request, "reset_breaker"):
             raise PermissionDenied
         back = self.url("overview_changelist")
-        state = BreakerState.objects.filter(pk=digest).first()
+        state = breaker_links.find_open(link_name)
+        if state:  # the log entry takes its text from this too, and the admin's home page shows it
+            state.key = key_text(state.key, show_data=sees_data(request))
         if state and request.method != "POST":
             title, meaning = f"Reset the breaker {state.key}?", operations.reset_breaker.__doc__
             return self.page(
                 request, "confirm", title=title, verb="Reset", meaning=meaning, list_url=back
             )
-        if state and breakers.reset(digest):
+        if state and breakers.reset(state.pk):
             self.log_change(request, state, "Reset.")
             self.message_user(request, f"The breaker {state.key} is closed.")
         else:
