@@ -13,6 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 from .broker.message import HEIR
 from .task.base import ReliableTask
 from .task.canvas import mark_heir
+from .task.redaction import filter_logs
 from .task.reuse import apply_copies
 
 
@@ -119,6 +120,7 @@ def connect() -> None:
     signals.worker_init.connect(_on_worker_init)
     signals.worker_shutdown.connect(_on_worker_shutdown)
     apply_copies()
+    filter_logs()
     _pass_on_heirs_marks()
     _cancel_on_revoke()
 

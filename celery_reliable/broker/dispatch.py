@@ -56,7 +56,7 @@ def publish(app: Any, jobs: Sequence[Outgoing], built: Sequence[Message] | None 
     for index, error in failed.items():
         logger.warning("The broker did not take job %r: %r", jobs[index].id, error)
         due.postpone(jobs[index].id, Reason.UNDELIVERABLE, f"{due.NOT_TAKEN}: {error!r}")
-    if plain := [job.id for i, job in enumerate(jobs[:offered]) if job.plain and i not in failed]:
+    if plain := [job for i, job in enumerate(jobs[:offered]) if job.plain and i not in failed]:
         due.forwarded(plain)
 
 

@@ -1,10 +1,6 @@
-"""A job's stored message: all that Celery would have given the broker.
+"""A job's stored message: all that Celery would have given the broker."""
 
-Format 1 is the line ``1 <CRC-32 of the rest, in hex>``, a line of JSON, and the body exactly as
-it is published.
-"""
-
-import zlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +9,10 @@ from kombu import compression, serialization
 from kombu.exceptions import DecodeError, EncodeError
 from kombu.utils import json
 
-FORMAT = 1
+from ..policy.envelope import FORMAT as FORMAT
+from ..policy.envelope import NO_ARGUMENTS, pack, unpack
+from ..policy.envelope import NewerFormat as NewerFormat
+
 #: The header that marks a message as having a job. A message without it is adopted.
 MARK = "reliable"
 #: Headers that a worker turns back into attributes of the request.
@@ -27,10 +26,6 @@ SCOPE = "reliable_scope"
 CALLER = "reliable_caller"
 
 _KOMBUS_TYPES = ("datetime", "date", "time", "decimal", "uuid", "bytes", "base64")
-
-
-class NewerFormat(Exception):
-    """A later release wrote this, so a later release must read it."""
 
 
 @dataclass
@@ -48,22 +43,15 @@ class Message:
     def dump(self) -> bytes:
         envelope = {name: value for name, value in vars(self).items() if name != "body"}
         try:
-            rest: bytes = json.dumps(envelope, separators=(",", ":")).encode() + b"\n" + self.body
+            return pack(json.dumps(envelope, separators=(",", ":")).encode(), self.body)
         except (TypeError, ValueError) as error:
             raise EncodeError(f"the call's headers or options cannot be stored: {error}") from error
-        return b"%d %08x\n" % (FORMAT, zlib.crc32(rest)) + rest
 
     @classmethod
     def load(cls, stored: bytes | memoryview) -> "Message":
         """Raises `NewerFormat`, or ``ValueError`` if the message is damaged."""
         try:
-            head, _, rest = bytes(stored).partition(b"\n")
-            version, _, checksum = head.partition(b" ")
-            if rest and int(version) > FORMAT:
-                raise NewerFormat(f"its message has format {int(version)}, which needs an upgrade")
-            if int(checksum, 16) != zlib.crc32(rest):
-                raise ValueError("wrong checksum")
-            envelope, _, body = rest.partition(b"\n")
+            envelope, body = unpack(stored)
             return cls(body, **json.loads(envelope))
         except (ValueError, TypeError) as error:
             raise ValueError(f"the job's stored message is unreadable: {str(error)[:80]}") from None
@@ -78,6 +66,11 @@ class Message:
             body, self.content_type, self.content_encoding, accept=accept
         )
         return args, kwargs, canvas or {}
+
+    def canvas(self, accept: Any) -> dict[str, Any]:
+        with suppress(Exception):  # one that cannot be read leads nowhere
+            return self.payload(accept)[2]
+        return {}
 
     def with_payload(self, args: Any, kwargs: Any, canvas: dict[str, Any]) -> "Message":
         serializer = serialization.registry.type_to_name[self.content_type]
@@ -134,4 +127,4 @@ def _without_own_types(fields: dict[str, Any]) -> Any:
 def blank(job_id: str, task: str, queue: str) -> Message:
     """A message with no arguments, which is all that a follow-up needs."""
     headers = {"lang": "py", "task": task, "id": job_id, "root_id": job_id}
-    return Message(b"[[], {}, {}]", "application/json", "utf-8", headers, {}, "", queue, [queue])
+    return Message(NO_ARGUMENTS, "application/json", "utf-8", headers, {}, "", queue, [queue])

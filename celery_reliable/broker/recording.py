@@ -31,6 +31,8 @@ class Recorder:
     #: None if Celery published nothing, as when a test has patched it.
     message: Message | None = None
     queue: str
+    #: The message's arguments, keyword arguments and canvas, before they were serialised.
+    payload: Any
     closed = False
 
     def __init__(self, app: Any) -> None:
@@ -69,6 +71,7 @@ class Recorder:
         self.message = Message(
             data, content_type, encoding, headers, properties, exchange, routing_key, declare
         )
+        self.payload = body
         self.queue = destination(self.app, exchange, routing_key, queues)
 
     def _definition(self, queue: Queue) -> Any:

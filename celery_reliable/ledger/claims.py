@@ -4,7 +4,7 @@ Every write after the claim carries its token, so a worker that lost its lease c
 """
 
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..db.transactions import transaction
 from ..models import Attempt, Job, Outcome, Phase, Reason, State
 from ..policy.rules import Rules, load_rules
 from ..policy.text import Failure
-from . import breakers, endings, events
+from . import breakers, endings, erasure, events
 from .rows import change, light, lock, lock_claimed
 
 
@@ -74,9 +74,16 @@ _CLAIM = f"""
 _CLAIM_RETURNING = f"{_CLAIM} RETURNING {', '.join(_CLAIMED)}"
 _SUCCEED = """
     UPDATE celery_reliable_job
-    SET state = 'succeeded', phase = %s, continuation_owed = %s, reason = %s, result = %s,
+    SET state = 'succeeded', phase = %s, continuation_owed = %s, reason = %s,
         error = '', expires_at = NULL, turn_over = turn, finished_at = {now}, wake_at = {later}
 """
+# The inner table is for MySQL, which cannot otherwise read the table that it updates.
+_RESULT_IF_AWAITED = """, result = CASE WHEN EXISTS (
+    SELECT 1 FROM (
+        SELECT 1 AS found FROM celery_reliable_job
+        WHERE duplicate_of = %s AND finished_at IS NULL LIMIT 1
+    ) AS waiting
+) THEN %s ELSE result END"""
 _FENCE = " WHERE id = %s AND token = %s AND state = 'running'"
 
 
@@ -143,22 +150,37 @@ def _try_claim(ticket: Ticket, *, admitted: bool) -> Any:
     return execute(read, (ticket.job_id, ticket.token)).fetchone()
 
 
-def succeed(claim: Claim, result: bytes | None, *, owed: bool = False, reason: str = "") -> bool:
+def succeed(
+    claim: Claim, result: bytes | None, *, owed: bool = False, reason: str = "", brief: bool = False
+) -> bool:
     """Record a success, unless the claim is lost or the job cancelled.
 
-    If a continuation is `owed`, the claim goes on for the follow-up.
+    If a continuation is `owed`, the claim goes on for the follow-up. A `brief` result is kept only
+    for that, and for duplicates that are waiting.
     """
     phase = Phase.FOLLOWING_UP if owed else Phase.SUCCEEDED
     sql = _SUCCEED
-    params: list[object] = [phase.value, owed, str(reason), result, claim.lease if owed else 0.0]
+    params: list[object] = [phase.value, owed, str(reason), claim.lease if owed else 0.0]
+    if brief and not owed:
+        sql += _RESULT_IF_AWAITED
+        params.append(claim.job_id)
+    else:
+        sql += ", result = %s"
+    params.append(result)
+    if brief:
+        sql += ", policy = %s"
+        params.append(replace(claim.rules, brief_result=True).stored)
     if claim.key and claim.rules.key_ttl:
         sql += ", held_until = {later}"
         params.append(claim.rules.key_ttl)
     elif claim.key:
         sql += ", held_key = NULL"
-    with transaction() if claim.breaker else nullcontext():
+    erases = claim.rules.secrets and not owed
+    with transaction() if claim.breaker or erases else nullcontext():
         if not execute_hot(sql + _FENCE, [*params, claim.job_id, claim.token]).rowcount:
             return False
+        if erases:
+            erasure.erase_message(claim.job_id)
         if claim.breaker:
             breakers.record_success(claim.breaker, claim.job_id)
     return True

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -15,7 +16,7 @@ from ..db.transactions import transaction
 from ..models import Job, Phase, Reason, State
 from ..policy.rules import load_rules
 from ..policy.text import MAX_ERROR, Failure, storable
-from . import breakers, endings, follow_ups, inherited_keys
+from . import breakers, endings, erasure, follow_ups, inherited_keys
 from .enqueue import NewJob
 from .rows import UNFINISHED, change, lock
 
@@ -43,6 +44,7 @@ class Outgoing:
     #: The broker did not take this follow-up last time.
     refused: bool = False
     retried: bool = False
+    secrets: bool = False
 
     @classmethod
     def first(cls, job: NewJob) -> "Outgoing":
@@ -118,7 +120,8 @@ def _admitted(due: list[Any], taken: Taken) -> list[Outgoing]:
     admitted = []
     # In one order, so that two sweepers do not deadlock on breakers.
     for row in sorted(due, key=lambda row: row.breaker if row.breaker in opened else ""):
-        pending, plain = row.state not in ("succeeded", "gave_up", "cancelled"), False
+        pending = row.state not in ("succeeded", "gave_up", "cancelled")
+        plain = secrets = False
         if pending:
             try:
                 rules = load_rules(row.policy)
@@ -127,7 +130,7 @@ def _admitted(due: list[Any], taken: Taken) -> list[Outgoing]:
             except ValueError as error:
                 corrupt(row.id, str(error))
                 continue
-            plain = rules.plain
+            plain, secrets = rules.plain, rules.secrets
             if row.line and not row.turn:
                 taken.arrivals[row.line].append(row.id)
                 continue
@@ -135,12 +138,10 @@ def _admitted(due: list[Any], taken: Taken) -> list[Outgoing]:
                 continue
             if row.breaker in opened and (job := lock(row.id)) and not breakers.admit(job):
                 continue
-        address = (row.id, row.task, row.queue, row.priority)
         refused = row.follow_up_error.startswith(NOT_TAKEN)
+        rest = (not pending, plain, row.clock, refused, row.retried, secrets)
         admitted.append(
-            Outgoing(
-                *address, b"", row.revision, not pending, plain, row.clock, refused, row.retried
-            )
+            Outgoing(row.id, row.task, row.queue, row.priority, b"", row.revision, *rest)
         )
     return admitted
 
@@ -172,13 +173,19 @@ def unsent(ids: Collection[str]) -> None:
         Job.objects.filter(pk__in=waiting).update(phase=Phase.WAITING, wake_at=Now(), sends=0)
 
 
-def forwarded(ids: Collection[str]) -> None:
+def forwarded(jobs: Collection[Outgoing]) -> None:
     """Plain tasks' messages are on the broker, which is where their jobs end."""
     done = {"state": State.SUCCEEDED, "reason": Reason.SENT, "phase": Phase.FORWARDED}
     # A worker that adopts such a message gives the job a new revision.
-    Job.objects.filter(pk__in=ids, revision=0, state=State.PENDING).update(
-        **done, finished_at=Now(), wake_at=Now(), expires_at=None, error=""
-    )
+    rows = Job.objects.filter(pk__in=[job.id for job in jobs], revision=0)
+    secret = [job.id for job in jobs if job.secrets]
+    with transaction() if secret else nullcontext():
+        rows.filter(state=State.PENDING).update(
+            **done, finished_at=Now(), wake_at=Now(), expires_at=None, error=""
+        )
+        sent = rows.filter(pk__in=secret, reason=Reason.SENT).select_for_update()
+        for job_id in list(sent.values_list("pk", flat=True)) if secret else ():
+            erasure.erase_message(job_id)
 
 
 def postpone(job_id: str, reason: Reason, error: str) -> Job | None:

@@ -17,6 +17,7 @@ from ..db.transactions import one_inserter, transaction
 from ..models import Job, Phase, State
 from ..policy.keys import digest, held_key, next_key
 from ..policy.rules import Rules
+from ..policy.secrets import Secrets
 from ..policy.text import storable
 from .rows import light
 
@@ -59,6 +60,11 @@ class NewJob:
     retried: bool = False
     error: str = ""
     position: int = field(default_factory=lambda: _next_position())
+    secrets: Secrets = field(default_factory=Secrets)
+
+    def shown(self, key: str) -> str:
+        """One of its keys as people see it."""
+        return storable(self.secrets.cut_key(key), KEY_SHOWN)
 
     @property
     def held_key(self) -> str | None:
@@ -165,7 +171,7 @@ def _row(job: NewJob, vendor: str) -> tuple[tuple[str, str], list[Any]]:
         (job.breaker_key, "breaker_key", "breaker"),
     ):
         if text is not None:
-            row[shown], row[hashed] = storable(text, KEY_SHOWN), digest(text)
+            row[shown], row[hashed] = job.shown(text), digest(text)
     if job.ordering_key is not None:
         row["position"] = job.position
     for name in _OPTIONAL:

@@ -10,6 +10,7 @@ from ..db.transactions import transaction
 from ..models import Hook, Job, Phase, State
 from ..policy.backoff import growing
 from ..policy.text import printable
+from . import erasure
 from .claims import Ticket
 from .endings import closed_phase
 from .rows import UNFINISHED, change, lock, lock_claimed
@@ -40,11 +41,16 @@ def held(job_id: str, token: str) -> Job | None:
     return job if job and job.phase == Phase.FOLLOWING_UP else None
 
 
-def continued(job_id: str, token: str, *, hook_next: bool) -> bool:
-    """The result is stored and the continuation sent. False if the claim is lost."""
+def continued(job_id: str, token: str, *, hook_next: bool, outline: bytes | None = None) -> bool:
+    """The result is stored and the continuation sent. False if the claim is lost.
+
+    `outline` takes the place of a replaced job's replacement, whose arguments may be secret.
+    """
     with transaction():
         if (job := held(job_id, token)) is None:
             return False
+        if outline:
+            change(job, result=outline)
         if hook_next:
             change(job, continuation_owed=False, hook=Hook.OWED)
         else:
@@ -92,4 +98,6 @@ def owe_result(job_id: str, token: str | None = None) -> Job | None:
 
 
 def _advance(job: Job, **fields: object) -> Job:
-    return change(job, **fields, phase=closed_phase(job), wake_at=job.now, token=None)
+    change(job, **fields, phase=closed_phase(job), wake_at=job.now, token=None)
+    erasure.after_follow_up(job)
+    return job

@@ -10,6 +10,7 @@ from django.db.models import QuerySet
 
 from ..models import Attempt, Job, Phase, Reason, State
 from ..models.job import MAX_ID
+from . import erasure
 from .enqueue import NewJob
 from .rows import UNFINISHED, light, lock, rules_or_safest
 
@@ -46,6 +47,9 @@ def move_aside(rival: Job, new: NewJob) -> None:
             rows.only("pk").delete()
             return
         fields = {"phase": Phase.SUCCEEDED, "wake_at": old.now, "continuation_owed": False}
+        fields["result"] = None  # the replacement, which has been sent
+        if rules_or_safest(old).secrets:
+            erasure.erase_message(old.pk)
     elif old.phase == Phase.SENT:  # the message for its follow-up has the old id
         fields = {"phase": Phase.WAITING}
     moved = record_id(old.pk, old.revision)

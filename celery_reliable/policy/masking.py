@@ -1,71 +1,244 @@
-"""Hiding secret-looking values in the text that Celery makes of a call's arguments."""
+"""Finding the secrets in a call's values by their names, and making a copy that has none."""
 
-import re
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from itertools import islice
+from pickle import PicklingError
+from types import FunctionType, ModuleType
+from typing import Any
+from uuid import UUID
 
-MASK = "'********'"
+from .inline_secrets import MASK, secret_spans, without
+from .secret_names import looks_secret, may_name_a_secret
 
-_SECRET = re.compile(
-    r"pass(?!enger)|pwd|secret|token|credential|cookie|session|signature|auth(?!or(?!i[sz]))"
-    r"|(api|access|private|signing|encryption).?key|^key$|card.?n|cvv|cvc|ssn|dsn|(^|_)(pin|otp)($|_)",
-    re.IGNORECASE,
-)
-_TOKEN = re.compile(r"""b?'(?:\\'|[^'])*(?:'|$)|b?"(?:\\.|[^"])*(?:"|$)|\w+|\s+|.""", re.DOTALL)
-# Celery escapes no backslash in text, and no quote in bytes. So where these end cannot be told.
-_DOUBTFUL = re.compile(r"^b'|\\'(?:[,:)\]}]|$)")
-_WORD = re.compile(r"[\w-]+")
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s']+@")
-#: Inside one string: a query's ``name=value``, or JSON's ``"name": "value"``.
-_PAIR = re.compile(r"""(?<![\w-])([\w-]+)(=|"\s*:\s*")""")
-_VALUE = {"=": re.compile(r"(?:\\'|[^&;\s'])*"), '"': re.compile(r'(?:\\.|[^"])*')}
+#: What lies beyond these limits is not read, and so counts as secret.
+MAX_DEPTH = 60
+MAX_VALUES = 500_000
+MAX_CHARACTERS = 16 * 2**20
 
-
-def looks_secret(name: str) -> bool:
-    return bool(_SECRET.search(name.strip("'\"")))
-
-
-def mask(text: str, positional_names: Sequence[str] = ()) -> str:
-    """Mask the value after a secret-looking ``'name':`` or ``name=``, at any depth, and the
-    items of the outer list whose parameters have such names. Where the text is ambiguous and a
-    secret may follow, the rest is left out.
-    """
-    shown: list[str] = []
-    depth = position = 0
-    hiding_at: int | None = None
-    previous = ""
-    for match in _TOKEN.finditer(text):
-        token = match[0]
-        closes, next_item = token in ")]}", token == ","
-        if hiding_at == depth and (closes or next_item):
-            hiding_at = None
-        depth += (token in "([{") - closes
-        if _DOUBTFUL.search(token):
-            rest = text[match.start() :]
-            names = [*positional_names[position:], *_WORD.findall(rest)]
-            risky = hiding_at is not None or any(map(looks_secret, names))
-            shown.append("…" if risky else rest)
-            break
-        if hiding_at is not None:
-            continue
-        position += next_item and depth == 1
-        starts_item = not token.isspace() and not closes and previous in ("(", "[", ",")
-        at_top = depth - (token in "([{") == 1 and position < len(positional_names)
-        if starts_item and at_top and looks_secret(positional_names[position]):
-            shown.append(MASK)
-            hiding_at = 1
-        elif token in ":=" and looks_secret(previous):
-            shown.append(f": {MASK}" if token == ":" else f"={MASK}")
-            hiding_at = depth
-        else:
-            shown.append(_mask_inside(token))
-        previous = previous if token.isspace() else token
-    return _URL_PASSWORD.sub(r"\1********@", "".join(shown))
+_NUMBERS = (int, float, Decimal, UUID)
+_NEVER_SECRET = (bool, type(None), date, time, timedelta, Enum, type, FunctionType, ModuleType)
+_COLLECTIONS = (list, tuple, set, frozenset)
+_BYTES = (bytes, bytearray, memoryview)
+#: The fields of ``{"name": "X-Api-Key", "value": ...}``.
+_LABELS = ("name", "Name", "key", "Key", "header", "field")
+_VALUES = ("value", "Value", "values", "Values")
 
 
-def _mask_inside(text: str) -> str:
-    shown, done = "", 0
-    for pair in _PAIR.finditer(text):
-        value = _VALUE[pair[2][-1]].match(text, pair.end())
-        if value and pair.start() >= done and looks_secret(pair[1]):
-            shown, done = f"{shown}{text[done : pair.end()]}********", value.end()
-    return shown + text[done:]
+@dataclass(frozen=True)
+class Parameters:
+    """What masking needs to know of a task."""
+
+    positional: Sequence[str] = ()
+    #: The names of its ``*args`` and ``**kwargs``.
+    rest: str = ""
+    more: str = ""
+    #: Its ``secret_args``.
+    secret: Collection[str] = ()
+
+    def name_at(self, index: int) -> str:
+        return self.positional[index] if index < len(self.positional) else self.rest
+
+    def declares(self, name: Any) -> bool:
+        return name in self.secret or (self.more in self.secret and name not in self.positional)
+
+
+class Verbatim:
+    """Stands in a masked copy for an object, of which only the text is wanted."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Masker:
+    """Makes masked copies, and notes what it has hidden. A value with no secret is not copied."""
+
+    def __init__(self, parameters_of: Callable[[str], Parameters] = lambda _: Parameters()) -> None:
+        self.parameters_of = parameters_of
+        #: The text of each hidden value.
+        self.found: set[str] = set()
+        self.hid_any = False
+        self._values_left, self._characters_left = MAX_VALUES, MAX_CHARACTERS
+        self._hiding = False
+        self._around: set[int] = set()
+
+    def call(self, task: str, args: Any, kwargs: Any, *, shift: int = 0) -> tuple[Any, Any]:
+        """With `shift`, that many arguments may yet be put in front."""
+        if not (isinstance(args, list | tuple) and isinstance(kwargs, Mapping)):
+            return self.hide(args), self.hide(kwargs)
+        known, given = self.parameters_of(task), args[:MAX_VALUES]
+        names = [known.name_at(index) for index in range(len(given) + shift)]
+        label = _label(dict(zip(names, given, strict=False)) | dict(kwargs))
+        masked = [
+            self.hide(value)
+            if name in known.secret
+            or (shift and (names[at + shift] in known.secret or looks_secret(names[at + shift])))
+            else self._field(name, value, label)
+            for at, (name, value) in enumerate(zip(names, given, strict=False))
+        ]
+        named = {
+            name: self.hide(value) if known.declares(name) else self._field(name, value, label)
+            for name, value in kwargs.items()
+        }
+        return _like(args, masked), kwargs if _same(kwargs.values(), named.values()) else named
+
+    def hide(self, value: Any) -> Any:
+        """Mask a whole value. None, a flag and an empty value say nothing, and stay."""
+        if value is None or type(value) is bool or (type(value) in (str, bytes) and not value):
+            return value
+        if type(value) in (list, tuple, dict) and not value:
+            return value
+        before, self._hiding, self.hid_any = self._hiding, True, True
+        self.value(value)
+        self._hiding = before
+        return MASK
+
+    def value(self, value: Any) -> Any:
+        self._values_left -= 1
+        if self._values_left < 0 or len(self._around) > MAX_DEPTH:
+            return self._unread()
+        try:
+            return self._read(value)
+        except Exception:  # user code, in a class of its own
+            return self._unread()
+
+    def _read(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, _NEVER_SECRET):
+            return value
+        if isinstance(value, _NUMBERS):
+            if self._hiding:
+                with suppress(ValueError):  # too many digits to write
+                    self.found.add(str(value))
+            return value
+        if isinstance(value, _BYTES):
+            text = bytes(value).decode(errors="surrogateescape")
+            masked = self._text(text)
+            return value if masked is text else masked.encode(errors="surrogateescape")
+        if id(value) in self._around:
+            return Verbatim("...")
+        self._around.add(id(value))
+        try:
+            if isinstance(value, Mapping):
+                return self._mapping(value)
+            if isinstance(value, _COLLECTIONS) and not hasattr(value, "_fields"):
+                return self._collection(value)
+            return self._object(value)
+        finally:
+            self._around.discard(id(value))
+
+    def _unread(self) -> str:
+        self.hid_any = True
+        return MASK
+
+    def _field(self, name: Any, value: Any, label: tuple[str, str] | None) -> Any:
+        if label and name in _VALUES:
+            name = label[1]
+        elif label and name == label[0]:
+            return self.value(value)
+        return self.hide(value) if _is_secret_name(name) else self.value(value)
+
+    def _mapping(self, value: Mapping[Any, Any]) -> Any:
+        # A canvas is a dict, but has a length and items of its own.
+        items = dict.items(value) if isinstance(value, dict) else value.items()
+        fields = dict(islice(items, max(self._values_left, 0) + 1))
+        is_signature = isinstance(fields.get("task"), str) and {"args", "kwargs"} <= fields.keys()
+        label, call = _label(fields), self._signature(fields) if is_signature else {}
+        masked, changed = {}, False
+        for name, item in fields.items():
+            new = call[name] if name in call else self._field(name, item, label)
+            new_name = self._text(name) if type(name) is str and not self._hiding else name
+            masked[new_name] = new
+            changed = changed or new is not item or new_name is not name
+        return masked if changed else value
+
+    def _signature(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Its masked args and kwargs. It may yet be given the result of the step before it."""
+        shift, options = 0 if fields.get("immutable") else 1, fields.get("options")
+        call = self.call(fields["task"], fields["args"] or (), fields["kwargs"] or {}, shift=shift)
+        own = options if isinstance(options, Mapping) else {}
+        return {
+            name: MASK if own.get(f"{name}repr") is not None else masked or fields[name]
+            for name, masked in zip(("args", "kwargs"), call, strict=True)
+        }
+
+    def _collection(self, value: Any) -> Any:
+        is_pair = len(value) == 2 and isinstance(value, list | tuple)
+        masked: list[Any] = []
+        before: Any = None
+        for item in islice(value, max(self._values_left, 0) + 1):
+            # ("Authorization", value), or a command's ["--password", value]
+            is_name = is_pair or (type(before) is str and before.startswith("--"))
+            named = is_name and _is_secret_name(before) and _is_one_word(before)
+            masked.append(self.hide(item) if named else self.value(item))
+            before = item
+        return _like(value, masked)
+
+    def _object(self, value: Any) -> Any:
+        """Its own text may leave fields out, so one that has a secret is shown by class alone."""
+        try:  # what pickle would store of it, and not all that it refers to
+            state = value._asdict() if hasattr(type(value), "_asdict") else value.__reduce_ex__(4)
+        except (TypeError, PicklingError):
+            return value
+        state = state[1:3] if isinstance(state, tuple) else state
+        if self.value(state) is state:
+            return value
+        return Verbatim(f"<{type(value).__name__} {MASK}>")
+
+    def _text(self, text: str) -> str:
+        if self._hiding:
+            self.found.add(text)
+        if not (":" in text or "=" in text or "[" in text):
+            return text
+        self._characters_left -= len(text)
+        if self._characters_left < 0:
+            return self._unread()
+        if text.lstrip()[:1] in "{[" and (self._hiding or may_name_a_secret(text) or "@" in text):
+            with suppress(ValueError, RecursionError):
+                parsed = json.loads(text)
+                masked = self.value(parsed)
+                return text if masked is parsed else json.dumps(masked, ensure_ascii=False)
+        if not (spans := secret_spans(text)):
+            return text
+        self.hid_any = True
+        self.found.update(text[start:end] for start, end in spans)
+        return without(text, spans)
+
+
+def _is_secret_name(name: Any) -> bool:
+    if isinstance(name, bytes):
+        name = name.decode("latin-1")
+    return isinstance(name, str) and looks_secret(name)
+
+
+def _is_one_word(name: Any) -> bool:
+    text = name.decode("latin-1") if isinstance(name, bytes) else name
+    return bool(text.replace("-", "").replace("_", "").isalnum())
+
+
+def _label(fields: dict[Any, Any]) -> tuple[str, str] | None:
+    """The field that names the field ``value``, and the name that it gives."""
+    if fields.keys().isdisjoint(_VALUES):
+        return None
+    return next(((n, fields[n]) for n in _LABELS if isinstance(fields.get(n), str)), None)
+
+
+def _same(old: Collection[Any], new: Collection[Any]) -> bool:
+    return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
+
+
+def _like(original: Any, items: list[Any]) -> Any:
+    if _same(original, items):
+        return original
+    return tuple(items) if isinstance(original, tuple) else items

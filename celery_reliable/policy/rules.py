@@ -38,6 +38,12 @@ class Rules:
     is_retry: bool = False
     #: The tenant that its idempotency key and its chosen id belong to.
     scope: str | None = None
+    #: Its message has masked values, and is emptied when it has succeeded and owes nothing.
+    secrets: bool = False
+    #: Stands for what follows it, which an emptied message no longer tells.
+    place: str | None = None
+    #: Its return value is kept only while a successor or a duplicate needs it.
+    brief_result: bool = False
 
     def wait_after_failure(self, attempts: int) -> float | None:
         """Seconds until the next attempt, or None when the attempts are spent."""
@@ -58,7 +64,7 @@ class Rules:
         waits = list(self.backoff.waits)
         while len(waits) > 1 and waits[-1] == waits[-2]:
             waits.pop()
-        fields = {name: getattr(self, name) for name in ("key_ttl", "breaker", *_FLAGS)}
+        fields = {name: getattr(self, name) for name in ("key_ttl", "breaker", "place", *_FLAGS)}
         backoff = {"waits": waits, "attempts": self.backoff.attempts, "jitter": self.backoff.jitter}
         scope = {} if self.scope is None else {"scope": self.scope}
         fields = backoff | {name: value for name, value in fields.items() if value} | scope
@@ -74,6 +80,8 @@ _FLAGS = (
     "inherits_key",
     "requeued",
     "is_retry",
+    "secrets",
+    "brief_result",
 )
 
 
@@ -91,6 +99,7 @@ def load_rules(stored: str) -> Rules:
             breaker and BreakerRules(int(breaker[0]), float(breaker[1]), float(breaker[2])),
             **{flag: bool(data.get(flag)) for flag in _FLAGS},
             scope=data.get("scope"),
+            place=data.get("place"),
         )
     except (ValueError, TypeError, LookupError) as error:
         raise ValueError(f"the job's attempt policy is unreadable: {error!r}") from None

@@ -1,6 +1,7 @@
 """Text that every database stores and every terminal shows as it is."""
 
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -38,13 +39,14 @@ class Failure:
     exception: bytes | None = None
 
     @classmethod
-    def of(cls, error: BaseException, exception: bytes | None = None) -> "Failure":
+    def of(cls, error: BaseException, cut: Callable[[str], str]) -> "Failure":
+        """`cut` takes secrets out, before a shortening could leave half of one."""
         try:
-            summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+            summary = f"{type(error).__name__}: {cut(str(error))}".removesuffix(": ")
         except Exception:  # its __str__ is user code
             summary = type(error).__name__
         frames = error.__traceback__
         while frames and frames.tb_next and _is_plumbing(frames):
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames))
-        return cls(storable(summary, MAX_ERROR), storable(trace, MAX_TRACEBACK), exception)
+        return cls(storable(summary, MAX_ERROR), storable(cut(trace), MAX_TRACEBACK))

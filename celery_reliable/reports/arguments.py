@@ -1,13 +1,17 @@
 """A call's arguments as people are shown them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from celery import current_app
 
 from ..broker.message import Message, NewerFormat
+from ..ledger.rows import rules_or_safest
 from ..models import Job
-from ..policy.masking import mask
-from ..scheduling.fires import load_tasks, signature_of
+from ..policy.reprs import mask_repr
+from ..policy.secrets import Secrets
+from ..scheduling.fires import load_tasks
+from ..task.secrets import REPRS, masker_for, parameters_of
 
 
 def of_job(job: Job) -> tuple[str, str]:
@@ -16,18 +20,36 @@ def of_job(job: Job) -> tuple[str, str]:
         headers = Message.load(job.message).headers
     except (ValueError, NewerFormat):
         return "(unreadable)", ""
-    args, kwargs = (str(headers.get(name) or "") for name in ("argsrepr", "kwargsrepr"))
-    return mask(args, parameter_names(job.task)), mask(kwargs)
+    args, kwargs = (str(headers.get(name) or "") for name in REPRS)
+    if rules_or_safest(job).secrets:  # masked by the caller, which had the values and the task
+        return args, kwargs
+    return _masked(args, job.task), _masked(kwargs, job.task)
 
 
 def parameter_names(task_name: str) -> list[str]:
     """The names of a task's positional parameters, if this project has the task."""
-    task = load_tasks(current_app._get_current_object()).get(task_name)
-    parameters = signature_of(task).parameters.values() if task else ()
-    return [each.name for each in parameters if each.kind <= each.VAR_POSITIONAL]
+    return list(parameters_of(_app(), task_name).positional)
 
 
 def of_schedule(task_name: str, args: Any, kwargs: Any, options: Any) -> tuple[str, str, str]:
     """A schedule's args, kwargs and options, with secrets masked."""
-    positional = mask(repr(args or []), parameter_names(task_name))
-    return positional, mask(repr(kwargs or {})), mask(repr(options or {}))
+    masker = masker_for(_app())
+    texts = [repr(part) for part in masker.call(task_name, args or [], kwargs or {})]
+    if isinstance(options, Mapping):
+        options = dict(options)
+        for index, name in enumerate(REPRS):
+            if options.get(name) is not None:
+                texts[index] = options[name] = _masked(str(options[name]), task_name)
+    rest = repr(masker.value(options or {}))
+    cut = Secrets(masker.found).cut
+    return cut(texts[0]), cut(texts[1]), cut(rest)
+
+
+def _masked(text: str, task_name: str) -> str:
+    return mask_repr(text, masker_for(_app()), task_name)
+
+
+def _app() -> Any:
+    app = current_app._get_current_object()
+    load_tasks(app)
+    return app

@@ -12,7 +12,7 @@ from ..db.statements import require_room
 from ..ledger.enqueue import NewJob
 from ..models.job import MAX_ID
 from ..policy.ids import first_revision
-from . import bad_calls, calls, repeats, rivals
+from . import bad_calls, calls, redaction, repeats, rivals, secrets
 from .calls import Call
 from .canvas import ahead_of, derived_id
 
@@ -23,6 +23,13 @@ def adopt(
     task: Any, received: Any, headers: dict[str, Any], payload: Any, *, reencode: bool
 ) -> NewJob | None:
     """Store the message's job. Returns it, if this very message may go on to run it."""
+    with redaction.hiding(lambda: secrets.of_payload(task.app, headers, payload)):
+        return _adopt(task, received, headers, payload, reencode)
+
+
+def _adopt(
+    task: Any, received: Any, headers: dict[str, Any], payload: Any, reencode: bool
+) -> NewJob | None:
     message = as_message(task.app, received, headers)
     message.headers[ETA] = message.headers.pop("eta", None)
     try:
@@ -57,7 +64,7 @@ def as_message(app: Any, received: Any, headers: dict[str, Any]) -> Message:
 def _call(task: Any, message: Message, payload: Any) -> Call:
     canvas = payload[2] or {}
     in_canvas = any(canvas.values())
-    job = calls.new_job(task, message, message.routing_key, in_canvas=in_canvas)
+    job = calls.new_job(task.app, task, message, payload, message.routing_key, in_canvas=in_canvas)
     insist(lambda: require_room(job.message), patience=0)
     job.revision = first_revision()
     return Call(job, message, None, [], in_canvas, False, True, ahead_of(canvas), unattended=True)
@@ -79,7 +86,13 @@ def _bare_call(task: Any, message: Message, payload: Any) -> Call:
     given = message.headers.get("id")
     job_id = str(given) if calls.is_usable(given, MAX_ID) else derived_id(repr(given))
     bare = blank(job_id, task.name, message.routing_key)
-    for name in message.headers.keys() - {"id", "task", "expires", ETA}:
+    for name in message.headers.keys() - {
+        "id",
+        "task",
+        "expires",
+        ETA,
+        *(() if payload else secrets.REPRS),
+    }:
         with suppress(ValueError):  # the others have its tenant, and its place in a chord
             bare.headers[name] = round_trip(message.headers[name], "json")
     if payload:

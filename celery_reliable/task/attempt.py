@@ -19,11 +19,10 @@ from celery.exceptions import (
 )
 from django.db import Error
 from django.db.transaction import atomic
-from kombu.exceptions import EncodeError
 
 from ..db.connections import UNAVAILABLE, alias, connection, insist, is_shared
 from ..db.transactions import lift_idle_limit, limit_idle_time, lock_sqlite, transaction
-from ..exceptions import GiveUp, MessageTooLarge
+from ..exceptions import GiveUp
 from ..ledger import claims, follow_ups, inherited_keys
 from ..ledger.claims import Claim, Setback
 from ..ledger.replacements import record_id
@@ -31,14 +30,14 @@ from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 from . import calls
 from .canvas import as_data, heir_mark, mark_heir, with_ids
-from .continuations import takes_value
 from .enqueuing import store_all
 from .follow_up import FollowUp
+from .kept_results import keep
 from .moving_on import move_on, pass_turn, send_now
 from .results import dump_result
 from .retrying import Retries
 from .user_code import autocommitting, guarded
-from .verdicts import judge, mark_final
+from .verdicts import judge
 
 logger = logging.getLogger("celery_reliable")
 
@@ -49,6 +48,7 @@ class _Success:
     stored: bytes | None = None
     owed: bool = False
     reason: str = ""
+    brief: bool = False
 
 
 class _ClaimLost(Exception):
@@ -105,23 +105,8 @@ class Attempt:
                 return _Success(None, reason=Reason.IGNORED)
         if self.retries.asked:  # with throw=False
             raise self.retries.as_error()
-        request = self.request
-        owed = bool(request.callbacks or request.chain or request.chord)
-        return _Success(value, self._keep(value, owed), owed)
-
-    def _keep(self, value: Any, owed: bool) -> bytes | None:
-        backend, wanted = self.task.backend, calls.stores(self.task, self.request.ignore_result)
-        if not (wanted or owed or self.claim.key):
-            return None
-        try:
-            serializer = backend.serializer if wanted else self.task.serializer
-            return dump_result(backend.prepare_value(value), serializer)
-        except (EncodeError, MessageTooLarge) as error:
-            needed = owed and (wanted or takes_value(self.request))
-            if needed or (wanted and isinstance(error, EncodeError)):
-                mark_final(error, Reason.NOT_RETRYABLE)
-                raise
-            return None
+        kept = keep(self.task, self.request, self.claim, value)
+        return _Success(value, kept.stored, kept.owed, brief=kept.brief)
 
     def _run_atomically(self, body: Callable[[], Any]) -> _Success:
         success = None
@@ -147,7 +132,9 @@ class Attempt:
         claim = self.claim
         key = claim.key if self.passes_key else None
         with transaction() if key or self.further else nullcontext():
-            if not claims.succeed(claim, success.stored, owed=success.owed, reason=success.reason):
+            if not claims.succeed(
+                claim, success.stored, owed=success.owed, reason=success.reason, brief=success.brief
+            ):
                 return False
             if self.further:
                 store_all(self.task.app, self.further)

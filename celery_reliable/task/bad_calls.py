@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..db.connections import UNAVAILABLE
-from . import calls
+from . import calls, redaction, secrets
 from .calls import Call
 from .rivals import without_keys
 from .verdicts import describe
@@ -47,4 +47,5 @@ def for_next_step(
     builders = [
         builder(*kept, given) for given in (options, with_headers, place) for kept in arguments
     ]
-    return first_that_works(builders, cause)
+    with redaction.hiding(lambda: secrets.of_request(task.app, task.name, args, kwargs, options)):
+        return first_that_works(builders, cause)

@@ -1,7 +1,7 @@
 """The task classes."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeVar
 
@@ -18,7 +18,7 @@ from ..conf import settings
 from ..policy.backoff import DEFAULT_BACKOFF, Backoff
 from ..policy.breaker import Breaker
 from ..policy.durations import Duration
-from . import project_class
+from . import project_class, redaction, secrets
 from .canvas import copied
 from .event_loops import blocking, in_event_loop
 from .options import STRATEGY, Options, read_options
@@ -53,6 +53,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     ordering_key: Any = None
     breaker: Breaker | None = None
     lease: Duration | None = None
+    secret_args: str | Collection[str] = ()
 
     max_retries: Any = _DefaultMaxRetries()
     Strategy = STRATEGY
@@ -101,8 +102,13 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     def apply(self, *args: Any, **options: Any) -> Any:
         token = eager_throw.set(options.get("throw"))
+        call = options | dict(zip(("args", "kwargs"), args, strict=False))
+        find = functools.partial(
+            secrets.of_call, self.app, self.name, call.get("args"), call.get("kwargs")
+        )
         try:
-            return super().apply(*args, **options)
+            with redaction.hiding(find):
+                return super().apply(*args, **options)
         finally:
             eager_throw.reset(token)
 

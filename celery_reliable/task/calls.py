@@ -25,8 +25,9 @@ from ..policy.keys import Renderer, digest, typed_text
 from ..policy.rules import Rules
 from ..policy.text import Failure, storable
 from ..policy.values import plain_text
-from . import scopes
-from .canvas import ahead_of
+from . import redaction, scopes
+from .canvas import ahead_of, place_of
+from .secrets import REPRS, mask_headers
 
 _CANVAS = ("link", "link_error", "chain", "chord", "group_id")
 _PLAIN = Rules(plain=True)
@@ -110,7 +111,10 @@ def build(
             f"The call of {name} is {size:,} bytes, and CELERY_RELIABLE_MAX_MESSAGE_BYTES is "
             f"{limit:,}. Pass a reference to the data instead."
         )
-    job = new_job(None if plain else task, message, recorder.queue, in_canvas=in_canvas)
+    reliable = None if plain else task
+    job = new_job(app, reliable, message, recorder.payload, recorder.queue, in_canvas=in_canvas)
+    for event, _ in recorder.events if job.rules.secrets else ():
+        event.update(zip(("args", "kwargs"), map(message.headers.get, REPRS), strict=True))
     require_room(job.message)
     job.due = due
     job.expires = (
@@ -128,7 +132,10 @@ def new_id() -> str:
     return job_id(time.time_ns() // 1_000_000, os.urandom(9).hex())
 
 
-def new_job(task: Any, message: Message, queue: str, *, in_canvas: bool) -> NewJob:
+def new_job(
+    app: Any, task: Any, message: Message, payload: Any, queue: str, *, in_canvas: bool
+) -> NewJob:
+    """Also masks the text that the message has for its arguments."""
     headers = message.headers
     for label, text, limit in (
         ("id", headers["id"], MAX_ID),
@@ -152,7 +159,13 @@ def new_job(task: Any, message: Message, queue: str, *, in_canvas: bool) -> NewJ
         rules = task.reliable.rules
     if task is not None and (scope := scopes.of_message(headers)) is not None:
         rules = replace(rules, scope=scope)
-    return NewJob(headers["id"], headers["task"], queue, priority, message.dump(), rules)
+    secrets = mask_headers(app, headers, payload)
+    job = NewJob(headers["id"], headers["task"], queue, priority, message.dump(), rules)
+    if secrets is not None:
+        redaction.also_hide(secrets)
+        place = place_of(headers, message.canvas([message.content_type])) if in_canvas else None
+        job.rules, job.secrets = replace(rules, secrets=True, place=place), secrets
+    return job
 
 
 def is_usable(text: object, limit: int) -> bool:
@@ -197,10 +210,14 @@ def set_keys(
         job.arguments_digest = digest(typed_text(call, as_sent))
 
 
+def ignores(task: Any, ignore_result: bool | None) -> bool:
+    """A call's own ``ignore_result`` comes before its task's."""
+    return bool(task.ignore_result if ignore_result is None else ignore_result)
+
+
 def stores(task: Any, ignore_result: bool | None, *, errors: bool = False) -> bool:
     """Whether Celery would store this call's result, or its error."""
-    ignored = task.ignore_result if ignore_result is None else ignore_result
-    wanted = not ignored or (errors and task.store_errors_even_if_ignored)
+    wanted = not ignores(task, ignore_result) or (errors and task.store_errors_even_if_ignored)
     return bool(wanted) and not isinstance(task.backend, DisabledBackend)
 
 

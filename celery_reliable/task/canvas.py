@@ -12,6 +12,7 @@ from celery.utils.functional import _regen, regen
 
 from ..broker.message import HEIR
 from ..policy.keys import digest
+from ..policy.values import typed
 
 _CONTAINERS = ("chain", "group", "chord")
 _PARTS = ("tasks", "header", "body")
@@ -49,6 +50,20 @@ def steps(canvas: Any) -> Iterator[dict[str, Any]]:
 
 def task_names(canvas: Any) -> Iterator[str]:
     return (step["task"] for step in steps(canvas))
+
+
+def step_ids(signatures: Any) -> list[str]:
+    return [step["options"].get("task_id") for step in steps(signatures)]
+
+
+def place_of(headers: dict[str, Any], canvas: dict[str, Any]) -> str | None:
+    """Tells apart what would follow two calls. None if nothing would."""
+    links = steps([canvas.get("callbacks"), canvas.get("errbacks")])
+    place: list[Any] = [[link["task"], link["args"], link["kwargs"]] for link in links]
+    place += step_ids([canvas.get("chord"), canvas.get("chain")])
+    if canvas.get("chord"):
+        place += [headers.get("group"), headers.get("group_index")]
+    return digest(typed(place)) if place else None
 
 
 def _has_id(signature: dict[str, Any], job_id: str) -> bool:

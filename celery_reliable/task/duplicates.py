@@ -2,14 +2,16 @@
 
 from typing import Any
 
+from celery import states
 from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from django.db.models import Subquery
 
 from ..broker.message import Message
 from ..db.connections import insist
 from ..ledger import claims
 from ..ledger.claims import Claim, Setback
-from ..ledger.rows import UNFINISHED, light
+from ..ledger.rows import UNFINISHED, light, rules_or_safest
 from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 from . import calls
@@ -19,6 +21,8 @@ from .continuations import takes_value
 from .moving_on import move_on
 from .replay import replay
 from .results import dump_result, load_result
+
+_NOT_KEPT = "kept no result to pass on, as happens with ignore_result"
 
 
 def follow_first(task: Any, claim: Claim) -> None:
@@ -31,11 +35,16 @@ def follow_first(task: Any, claim: Claim) -> None:
     result = bytes(first.result) if first and first.result else None
     if first and first.reason == Reason.REPLACED:
         state, result = _outcome_of_replacement(task, first)
-    lost = first and state == State.SUCCEEDED and not (result or first.reason)
+    brief = bool(first and rules_or_safest(first).brief_result)
+    if first and brief and not result:
+        state, result = _outcome_in_backend(task, first)
+    lost = first and state == State.SUCCEEDED and not result and (brief or not first.reason)
     if lost and insist(lambda: _needs_value(task, claim)):
         state = None
     if state == State.SUCCEEDED:
-        insist(lambda: claims.succeed(claim, result, owed=True, reason=Reason.DUPLICATE))
+        insist(
+            lambda: claims.succeed(claim, result, owed=True, reason=Reason.DUPLICATE, brief=brief)
+        )
     else:
         if first and state in UNFINISHED:
             note = Failure(f"it is a duplicate, and waits for job {first.pk}")
@@ -44,7 +53,7 @@ def follow_first(task: Any, claim: Claim) -> None:
             failure = Failure(first.error, exception=result)
             setback = Setback(Outcome.FAILED, failure, None, Reason.DUPLICATE)
         else:
-            what = "kept no result to pass on" if lost else "was cancelled or removed"
+            what = _NOT_KEPT if lost else "was cancelled or removed"
             gone = Failure(f"job {claim.duplicate_of}, which held its key or id, {what}")
             setback = Setback(Outcome.FAILED, gone, None, Reason.DUPLICATE)
         insist(lambda: claims.set_back(claim.job_id, claim.token, setback, keep_claim=True))
@@ -54,6 +63,18 @@ def follow_first(task: Any, claim: Claim) -> None:
     elif job and job.token == claim.token:
         stopped = Setback(Outcome.HANDED_BACK, Failure(""), 0)
         move_on(task.app, insist(lambda: claims.set_back(claim.job_id, claim.token, stopped)))
+
+
+def _outcome_in_backend(task: Any, first: Job) -> tuple[str, bytes | None]:
+    """Of a success. A value that has a secret in it is kept only there."""
+    if task.ignore_result or isinstance(task.backend, DisabledBackend | RPCBackend):
+        return State.SUCCEEDED, None
+    try:
+        meta = task.backend.get_task_meta(first.pk)
+    except Exception:  # it is down, so wait for it
+        return State.PENDING, None
+    known = meta["status"] == states.SUCCESS
+    return State.SUCCEEDED, dump_result(meta["result"], task.backend.serializer) if known else None
 
 
 def _needs_value(task: Any, claim: Claim) -> bool:

@@ -24,7 +24,7 @@ from ..db.transactions import transaction
 from ..ledger import due
 from ..ledger import enqueue as ledger
 from ..models import Job
-from . import bad_calls, next_steps, rivals
+from . import bad_calls, next_steps, redaction, rivals
 from .base import Collector
 from .calls import Call, build
 
@@ -146,7 +146,11 @@ def _will_hear_of_commit() -> bool:
 
 def _resolve(app: Any, call: Call, rival: Job | None) -> None:
     built = call.job
-    if (first := rivals.settle(app, call, rival)) is None:
+    if rival is None:
+        return
+    with redaction.hiding(lambda: built.secrets):  # a conflict's text has the key
+        first = rivals.settle(app, call, rival)
+    if first is None:
         return
     call.dropped = call.job is built
     call.result = type(call.result)(first, backend=call.result.backend, app=app)

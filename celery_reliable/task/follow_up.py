@@ -18,10 +18,11 @@ from ..exceptions import GiveUp
 from ..ledger import follow_ups
 from ..ledger.rows import claimed_id
 from ..models import Hook, Job, Reason
-from ..policy.text import Failure
 from . import calls, continuations, next_steps
 from .give_up_hook import run_hook
+from .kept_results import outline
 from .user_code import autocommitting, guarded
+from .verdicts import describe
 
 logger = logging.getLogger("celery_reliable")
 
@@ -40,6 +41,8 @@ class FollowUp:
         self.error: str | None = None
         #: Set once ``on_failure`` has been called for an end that no attempt saw.
         self.failure_info: Any = None
+        #: What a replaced job keeps of its replacement, once that is sent.
+        self.outline: bytes | None = None
 
     def succeeded(self, value: Any, *, replaced: bool) -> None:
         self.or_later(partial(self._continue_success, value, replaced))
@@ -78,7 +81,7 @@ class FollowUp:
             with next_steps.sending(self.request):
                 guarded(step)
         except Exception as error:
-            self.error = Failure.of(error).error
+            self.error = describe(error).error
             logger.warning("The follow-up of job %r failed", self.request.id, exc_info=True)
             return False
         return True
@@ -90,7 +93,13 @@ class FollowUp:
     @contextmanager
     def _once(self, *, hook_next: bool = False) -> Iterator[None]:
         """Record the continuation as sent: with the backend's own writes, where it has any."""
-        done = partial(follow_ups.continued, self.request.id, self.token, hook_next=hook_next)
+        done = partial(
+            follow_ups.continued,
+            self.request.id,
+            self.token,
+            hook_next=hook_next,
+            outline=self.outline,
+        )
         if continuations.counts_chords_in_database(self.backend):
             with autocommitting(), atomic(alias()):
                 lock_sqlite()
@@ -107,6 +116,7 @@ class FollowUp:
 
     def _continue_success(self, value: Any, replaced: bool) -> None:
         app, request = self.app, self.request
+        self.outline = outline(value, request.id) if replaced else None
         following = (
             [value] if replaced else [*(request.callbacks or ()), *(request.chain or ())[-1:]]
         )
@@ -124,9 +134,7 @@ class FollowUp:
         except _Unsendable as unsendable:
             error = unsendable.args[0]
             logger.error("What follows job %r cannot be sent", request.id, exc_info=error)
-            self._continue_failure(
-                error, Failure.of(error).traceback, replay=False, hook_next=False
-            )
+            self._continue_failure(error, describe(error).traceback, replay=False, hook_next=False)
 
     def _send(self, value: Any, replaced: bool) -> None:
         try:

@@ -24,6 +24,7 @@ from .project_class import OUR_RETRYING
 OURS = (
     *OUR_RETRYING,
     *("on_give_up", "idempotency_key", "idempotency_ttl", "ordering_key", "breaker", "lease"),
+    "secret_args",
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
 _SHORTENED = {"idempotency": ["idempotency_key"], "ordering": ["ordering_key"]}
@@ -43,6 +44,7 @@ class Options:
     ordering_key: Renderer | None
     breaker_key: Renderer | None
     own_lease: float | None
+    secret_args: frozenset[str]
     #: The default of Celery's `max_retries`.
     max_retries: int
     #: `self.retry()` with no countdown waits `default_retry_delay`, and not the backoff.
@@ -127,6 +129,8 @@ def read_options(cls: type[Any]) -> Options:
         breaker_key = compile_key(breaker.key, signature) if breaker else None
     with option("lease") as value:
         lease = None if value is None else parse_lease(value)
+    with option("secret_args") as value:
+        secret_args = _secret_args(value, signature)
     limits = BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait) if breaker else None
     return Options(
         signature=signature,
@@ -138,6 +142,7 @@ def read_options(cls: type[Any]) -> Options:
         ordering_key=ordering_key,
         breaker_key=breaker_key,
         own_lease=lease,
+        secret_args=secret_args,
         max_retries=Task.max_retries if as_celery else len(backoff.waits),
         celery_delay=as_celery or ("default_retry_delay" in declared and "backoff" not in declared),
     )
@@ -172,6 +177,20 @@ def _errors(value: Any) -> Errors:
         if not (isinstance(error, type) and issubclass(error, BaseException)):
             raise ValueError(f"{error!r} is not an exception class")
     return errors
+
+
+def _secret_args(value: Any, signature: inspect.Signature) -> frozenset[str]:
+    names = (value,) if isinstance(value, str) else () if value is None else value
+    is_several = isinstance(names, list | tuple | set | frozenset)
+    if not (is_several and all(isinstance(name, str) for name in names)):
+        raise ValueError(f'expected names of parameters, such as ("card",), not {value!r}')
+    parameters = signature.parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for name in names:
+        if name not in parameters and not (takes_any and name.isidentifier()):
+            known = ", ".join(parameters) or "none"
+            raise ValueError(f"{name!r} names no parameter (the task has: {known})")
+    return frozenset(names)
 
 
 def _check_hook(hook: Any) -> None:

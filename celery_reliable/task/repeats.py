@@ -1,16 +1,17 @@
 """Whether a call that has a job's id is that job's own call again, or another."""
 
 import hashlib
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from ..broker.message import HEIR, Message, NewerFormat
 from ..ledger import replacements
+from ..ledger.rows import rules_or_safest
 from ..models import Job, Reason
 from ..policy.keys import digest
-from ..policy.values import typed
 from .calls import Call
-from .canvas import heir_mark, steps
+from .canvas import heir_mark, place_of, step_ids
 
 
 def is_heir(call: Call, rival: Job) -> bool:
@@ -59,11 +60,11 @@ def content(message: Message) -> str:
 
 def waiting_canvas(app: Any, call: Call, rival: Job) -> str | None:
     """Names the canvas that waits on a dropped call, unless the rival itself tells that one."""
-    canvas = _canvas(call.message, [call.message.content_type])
-    place = _place(call.message, canvas)
+    canvas = call.message.canvas([call.message.content_type])
+    place = place_of(call.message.headers, canvas)
     if place is None:
         return None
-    if all(place != _place(m, _canvas(m, app.conf.accept_content)) for m in _messages(rival)):
+    if place not in list(_places(app, rival)):
         return place
     failures = None if was_sent_before(call, rival) else _failures_ahead(app, canvas)
     return digest(place, *failures) if failures else None
@@ -71,37 +72,28 @@ def waiting_canvas(app: Any, call: Call, rival: Job) -> str | None:
 
 def _failures_ahead(app: Any, canvas: dict[str, Any]) -> list[str]:
     """A canvas with chosen ids that has failed is run again from there."""
-    ahead = Job.objects.filter(pk__in=_ids([canvas.get("chord"), canvas.get("chain")]))
+    ahead = Job.objects.filter(pk__in=step_ids([canvas.get("chord"), canvas.get("chain")]))
     failures = [
         str(job.finished_at)
         for job in ahead.only("state", "finished_at")
         if replacements.has_failed(job)
     ]
-    for callback in _ids(canvas.get("chord"))[:1]:  # if a member failed, it never became a job
+    for callback in step_ids(canvas.get("chord"))[:1]:  # if a member failed, it never became a job
         with suppress(Exception):  # the backend may be down, or disabled
             meta = app.backend.get_task_meta(callback)
             failures += [str(meta["date_done"])] if meta["status"] == "FAILURE" else []
     return sorted(failures)
 
 
-def _ids(signatures: Any) -> list[str]:
-    return [step["options"].get("task_id") for step in steps(signatures)]
-
-
-def _place(message: Message, canvas: dict[str, Any]) -> str | None:
-    """Tells apart what would follow two calls. None if nothing would."""
-    links = steps([canvas.get("callbacks"), canvas.get("errbacks")])
-    place: list[Any] = [[link["task"], link["args"], link["kwargs"]] for link in links]
-    place += _ids([canvas.get("chord"), canvas.get("chain")])
-    if canvas.get("chord"):
-        place += [message.headers.get("group"), message.headers.get("group_index")]
-    return digest(typed(place)) if place else None
-
-
-def _canvas(message: Message, accept: Any) -> dict[str, Any]:
-    with suppress(Exception):  # one that cannot be read leads nowhere
-        return message.payload(accept)[2]
-    return {}
+def _places(app: Any, job: Job) -> Iterator[str | None]:
+    """Of the job, and of those that it replaced."""
+    for row in (job, *replacements.records(job)):
+        if (rules := rules_or_safest(row)).secrets:
+            yield rules.place
+        else:
+            with suppress(ValueError, NewerFormat):
+                message = Message.load(row.message)
+                yield place_of(message.headers, message.canvas(app.conf.accept_content))
 
 
 def _messages(job: Job) -> list[Message]:

@@ -18,7 +18,7 @@ from ..db.connections import UNAVAILABLE, alias, close_stale, insist
 from ..exceptions import GiveUp
 from ..ledger.replacements import is_moved_aside
 from ..models import Attempt, Job, Reason, State
-from . import continuations, next_steps
+from . import continuations, next_steps, redaction, secrets
 from .follow_up import FollowUp
 from .project_class import override
 from .results import load_result
@@ -36,7 +36,8 @@ def replay(app: Any, task: Any, job: Job) -> None:
         return
     request = _rebuild_request(app, job, stored[0])
     follow_up = FollowUp(app, task, job.token or "", request, job.revision)
-    with _as_current(task, request):
+    found = secrets.of_request(app, job.task, request.args, request.kwargs, vars(request))
+    with _as_current(task, request), redaction.hiding(lambda: found):
         follow_up.or_later(partial(_replay, follow_up, job, stored[1]))
 
 

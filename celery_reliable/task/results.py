@@ -28,6 +28,6 @@ def load_result(app: Any, stored: bytes | memoryview | None) -> Any:
         return None
     head, _, data = bytes(stored).partition(b"\n")
     content_type, encoding = head.decode().split()
-    accepted = {*app.conf.accept_content, *(app.conf.result_accept_content or ())}
+    accepted = {"json", *app.conf.accept_content, *(app.conf.result_accept_content or ())}
     accept = serialization.prepare_accept_content(accepted)
     return serialization.loads(data, content_type, encoding, accept=accept)

@@ -11,10 +11,8 @@ from celery.exceptions import MaxRetriesExceededError, Reject, Retry
 from ..broker.message import SCHEDULED_FOR
 from ..exceptions import GiveUp
 from ..ledger.claims import Claim, Setback
-from ..ledger.enqueue import KEY_SHOWN
 from ..models import Outcome, Reason
 from ..policy.keys import digest
-from ..policy.text import storable
 from .base import Collector, ReliableTask
 from .calls import Call, moment, new_id
 from .verdicts import describe, mark_final, steers
@@ -99,8 +97,9 @@ class Retries:
         key = asked.call.job.ordering_key
         # The job keeps its own turn, so it would run beside the other key's jobs.
         if not self.asked and key is not None and self.claim.line not in (None, digest(key)):
+            shown = asked.call.job.shown(key)
             raise GiveUp(
-                f"self.retry() cannot move a job to the ordering key {key!r}. "
+                f"self.retry() cannot move a job to the ordering key {shown!r}. "
                 "Use self.replace(), or enqueue a new job."
             )
         self.asked.append(asked)
@@ -124,9 +123,10 @@ class Retries:
         if rules.breaker and asked.has_new_arguments:
             key = job.breaker_key
             revised["breaker"] = None if key is None else digest(key)
-            revised["breaker_key"] = storable(key or "", KEY_SHOWN)
+            revised["breaker_key"] = job.shown(key or "")
         # Celery's limit may allow more attempts than the backoff.
         beyond = rules.celery_retries or claim.attempts >= rules.backoff.attempts
+        rules = replace(rules, secrets=job.rules.secrets, place=job.rules.place)
         revised["policy"] = replace(rules, celery_retries=beyond, requeued=False).stored
         if "expires" in asked.options:
             expires = asked.call.message.headers["expires"]

@@ -15,13 +15,14 @@ from ..broker.message import ETA, HEIR, MARK, SCHEDULED_FOR
 from ..db.connections import insist, is_shared
 from ..ledger import claims, follow_ups, recovery
 from ..ledger.claims import Claim, Ticket
-from ..policy.text import Failure
+from . import redaction, secrets
 from .attempt import Attempt
 from .duplicates import follow_first
 from .moving_on import move_on
 from .next_steps import running_attempt
 from .replay import replay
 from .user_code import leave_earlier_tasks_blocks
+from .verdicts import describe
 
 logger = logging.getLogger("celery_reliable")
 
@@ -36,13 +37,16 @@ def trace(task: Any, tracer: Any, job_id: str, args: Any, kwargs: Any, request: 
         return tracer(job_id, args, kwargs, request)
     leave_earlier_tasks_blocks()
     ticket = ticket_for(task, job_id, mark)
-    try:
-        return _claim_and_run(task, tracer, ticket, args, kwargs, request) or _nothing_to_report()
-    except BaseException as error:
-        # In a prefork child the parent learns of this. The other pools may tell nobody.
-        if mark.get("pid") == os.getpid():
-            _abandon(task, ticket, error)
-        raise
+    with redaction.hiding(lambda: secrets.of_request(task.app, task.name, args, kwargs, request)):
+        try:
+            return (
+                _claim_and_run(task, tracer, ticket, args, kwargs, request) or _nothing_to_report()
+            )
+        except BaseException as error:
+            # In a prefork child the parent learns of this. The other pools may tell nobody.
+            if mark.get("pid") == os.getpid():
+                _abandon(task, ticket, error)
+            raise
 
 
 def _claim_and_run(
@@ -74,6 +78,8 @@ def _attempt(
     task: Any, tracer: Any, claim: Claim, args: Any, kwargs: Any, request: dict[str, Any]
 ) -> Any:
     attempt, rules = Attempt(task, claim, request.get("retries") or 0), claim.rules
+    if rules.secrets:
+        redaction.hidden()  # find them now, as the body may change its arguments
     del request[MARK]
     request.pop(HEIR, None)
     request["reliable_attempt"] = attempt
@@ -95,7 +101,7 @@ def _attempt(
 def _abandon(task: Any, ticket: Ticket, error: BaseException) -> None:
     job_id, token = ticket.job_id, ticket.token
     if isinstance(error, Exception):
-        job = insist(lambda: recovery.record_crash(job_id, token, Failure.of(error)))
+        job = insist(lambda: recovery.record_crash(job_id, token, describe(error)))
     else:
         job = insist(lambda: recovery.hand_back(job_id, token), patience=ticket.lease)
     move_on(task.app, job)

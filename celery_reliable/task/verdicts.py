@@ -10,7 +10,8 @@ from ..exceptions import GiveUp, RetryAfter, Snooze
 from ..ledger.claims import Setback
 from ..models import Outcome, Reason
 from ..policy.rules import Rules
-from ..policy.text import MAX_ERROR, Failure, storable
+from ..policy.text import MAX_ERROR, Failure
+from . import redaction
 
 _REQUEUE_WAIT = 1.0
 _FINAL = "reliable_final"
@@ -52,13 +53,16 @@ def judge(task: Any, rules: Rules, attempts: int, error: BaseException) -> Setba
 
 
 def describe(error: BaseException) -> Failure:
-    """The error as text, and in the JSON form from which Celery's backends rebuild one."""
-    kind = type(error)
+    """The error as text, and in the JSON form from which Celery's backends rebuild one.
+
+    Neither has the secrets of the job at hand.
+    """
+    kind, cut = type(error), redaction.hidden().cut
+    failure = Failure.of(error, cut)
     try:
-        arguments = json.dumps(error.args, default=repr)
-    except Exception:  # circular, or user code in a __repr__
-        arguments = ""
-    if not 0 < len(arguments) <= MAX_ERROR:
-        arguments = json.dumps([storable(Failure.of(error).error, MAX_ERROR)])
+        text = cut(json.dumps(error.args, default=repr))
+        arguments = json.loads(text) if len(text) <= MAX_ERROR else [failure.error]
+    except Exception:  # circular, user code in a __repr__, or a number that was cut
+        arguments = [failure.error]
     stored = {"exc_type": kind.__qualname__, "exc_module": kind.__module__}
-    return Failure.of(error, json.dumps(stored | {"exc_message": json.loads(arguments)}).encode())
+    return replace(failure, exception=json.dumps(stored | {"exc_message": arguments}).encode())

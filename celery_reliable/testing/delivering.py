@@ -39,7 +39,7 @@ def deliver(app: Any, job: due.Outgoing) -> Any:
         return None
     args, kwargs, request = as_received(app, message)
     if job.plain:
-        due.forwarded([job.id])
+        due.forwarded([job])
         if task:
             task.apply(args, kwargs, task_id=job.id)
         return None

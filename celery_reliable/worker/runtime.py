@@ -23,7 +23,7 @@ from ..ledger.claims import Ticket
 from ..ledger.rows import light, rules_or_safest
 from ..models import Job, Reason
 from ..models.job import MAX_NAME
-from ..task import revoking
+from ..task import redaction, revoking, secrets
 from ..task.base import ReliableTask
 from ..task.moving_on import move_on
 from ..task.replay import replay
@@ -131,7 +131,10 @@ class Runtime:
                 return recorded
         elif told_to_stop:
             return recovery.hand_back(job_id, token)
-        return recovery.record_crash(job_id, token, describe(error))
+        call = (request.name, request.args, request.kwargs, request.request_dict)
+        with redaction.hiding(lambda: secrets.of_request(self.app, *call)):
+            failure = describe(error)
+        return recovery.record_crash(job_id, token, failure)
 
     def revoke(self, task_ids: Any, revision: int | None = None) -> None:
         self.chores.add(lambda: insist(lambda: revoking.revoke(self.app, task_ids, revision)))

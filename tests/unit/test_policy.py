@@ -1,4 +1,4 @@
-"""Durations, backoff, keys, grace and masking. Random cases are seeded."""
+"""Durations, backoff, keys and grace. Random cases are seeded."""
 
 import inspect
 import random
@@ -6,13 +6,11 @@ from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 
 import pytest
-from celery.utils.saferepr import saferepr
 
 from celery_reliable import Backoff
 from celery_reliable.policy.durations import format_duration, to_long_seconds, to_seconds
 from celery_reliable.policy.grace import Grace
 from celery_reliable.policy.keys import compile_key, typed_text
-from celery_reliable.policy.masking import mask
 from celery_reliable.policy.rules import BreakerRules, Rules, load_rules
 
 
@@ -193,49 +191,3 @@ def test_grace():
     assert not grace.allows(10, 33)
     steady(33, 34)
     assert grace.allows(10, 34)
-
-
-@pytest.mark.parametrize(
-    "secret", ["hunter2", "a, 'b hunter2", ["hunter2", ("x",)], {"a": "hunter2"}]
-)
-def test_masking(secret):
-    nested = {"user": "o'hara", "config": {"API_KEY": secret, "region": "eu"}, "password": secret}
-    shown = {"user": "o'hara", "config": {"API_KEY": "*" * 8, "region": "eu"}, "password": "*" * 8}
-    assert mask(saferepr(nested)) == saferepr(shown)
-    assert mask(saferepr(("ada", secret, 3)), ["user", "token", "n"]) == "('ada', '********', 3)"
-
-
-def test_no_text_beside_or_in_a_secret_exposes_it():
-    rng = random.Random(4)
-
-    def noise(middle=""):
-        text = middle.join(
-            "".join(rng.choices("\\'\",: ()[]{}b=", k=rng.randrange(5))) for _ in "ab"
-        )
-        return rng.choice([text, text, text.encode(), [text], {text: 1}])
-
-    for _ in range(20_000):
-        before, secret = noise(), noise("hunter2")
-        for write in (saferepr, repr):
-            assert "hunter2" not in mask(write((before, secret)), ["user", "password"])
-            assert "hunter2" not in mask(write({"user": before, "password": secret}))
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("(Login(user='a', password='hunter2'),)", "(Login(user='a', password='********'),)"),
-        ("{'token': 'hunter2 cut off...", "{'token': '********'"),
-        ("('postgres://app:hun@ter2@db/x',)", "('postgres://app:********@db/x',)"),
-        ("('https://x/?a=1&token=hunter2&b=2',)", "('https://x/?a=1&token=********&b=2',)"),
-        (
-            """('{"password": "hun\\"ter2", "a": 1}',)""",
-            """('{"password": "********", "a": 1}',)""",
-        ),
-        ("{'author': 'ada', 'passenger': 2}", None),
-        ("{'code': 'row[\\'id\\']', 'n': 2}", None),
-        ("{'code': 'row[\\'id\\']', 'token': 2}", "{'code': …"),
-    ],
-)
-def test_masking_of_other_shapes(text, shown):
-    assert mask(text) == (shown or text)

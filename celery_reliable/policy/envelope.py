@@ -1,0 +1,54 @@
+"""The frame of a job's stored message.
+
+Format 1 is the line ``1 <CRC-32 of the rest, in hex>``, a line of JSON, and the body exactly as
+it is published.
+"""
+
+import json
+import zlib
+
+FORMAT = 1
+NO_ARGUMENTS = b"[[], {}, {}]"
+
+#: What people are shown of an ended job, and what tells a later call from this one.
+_LASTING_HEADERS = (
+    *("lang", "task", "id", "root_id", "parent_id", "group", "group_index", "retries"),
+    *("argsrepr", "kwargsrepr", "replaced_task_nesting"),
+)
+
+
+class NewerFormat(Exception):
+    """A later release wrote this, so a later release must read it."""
+
+
+def pack(envelope: bytes, body: bytes) -> bytes:
+    rest = envelope + b"\n" + body
+    return b"%d %08x\n" % (FORMAT, zlib.crc32(rest)) + rest
+
+
+def unpack(stored: bytes | memoryview) -> tuple[bytes, bytes]:
+    """The line of JSON and the body. Raises `NewerFormat`, or ``ValueError`` if it is damaged."""
+    head, _, rest = bytes(stored).partition(b"\n")
+    version, _, checksum = head.partition(b" ")
+    if rest and int(version) > FORMAT:
+        raise NewerFormat(f"its message has format {int(version)}, which needs an upgrade")
+    if int(checksum, 16) != zlib.crc32(rest):
+        raise ValueError("wrong checksum")
+    envelope, _, body = rest.partition(b"\n")
+    return envelope, body
+
+
+def emptied(stored: bytes | memoryview) -> bytes:
+    """The message without its arguments, its canvas and the caller's headers.
+
+    The body is dropped unread, so this needs neither its serializer nor its task.
+    """
+    try:
+        envelope = json.loads(unpack(stored)[0])
+    except (ValueError, NewerFormat):
+        return b""
+    headers = {name: v for name, v in envelope["headers"].items() if name in _LASTING_HEADERS}
+    envelope.update(
+        headers=headers, properties={}, content_type="application/json", content_encoding="utf-8"
+    )
+    return pack(json.dumps(envelope, separators=(",", ":")).encode(), NO_ARGUMENTS)

@@ -1,0 +1,65 @@
+"""Secrets inside one string: a URL's user info, a query, a header line, a piece of JSON."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from .secret_names import MAX_NAME, looks_secret, may_name_a_secret
+
+MASK = "********"
+
+Span = tuple[int, int]
+
+_USER_INFO = re.compile(r"://([^/\s:?#]*)(?::([^/\s]*))?@")
+#: With these a lone user is a token. With ``ssh://git@host`` it is not.
+_WEB = ("http", "https", "ws", "wss")
+_NAME = re.compile(
+    rf"""(?<![\w.-])([\w.-]{{1,{MAX_NAME}}}+)(\]?\\{{0,7}}["']?[ \t]{{0,9}}[:=][ \t]*+)"""
+)
+_QUOTED = re.compile(
+    r"""b?\\{1,7}"(.*?)(?:\\{1,7}"|$)|b?"((?:\\.|[^"])*+)|b?'((?:\\.|[^'])*+)""", re.DOTALL
+)
+_IN_QUERY = re.compile(r"((?:(?i:bearer|basic|token) +)?[^&;\s]*)")
+_IN_JSON = re.compile(r"(\[[^\]]*\]?|\{[^}]*\}?|[^,}\]\s]*)")
+_IN_LINE = re.compile(r"([^\r\n]*)")
+
+
+def secret_spans(text: str) -> list[Span]:
+    spans = list(_in_urls(text)) if "@" in text else []
+    if ("=" in text or ":" in text) and may_name_a_secret(text):
+        spans += _after_names(text)
+    return [(start, end) for start, end in spans if text[start:end] not in ("", MASK)]
+
+
+def without(text: str, spans: Iterable[Span]) -> str:
+    """Spans that overlap get one mask."""
+    pieces: list[str] = []
+    done = 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += (text[done:start], MASK)
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
+
+
+def _in_urls(text: str) -> Iterator[Span]:
+    for url in _USER_INFO.finditer(text):
+        user_is_token = url[2] in (None, "", "x-oauth-basic")
+        if not user_is_token:
+            yield url.span(2)
+        elif text[max(url.start() - 5, 0) : url.start()].lower().endswith(_WEB):
+            yield url.span(1)
+
+
+def _after_names(text: str) -> Iterator[Span]:
+    at = 0
+    while pair := _NAME.search(text, at):
+        name, separator, at = pair[1], pair[2], pair.end()
+        # Neither "session:42", which is a cache's key, nor "http://auth:8000".
+        if not looks_secret(name) or (separator == ":" and name.islower()):
+            continue
+        quoted_name = '"' in separator or "'" in separator
+        bare = _IN_QUERY if "=" in separator else _IN_JSON if quoted_name else _IN_LINE
+        value = _QUOTED.match(text, at) or bare.match(text, at)
+        if value and value[0] not in ("null", "true", "false", "None", "True", "False"):
+            yield value.span(value.lastindex or 0)
+            at = value.end()

@@ -1,0 +1,54 @@
+"""Whether a job's row keeps its return value, and for how long."""
+
+from typing import Any, NamedTuple
+
+from celery.backends.rpc import RPCBackend
+from kombu.exceptions import EncodeError
+
+from ..exceptions import MessageTooLarge
+from ..ledger.claims import Claim
+from ..models import Reason
+from . import calls, redaction, secrets
+from .canvas import step_with_id
+from .continuations import takes_value
+from .results import dump_result
+from .verdicts import mark_final
+
+
+class Kept(NamedTuple):
+    stored: bytes | None = None
+    #: A follow-up comes after the success.
+    owed: bool = False
+    #: The value goes once its follow-up is done and no duplicate waits for it.
+    brief: bool = False
+
+
+def keep(task: Any, request: Any, claim: Claim, value: Any) -> Kept:
+    backend, wanted = task.backend, calls.stores(task, request.ignore_result)
+    followed = bool(request.callbacks or request.chain or request.chord)
+    # A follow-up may be replayed with the call's arguments, so it is what erases them.
+    owed = followed or (claim.rules.secrets and (wanted or claim.rules.watched))
+    if not (wanted or followed or claim.key):
+        return Kept(owed=owed)
+    try:
+        prepared = backend.prepare_value(value)
+        stored = dump_result(prepared, backend.serializer if wanted else task.serializer)
+    except (EncodeError, MessageTooLarge) as error:
+        needed = followed and (wanted or takes_value(request))
+        if needed or (wanted and isinstance(error, EncodeError)):
+            mark_final(error, Reason.NOT_RETRYABLE)
+            raise
+        return Kept(owed=followed)
+    if calls.ignores(task, request.ignore_result):
+        return Kept(stored, owed, brief=value is not None)
+    # A later duplicate of its key must be able to get the value somewhere.
+    in_backend = wanted and not isinstance(backend, RPCBackend)
+    may_go = claim.rules.secrets and (in_backend or not claim.key)
+    return Kept(stored, owed, brief=may_go and secrets.is_in(redaction.hidden(), prepared))
+
+
+def outline(replacement: Any, job_id: str) -> bytes:
+    """All that a duplicate needs of a replacement that has been sent, which has no arguments."""
+    heir = step_with_id(replacement, job_id) or {"task": None, "options": {}}
+    options = {"task_id": job_id, "ignore_result": heir["options"].get("ignore_result")}
+    return dump_result({"task": heir["task"], "options": options}, "json")

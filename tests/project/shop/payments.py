@@ -1,0 +1,53 @@
+"""Tasks that are given secrets, and are careless with them."""
+
+import json
+from urllib.parse import quote
+
+from celery import shared_task
+
+from celery_reliable import Breaker, reliable_task
+
+from .journal import note, notes
+
+
+def careless_hook(task, job):
+    note("hook", job.id, card=job.arguments["card"])
+    raise RuntimeError(f"cannot refund {job.arguments['card']}")
+
+
+def payment(label, decorator=reliable_task, **options):
+    def pay(self, card, script="ok", config=None):
+        steps = script.split()
+        step = steps[min(len(notes("pay", self.request.id)), len(steps) - 1)]
+        note("pay", self.request.id, card=card, config=config)
+        if step == "fail":
+            try:
+                raise KeyError(card)
+            except KeyError as error:
+                text = f"declined /pay?c={quote(str(card))} {json.dumps({'c': card})}"
+                raise ValueError(text) from error
+        if step == "long":
+            raise ValueError("x" * 972 + card + "x" * 5000)
+        if step == "pop":
+            raise ValueError(f"refused {config.pop('api_key')}")
+        if step == "new_card":
+            new = card[::-1]
+            raise self.retry(args=(new, "ok"), exc=ValueError(f"try {new}"), countdown=0)
+        if step == "conflict":
+            for other in ("ok", "ok ok"):
+                pay_once.apply_async((card[::-1], other), idempotency_key=card[::-1])
+        if step == "replace":
+            return self.replace(self.app.signature(config))
+        return {"card": card} if step == "echo" else "paid"
+
+    if decorator is reliable_task:
+        options = {"backoff": [0], "secret_args": ("card",)} | options
+    return decorator(name=f"shop.{label}", bind=True, **options)(pay)
+
+
+pay = payment("pay")
+pay_or_refund = payment("pay_or_refund", on_give_up=careless_hook)
+pay_once = payment(
+    "pay_once", idempotency_key="{card}:{script}", ordering_key="{card}", breaker=Breaker("{card}")
+)
+pay_plainly = payment("pay_plainly", shared_task)

@@ -1,0 +1,24 @@
+"""Secrets under a real worker, whose statements and log differ from those of ``drain()``."""
+
+from celery_reliable.models import Job
+from tests.harness.waiting import wait_for
+from tests.project.shop import tasks
+from tests.project.shop.payments import pay, pay_or_refund
+from tests.site import ended, job
+
+
+def test_a_worker_logs_and_keeps_no_secret(site, results):
+    succeeding, failing = pay.delay("hunter2", "fail echo"), pay_or_refund.delay("hunter3", "fail")
+    foreign = site.app.send_task("shop.pay", ("hunter4", "fail ok"))
+    first = tasks.keyed_add.s(0, 1).set(ignore_result=True)
+    first.apply_async(countdown=0.5)
+    waiting = (first | tasks.echo.s())()
+    worker = site.worker(concurrency=1)
+    for result in (succeeding, foreign):
+        row = ended(result)
+        assert b"hunter" not in bytes(row.message) + bytes(row.result or b"")
+    assert (succeeding.get(30), waiting.get(30)) == ({"card": "hunter2"}, 1)
+    for line in ("retry: Retry in", "raised unexpected", "cannot refund", "{'card': '********'}"):
+        wait_for(lambda line=line: line in worker.output)
+    assert ("hunter" in worker.output, job(failing).state) == (False, "gave_up")
+    wait_for(lambda: not Job.objects.filter(task="shop.keyed_add", result__isnull=False).exists())
