@@ -49,12 +49,11 @@ def continued(job_id: str, token: str, *, hook_next: bool, outline: bytes | None
     with transaction():
         if (job := held(job_id, token)) is None:
             return False
-        if outline:
-            change(job, result=outline)
+        sent = {"continuation_owed": False} | ({"result": outline} if outline else {})
         if hook_next:
-            change(job, continuation_owed=False, hook=Hook.OWED)
+            change(job, **sent, hook=Hook.OWED)
         else:
-            _advance(job, continuation_owed=False, hook=job.hook.replace(Hook.OWED, Hook.NONE))
+            _advance(job, **sent, hook=job.hook.replace(Hook.OWED, Hook.NONE))
         return True
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from .secret_names import MAX_NAME, looks_secret, may_name_a_secret
+from .secret_names import MAX_NAME, any_looks_secret, looks_secret
 
 MASK = "********"
 
@@ -15,6 +15,13 @@ _WEB = ("http", "https", "ws", "wss")
 _NAME = re.compile(
     rf"""(?<![\w.-])([\w.-]{{1,{MAX_NAME}}}+)(\]?\\{{0,7}}["']?[ \t]{{0,9}}[:=][ \t]*+)"""
 )
+#: `_NAME` backwards, because finding a separator is far quicker than trying every word.
+_NAME_BEFORE = {
+    separator: re.compile(
+        rf"""{separator}[ \t]{{0,9}}+["']?\\{{0,7}}+\]?([\w.-]{{1,{MAX_NAME}}})"""
+    )
+    for separator in ":="
+}
 _QUOTED = re.compile(
     r"""b?\\{1,7}"(.*?)(?:\\{1,7}"|$)|b?"((?:\\.|[^"])*+)|b?'((?:\\.|[^'])*+)""", re.DOTALL
 )
@@ -23,9 +30,13 @@ _IN_JSON = re.compile(r"(\[[^\]]*\]?|\{[^}]*\}?|[^,}\]\s]*)")
 _IN_LINE = re.compile(r"([^\r\n]*)")
 
 
+def may_have_secrets(text: str) -> bool:
+    return any(_in_urls(text)) or _has_secret_name(text)
+
+
 def secret_spans(text: str) -> list[Span]:
-    spans = list(_in_urls(text)) if "@" in text else []
-    if ("=" in text or ":" in text) and may_name_a_secret(text):
+    spans = list(_in_urls(text))
+    if _has_secret_name(text):
         spans += _after_names(text)
     return [(start, end) for start, end in spans if text[start:end] not in ("", MASK)]
 
@@ -42,12 +53,20 @@ def without(text: str, spans: Iterable[Span]) -> str:
 
 
 def _in_urls(text: str) -> Iterator[Span]:
-    for url in _USER_INFO.finditer(text):
+    for url in _USER_INFO.finditer(text) if "@" in text else ():
         user_is_token = url[2] in (None, "", "x-oauth-basic")
         if not user_is_token:
             yield url.span(2)
         elif text[max(url.start() - 5, 0) : url.start()].lower().endswith(_WEB):
             yield url.span(1)
+
+
+def _has_secret_name(text: str) -> bool:
+    return any(
+        any_looks_secret([name[::-1] for name in set(pattern.findall(text[::-1]))])
+        for separator, pattern in _NAME_BEFORE.items()
+        if separator in text
+    )
 
 
 def _after_names(text: str) -> Iterator[Span]:

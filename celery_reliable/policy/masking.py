@@ -14,7 +14,8 @@ from typing import Any
 from uuid import UUID
 
 from .inline_secrets import MASK, secret_spans, without
-from .secret_names import looks_secret, may_name_a_secret
+from .secret_names import LABELS, SIGNATURE, VALUES, looks_secret
+from .skimming import MIN_ITEMS, Skimmer
 
 #: What lies beyond these limits is not read, and so counts as secret.
 MAX_DEPTH = 60
@@ -25,9 +26,6 @@ _NUMBERS = (int, float, Decimal, UUID)
 _NEVER_SECRET = (bool, type(None), date, time, timedelta, Enum, type, FunctionType, ModuleType)
 _COLLECTIONS = (list, tuple, set, frozenset)
 _BYTES = (bytes, bytearray, memoryview)
-#: The fields of ``{"name": "X-Api-Key", "value": ...}``.
-_LABELS = ("name", "Name", "key", "Key", "header", "field")
-_VALUES = ("value", "Value", "values", "Values")
 
 
 @dataclass(frozen=True)
@@ -71,6 +69,7 @@ class Masker:
         self._values_left, self._characters_left = MAX_VALUES, MAX_CHARACTERS
         self._hiding = False
         self._around: set[int] = set()
+        self._skimmer = Skimmer()
 
     def call(self, task: str, args: Any, kwargs: Any, *, shift: int = 0) -> tuple[Any, Any]:
         """With `shift`, that many arguments may yet be put in front."""
@@ -123,9 +122,15 @@ class Masker:
                     self.found.add(str(value))
             return value
         if isinstance(value, _BYTES):
-            text = bytes(value).decode(errors="surrogateescape")
+            try:
+                text = bytes(value).decode(errors="surrogateescape" if self._hiding else "strict")
+            except UnicodeError:  # in binary data, any name would be there by chance
+                return value
             masked = self._text(text)
             return value if masked is text else masked.encode(errors="surrogateescape")
+        is_long = type(value) in (list, tuple, dict) and len(value) >= MIN_ITEMS
+        if is_long and not self._hiding and self._skimmer.has_no_secret(value):
+            return value
         if id(value) in self._around:
             return Verbatim("...")
         self._around.add(id(value))
@@ -143,7 +148,7 @@ class Masker:
         return MASK
 
     def _field(self, name: Any, value: Any, label: tuple[str, str] | None) -> Any:
-        if label and name in _VALUES:
+        if label and name in VALUES:
             name = label[1]
         elif label and name == label[0]:
             return self.value(value)
@@ -153,7 +158,7 @@ class Masker:
         # A canvas is a dict, but has a length and items of its own.
         items = dict.items(value) if isinstance(value, dict) else value.items()
         fields = dict(islice(items, max(self._values_left, 0) + 1))
-        is_signature = isinstance(fields.get("task"), str) and {"args", "kwargs"} <= fields.keys()
+        is_signature = isinstance(fields.get("task"), str) and fields.keys() >= SIGNATURE
         label, call = _label(fields), self._signature(fields) if is_signature else {}
         masked, changed = {}, False
         for name, item in fields.items():
@@ -204,7 +209,7 @@ class Masker:
         self._characters_left -= len(text)
         if self._characters_left < 0:
             return self._unread()
-        if text.lstrip()[:1] in "{[" and (self._hiding or may_name_a_secret(text) or "@" in text):
+        if text.lstrip().startswith(("{", "[")):
             with suppress(ValueError, RecursionError):
                 parsed = json.loads(text)
                 masked = self.value(parsed)
@@ -229,9 +234,9 @@ def _is_one_word(name: Any) -> bool:
 
 def _label(fields: dict[Any, Any]) -> tuple[str, str] | None:
     """The field that names the field ``value``, and the name that it gives."""
-    if fields.keys().isdisjoint(_VALUES):
+    if fields.keys().isdisjoint(VALUES):
         return None
-    return next(((n, fields[n]) for n in _LABELS if isinstance(fields.get(n), str)), None)
+    return next(((n, fields[n]) for n in LABELS if isinstance(fields.get(n), str)), None)
 
 
 def _same(old: Collection[Any], new: Collection[Any]) -> bool:

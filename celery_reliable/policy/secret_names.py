@@ -1,9 +1,15 @@
 """Which names stand for a secret. It goes by words, so ``compass`` is not ``pass``."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
 
 MAX_NAME = 80
+#: The fields of ``{"name": "X-Api-Key", "value": ...}``.
+LABELS = ("name", "Name", "key", "Key", "header", "field")
+VALUES = ("value", "Value", "values", "Values")
+#: The fields of a signature, whose arguments are named by its task.
+SIGNATURE = {"task", "args", "kwargs"}
 
 _WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 #: Secret anywhere in a name, also as the end of words that are run together: ``PGPASSWORD``.
@@ -76,14 +82,13 @@ def _singular(word: str) -> str:
     return one if one.endswith(_STRONG) or one in {"key", "cred", *_ABOUT, *_FORMS} else word
 
 
-#: No name is secret without one of these, and looking for them is far quicker than reading a text.
-_STEMS = {
-    stem
-    for stem in (*_STRONG, *_WEAK, "card", "cc")
-    if not any(other != stem and other in stem for other in _WEAK)
-}
+#: No name is secret without one of these, and looking for them is far quicker than splitting words.
+_STEMS = (*_STRONG, *_WEAK, "num", "no")
 
 
-def may_name_a_secret(text: str) -> bool:
-    lower = text.lower()
-    return any(stem in lower for stem in _STEMS)
+def any_looks_secret(names: Collection[str]) -> bool:
+    if len(names) > len(_STEMS):
+        lower = " ".join(names).lower()
+        stems = [stem for stem in _STEMS if stem in lower]
+        names = [name for stem in stems for name in names if stem in name.lower()]
+    return any(map(looks_secret, names))

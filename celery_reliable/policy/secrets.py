@@ -35,6 +35,7 @@ _WRITERS: tuple[Callable[[str], str], ...] = (
     lambda text: repr(text)[1:-1],
     lambda text: ascii(text)[1:-1],
     lambda text: repr(text + "'\"")[1:-4],  # as it is written beside both kinds of quote
+    lambda text: ascii(text + "'\"")[1:-4],
     lambda text: text.replace("'", "\\'"),  # Celery's saferepr
     lambda text: repr(_as_bytes(text))[2:-1],
     lambda text: repr(_as_bytes(text) + b"'\"")[2:-4],

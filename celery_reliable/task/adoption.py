@@ -86,13 +86,8 @@ def _bare_call(task: Any, message: Message, payload: Any) -> Call:
     given = message.headers.get("id")
     job_id = str(given) if calls.is_usable(given, MAX_ID) else derived_id(repr(given))
     bare = blank(job_id, task.name, message.routing_key)
-    for name in message.headers.keys() - {
-        "id",
-        "task",
-        "expires",
-        ETA,
-        *(() if payload else secrets.REPRS),
-    }:
+    unmaskable = () if payload else secrets.REPRS
+    for name in message.headers.keys() - {"id", "task", "expires", ETA, *unmaskable}:
         with suppress(ValueError):  # the others have its tenant, and its place in a chord
             bare.headers[name] = round_trip(message.headers[name], "json")
     if payload:

@@ -39,7 +39,7 @@ def keep(task: Any, request: Any, claim: Claim, value: Any) -> Kept:
             mark_final(error, Reason.NOT_RETRYABLE)
             raise
         return Kept(owed=followed)
-    if calls.ignores(task, request.ignore_result):
+    if claim.key and calls.ignores(task, request.ignore_result):
         return Kept(stored, owed, brief=value is not None)
     # A later duplicate of its key must be able to get the value somewhere.
     in_backend = wanted and not isinstance(backend, RPCBackend)

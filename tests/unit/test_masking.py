@@ -12,8 +12,9 @@ from celery.utils.saferepr import saferepr
 
 from celery_reliable.policy.masking import Masker, Parameters
 from celery_reliable.policy.reprs import mask_repr
-from celery_reliable.policy.secret_names import looks_secret, may_name_a_secret
+from celery_reliable.policy.secret_names import any_looks_secret, looks_secret
 from celery_reliable.policy.secrets import Secrets
+from celery_reliable.policy.skimming import Skimmer
 
 STARS = "*" * 8
 SECRET = """
@@ -33,7 +34,7 @@ keys sessions signatures token_ids
 
 
 def test_names_go_by_words():
-    assert [name for name in SECRET if not (looks_secret(name) and may_name_a_secret(name))] == []
+    assert [name for name in SECRET if not any_looks_secret([name, *HARMLESS * 2])] == []
     assert [name for name in HARMLESS if looks_secret(name)] == []
 
 
@@ -81,11 +82,27 @@ def test_shapes(index):
         {"key": "colour", "value": "red"},
         ["ssh://git@host/x", "http://auth:8000/", "session:42", "ada@example.com", "a=b: c"],
         ["Forgot your password", "Click here"],
+        b"\xff\xd8 pw=\x01",
     ],
 )
 def test_a_value_with_no_secret_is_left_alone(value):
     masker = Masker()
     assert (masker.value(value) is value, masker.hid_any) == (True, False)
+
+
+def test_a_secret_is_found_anywhere_in_a_large_value():
+    rng = random.Random(6)
+    row = {"id": 1, "name": "a@b", "value": None, "url": "https://x/?a=1", "tags": ["a", "b"]}
+    assert Skimmer().has_no_secret({"rows": [row] * 100})
+    others = [{b"token": "hunter2"}, b"jwt=hunter2", ' \n [["jwt", "hunter2"]]']
+    others.append({"task": "t", "args": ["hunter2"], "kwargs": {}})
+    for value in (shapes("hunter2") + others) * 10:
+        for _ in range(rng.randrange(1, 4)):
+            items = rng.choices([row, 1, "a: b", [], ("a", 2)], k=rng.choice([3, 20]))
+            items.insert(rng.randrange(4), value)
+            value = rng.choice([items, tuple(items), dict(enumerate(items))])
+        masker = knowing("card")
+        assert ("hunter2" in repr(masker.value(value)), masker.found) == (False, {"hunter2"})
 
 
 def test_objects():
@@ -120,10 +137,12 @@ def test_huge_deep_and_cyclic_values_take_bounded_time():
         deep = [deep]
     for _ in range(50):
         wide = [wide] * 3
-    cycle["self"] = cycle
-    texts = [unit * 100_000 for unit in ("a", "://", "://a:@", "key=", 'key:"\\', "[", "key ")]
+    cycle |= dict.fromkeys(range(100), cycle)
+    texts = [
+        unit * 100_000 for unit in ("a", "://", "://a:@", "key=", 'key:"\\', "[", "key ", "\n")
+    ]
     began = time.process_time()
-    for value in (deep, wide, cycle, *(f"{text}=key@" for text in texts)):
+    for value in (deep, wide, cycle, texts * 2, *(f"{text}=key@" for text in texts)):
         masker = Masker()
         assert "hunter2" not in saferepr(masker.value(value), 1024, maxlevels=None)
     for text in texts:
