@@ -6,13 +6,12 @@ from datetime import datetime, timedelta
 
 from django.db.models import Q
 from django.utils import timezone
-from django.utils.dateparse import parse_datetime
 
 from ..db.clock import database_now
 from ..models import Phase, State
 from ..models.job import OWING
 from ..policy.durations import to_long_seconds
-from ..policy.timing import in_range
+from ..policy.times import parse_time
 
 _CLOSED = [phase for phase in Phase if phase >= Phase.SUCCEEDED]
 _UNFINISHED = Q(phase__lt=Phase.SUCCEEDED, state__in=(State.PENDING, State.RUNNING))
@@ -26,20 +25,10 @@ def age(text: str) -> float:
     return seconds
 
 
-def _typed_time(text: str) -> datetime:
-    """Naive if the text names no offset."""
-    try:
-        if found := parse_datetime(text.strip().upper()):
-            return in_range(found)
-    except ValueError as error:
-        raise ValueError(f"{text!r}: {error}") from None
-    raise ValueError(f"{text!r} is not a time such as '2027-01-31 09:30'")
-
-
 def past(text: str) -> Callable[[], datetime]:
     """A time, or a duration that means so long ago. Only the result asks the database."""
-    if text.strip()[:4].isdecimal() and "-" in text:
-        moment = _typed_time(text)
+    if re.match(r"\s*\d{4}[-/.]\d+[-/.]", text):
+        moment = parse_time(text)
         return lambda: timezone.make_aware(moment) if timezone.is_naive(moment) else moment
     try:
         ago = timedelta(seconds=age(re.sub(r"(?i)ago\s*$", "", text)))

@@ -130,10 +130,9 @@ def test_any_nowfun(start_beat, clock):
     beat = start_beat(entries)
     pass_time(clock, [beat], 3005, 601)
     late = {name: [t - NOON - timedelta(minutes=30) for t in fires(row(name))] for name in entries}
-    assert late == {
-        **dict.fromkeys(("zone", "interval"), [timedelta()]),
-        **dict.fromkeys(("offset", "shifted", "naive"), [timedelta(seconds=3)]),
-    }
+    asked = [timedelta(seconds=3)]  # at the next tick
+    on_time = {"zone": [timedelta()], "interval": [timedelta()]}
+    assert late == on_time | {"offset": asked, "shifted": asked, "naive": asked}
 
 
 @pytest.mark.databases
