@@ -50,7 +50,7 @@ def _forget_result(job: Job) -> None:
     app = current_app._get_current_object()
     with old_results.or_warn(job.pk):
         if not old_results.is_read_by_chord(job):
-            task = app.tasks.get(job.task) or fires.load_tasks(app).get(job.task)
+            task = app.tasks.get(job.task) or checking.load_tasks(app).get(job.task)
             old_results.forget((task or app).backend, job.pk)
 
 
@@ -139,7 +139,8 @@ def run_schedule(schedule: Schedule, *, job_id: str | None = None) -> Any:
 
     Calls with the same `job_id` give one job.
     """
+    app = current_app._get_current_object()
     try:
-        return fires.run_now(current_app._get_current_object(), schedule, job_id)
+        return fires.run_now(app, schedule, job_id)
     except (ValidationError, ValueError, TypeError, KombuError, QueueNotFound) as error:
-        raise Refused(checking.explain(error)) from None
+        raise Refused(checking.explain_call(app, schedule, error)) from None

@@ -146,7 +146,7 @@ class ScheduleFilter(_Filter):
     def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
         value = self.value() or ""
         rows = Schedule.objects.filter(pk=value) if value.isdecimal() else Schedule.objects.none()
-        return [(value, name) for name in rows.values_list("name", flat=True)]
+        return [(value, str(row)) for row in rows.only("name", "declared")]
 
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
         return jobs.filter(schedule_id=int(value))

@@ -157,7 +157,7 @@ class JobAdmin(LedgerAdmin):
             return self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
         now, show_data = database_now(), sees_data(request)
         explanation = reports.explain(job, now, show_data=show_data)
-        schedule = Schedule.objects.filter(pk=job.schedule_id).only("name").first()
+        schedule = Schedule.objects.filter(pk=job.schedule_id).only("name", "declared").first()
         offers = [
             (action, action.obstacles([job]).get(job.pk))
             for action in ACTIONS.values()
@@ -180,7 +180,7 @@ class JobAdmin(LedgerAdmin):
             other=explanation.other and self.url("job_change", explanation.other),
             arguments=arguments.of_job(job) if show_data else None,
             facts=_facts(job, now, show_data),
-            schedule=schedule and (schedule.name, self.url("schedule_change", schedule.pk)),
+            schedule=schedule and (str(schedule), self.url("schedule_change", schedule.pk)),
             history=history,
             buttons=[action for action, obstacle in offers if not obstacle],
             obstacles=[(action.done, obstacle) for action, obstacle in offers if obstacle],

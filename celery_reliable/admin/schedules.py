@@ -24,9 +24,9 @@ from ..models.schedule import TIMING_FIELDS
 from ..policy.keys import digest
 from ..reports import arguments
 from ..reports import schedules as reports
-from ..reports.words import clock, counted, error_class, relative
+from ..reports.words import clock, counted, error_text, relative
 from ..scheduling.checking import unknown_task
-from .base import LedgerAdmin, badge, may
+from .base import LedgerAdmin, badge, may, sees_data
 from .schedule_filters import HealthFilter, OriginFilter
 from .schedule_form import ScheduleForm
 
@@ -67,7 +67,15 @@ class ScheduleAdmin(LedgerAdmin):
             # A copy, because what is worked out for show must not be saved.
             row.shown = copy(row)
             _prepare(request, [row.shown])
+            row.name = row.shown.name  # it differs only for those who cannot save
         return row
+
+    def get_search_results(self, request: HttpRequest, rows: Any, term: str) -> Any:
+        if not term or may(request, "change_schedule"):
+            return super().get_search_results(request, rows, term)
+        with_arguments = Q(declared__isnull=False, name__contains="(")
+        found, _ = super().get_search_results(request, rows.exclude(with_arguments), term)
+        return found | rows.filter(with_arguments, task__icontains=term), False
 
     def get_fieldsets(self, request: HttpRequest, obj: Schedule | None = None) -> Any:
         limits = ("both_days", "starts_at", "ends_at")
@@ -270,7 +278,7 @@ class ScheduleAdmin(LedgerAdmin):
 
     def _switch(self, request: HttpRequest, rows: QuerySet[Schedule], *, enabled: bool) -> None:
         word = "enabled" if enabled else "disabled"
-        changed = list(rows.exclude(enabled=enabled).only("name"))
+        changed = list(rows.exclude(enabled=enabled).only("name", "declared"))
         count = operations.set_enabled(rows, enabled)
         for row in changed:
             self.log_change(request, row, f"{word.capitalize()}.")
@@ -289,13 +297,13 @@ class ScheduleAdmin(LedgerAdmin):
             try:
                 job_id = operations.run_schedule(row, job_id=once).id
             except operations.Refused as refusal:
-                cause = refusal if _may_see_data(request) else error_class(str(refusal))
-                self.message_user(request, f"{row.name} was not run: {cause}", messages.ERROR)
+                cause = error_text(str(refusal), show_data=_may_see_data(request))
+                self.message_user(request, f"{row} was not run: {cause}", messages.ERROR)
             else:
                 self.log_change(request, row, f"Run now, as job {job_id}.")
                 link = self.url("job_change", job_id)
                 self.message_user(
-                    request, format_html('{} was sent as <a href="{}">a job</a>.', row.name, link)
+                    request, format_html('{} was sent as <a href="{}">a job</a>.', row, link)
                 )
 
 
@@ -304,17 +312,18 @@ def _masked(row: Schedule) -> tuple[str, str, str]:
 
 
 def _may_see_data(request: HttpRequest) -> bool:
-    return may(request, "view_job_data") or may(request, "change_schedule")
+    return sees_data(request) or may(request, "change_schedule")
 
 
 def _prepare(request: HttpRequest, rows: Sequence[Any]) -> None:
     """Add to rows what their columns show, and take away what this person may not see."""
     reports.bring_up_to_date(rows)
-    jobs, sees_data = reports.last_jobs(rows), _may_see_data(request)
+    jobs, show_data = reports.last_jobs(rows), _may_see_data(request)
     for row in rows:
         row.last_job = jobs.get(row.pk)
-        if row.last_error and not sees_data:
-            row.last_error = error_class(row.last_error)
+        row.last_error = error_text(row.last_error, show_data=show_data)
+        if not may(request, "change_schedule"):
+            row.name = str(row)
 
 
 def _shown(row: Schedule) -> Any:

@@ -10,7 +10,7 @@ from django.dispatch import Signal
 
 from .. import signals
 from ..db.connections import after_commit, close_stale, connection, is_private
-from ..models import Job, Tally
+from ..models import Job, Schedule, Tally
 from ..policy.text import printable
 
 logger = logging.getLogger("celery_reliable")
@@ -46,9 +46,9 @@ def breaker_changed(key: str, state: str, job_id: str | None) -> None:
     )
 
 
-def fired(name: str, job_id: str, task: str, occurrence: datetime) -> None:
-    line, values = "Schedule %s fired for %s: job %s[%s]", (name, occurrence, task, job_id)
-    named = {"job_id": job_id, "task": task, "schedule": name, "scheduled_for": occurrence}
+def fired(row: Schedule, job_id: str, task: str, occurrence: datetime) -> None:
+    line, values = "Schedule %s fired for %s: job %s[%s]", (str(row), occurrence, task, job_id)
+    named = {"job_id": job_id, "task": task, "schedule": row.name, "scheduled_for": occurrence}
     _emit(signals.schedule_fired, logging.INFO, line, values, **named)
 
 

@@ -176,7 +176,10 @@ class Schedule(LedgerModel):
         )
 
     def __str__(self) -> str:
-        return self.name
+        """Never with arguments, though Celery names an entry that has no name after its call."""
+        task, _, call = self.name.partition("(")
+        unnamed = call.strip(")") and f'"task": {to_json(task)}' in (self.declared or "")
+        return f"{task}(...)" if unnamed else self.name
 
     def save(self, **kwargs: Any) -> None:
         """Refuse a wrong row, and never write back a stale copy of the scheduler's columns."""

@@ -15,7 +15,7 @@ from ..models.job import OWING
 from ..policy.timing import MISFIRE_AFTER
 from . import periods, problems
 from .jobs import PHASES, in_state, key_text
-from .schedules import broken_schedules, late_schedules
+from .schedules import MOST_READ, broken_schedules, late_schedules
 from .words import error_text
 
 #: Counting stops here, unless exact counts are asked for.
@@ -23,8 +23,6 @@ COUNT_CAP = 100_000
 #: Rows of each list, unless more are asked for.
 LISTED = 20
 _RECENT_FAILURES = 10_000
-#: `broken_schedules` and `late_schedules` stop here.
-_SCHEDULES_READ = 1_000
 _BACKLOG_READ = 1_000
 #: The longest that `lost.resend` puts a job off.
 _RESEND_WAIT = timedelta(minutes=10)
@@ -201,7 +199,7 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
     if totals["failing_follow_ups"] == listed:
         totals["failing_follow_ups"] = max(failing_follow_ups().count(), listed)
     at_least += ["failing_tasks"] * sampled
-    at_least += [n for n in ("broken_schedules", "late_schedules") if totals[n] >= _SCHEDULES_READ]
+    at_least += [n for n in ("broken_schedules", "late_schedules") if totals[n] >= MOST_READ]
     gave_up = in_state(Job.objects.all(), "gave_up")
     report: Row = {
         "now": now,

@@ -20,7 +20,8 @@ from ..policy.timing import INSTANT, MISFIRE_AFTER
 from ..scheduling.checking import explain, load_tasks
 from .words import clock
 
-_LISTED = 1000
+#: The most broken or late ones that are read.
+MOST_READ = 1000
 
 
 def last_jobs(rows: Sequence[Schedule]) -> dict[int, Job]:
@@ -63,18 +64,18 @@ def has_unknown_task(row: Schedule) -> bool:
 def after_enabling(row: Schedule, now: datetime) -> str:
     """What a person who has just enabled this row would not expect, if anything."""
     if row.next_fire_at is None and not row.retired:
-        return f"{row.name} has no fires left. Give it a new time, or run it now."
+        return f"{row} has no fires left. Give it a new time, or run it now."
     if row.at and row.next_fire_at and row.at < now:
         late = (
             "is skipped" if row.misfire == "skip" and row.at < now - MISFIRE_AFTER else "fires late"
         )
-        return f"The time of {row.name} has passed, so it {late}."
+        return f"The time of {row} has passed, so it {late}."
     return ""
 
 
 def after_deleting(row: Schedule) -> str:
     if row.declared and not row.retired:
-        return f"{row.name} is in code, so it returns when a beat starts. Disable it to stop it."
+        return f"{row} is in code, so it returns when a beat starts. Disable it to stop it."
     return ""
 
 
@@ -126,18 +127,18 @@ def _live_schedules() -> QuerySet[Schedule]:
 
 
 def broken_schedules() -> list[dict[str, Any]]:
-    rows = _live_schedules().exclude(last_error="").values("id", "name", "last_error")
-    return [dict(row) for row in rows[:_LISTED]]
+    rows = _live_schedules().exclude(last_error="").only("name", "declared", "last_error")
+    return [{"id": r.pk, "name": str(r), "last_error": r.last_error} for r in rows[:MOST_READ]]
 
 
 def late_schedules(now: datetime, seconds: float) -> list[dict[str, Any]]:
     limit = now - timedelta(seconds=seconds)
     due = _live_schedules().filter(next_fire_at__lt=limit).order_by("next_fire_at")
-    rows = list(due.values_list("id", "name", "next_fire_at")[:_LISTED])
     # No beat has planned these since they were written in SQL.
-    edited = list(_live_schedules().filter(edited__gte=1, next_fire_at=None)[:_LISTED])
+    edited = list(_live_schedules().filter(edited__gte=1, next_fire_at=None)[:MOST_READ])
     bring_up_to_date(edited)
-    rows += [(r.pk, r.name, r.next_fire_at) for r in edited if (r.next_fire_at or now) < limit]
     return [
-        {"id": pk, "name": name, "seconds": (now - at).total_seconds()} for pk, name, at in rows
+        {"id": row.pk, "name": str(row), "seconds": (now - row.next_fire_at).total_seconds()}
+        for row in (*due.only("name", "declared", "next_fire_at")[:MOST_READ], *edited)
+        if row.next_fire_at and row.next_fire_at < limit
     ]

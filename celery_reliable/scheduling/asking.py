@@ -25,7 +25,7 @@ from . import code_values
 from .celery_rules import is_due_since
 from .entries import Entry
 from .fires import Fire
-from .ticking import Apply, Batch, may_fire, note_error
+from .ticking import Apply, Batch, may_fire
 
 #: Seconds until a schedule is asked again, if it raised or named no time.
 _USUAL_WAIT = 5
@@ -125,7 +125,7 @@ class Asker:
 
     def _move_on(self, batch: Batch, row: Schedule, answer: _Answer) -> None:
         if answer.error is not None:  # it stays due, and rests for a while
-            note_error(row, answer.error)
+            batch.note_error(row, answer.error)
             row.leased_until = row.now + timedelta(seconds=answer.wait)
         elif row.is_custom:
             wait, row.now = answer.wait, max([row.now, *answer.values])

@@ -15,6 +15,7 @@ from ..models.schedule_fields import from_json
 from ..policy import parameters
 from ..policy.durations import to_seconds
 from ..task.base import ReliableTask
+from ..task.secrets import cut_secrets
 from . import code_values
 
 _VALIDATE_MODELS = DjangoWorkerFixup.validate_models
@@ -84,6 +85,11 @@ def _check_placeholders(schedule: Schedule) -> None:
 @cache
 def signature_of(task: Any) -> inspect.Signature:
     return parameters.signature_of(task.run)
+
+
+def explain_call(app: Any, call: Any, error: Exception) -> str:
+    """`explain`, without the secrets of a row or of its `Fire`."""
+    return cut_secrets(explain(error), app, call.task.strip(), call.args, call.kwargs, call.options)
 
 
 def explain(error: Exception) -> str:

@@ -19,7 +19,7 @@ from ..policy.text import MAX_ERROR, printable, storable
 from ..policy.timing import due_occurrences, jitter_offset
 from ..task import enqueuing
 from ..task.calls import Call
-from .checking import check_call, explain
+from .checking import check_call, explain_call
 from .entries import Entry
 from .fires import Fire
 
@@ -123,7 +123,7 @@ class Batch:
         try:
             plan(row, row.now)
         except Exception as error:
-            _shelve(row, error)
+            self._shelve(row, error)
         else:
             self.check(row)
 
@@ -134,7 +134,7 @@ class Batch:
                 raise ValidationError({"at": "this is before its last fire, so it never fires"})
             row.last_error = ""
         except Exception as error:
-            note_error(row, error)
+            self.note_error(row, error)
 
     def advance(self, row: Schedule, values: Values | None = None) -> None:
         """Fire or skip the occurrences of a due row, and move it on to its next one."""
@@ -144,7 +144,7 @@ class Batch:
             occurrences, missed = due_occurrences(timing, row.next_fire_at, row.now, row.misfire)
             row.next_fire_at = timing.after(row.now)
         except Exception as error:
-            _shelve(row, error)
+            self._shelve(row, error)
             return
         if missed:
             self._skip(row, missed.first, missed.last, missed.count, "misfire")
@@ -162,6 +162,7 @@ class Batch:
         if row.pk in self.busy:
             self._skip(row, occurrence, occurrence, 1, "overlap")
             return
+        fire = None
         try:
             if row.last_error:  # a deploy may have fixed it
                 check_call(self.app, row)
@@ -177,14 +178,14 @@ class Batch:
         except Exception as error:
             if isinstance(error, UNAVAILABLE) and error is not values:
                 raise
-            note_error(row, error)
+            self.note_error(row, error, fire)
             self._skip(row, occurrence, occurrence, 1, "broken")
             return
         row.last_fired_at, row.last_occurrence, row.last_error = occurrence, occurrence, ""
         self.fires[row.pk] += 1
         if row.overlap == "skip":
             self.busy.add(row.pk)
-        events.fired(row.name, job_id, row.task, occurrence)
+        events.fired(row, job_id, row.task, occurrence)
 
     def _skip(
         self, row: Schedule, first: datetime, last: datetime, count: int | None, reason: str
@@ -194,17 +195,13 @@ class Batch:
             Skip(schedule_id=row.pk, first=first, last=last, count=count, reason=reason)
         )
 
+    def _shelve(self, row: Schedule, error: Exception) -> None:
+        """A row with no valid timing has no occurrences until it is edited, or a beat starts."""
+        row.next_fire_at, row.planned_for, row.planned_zone = None, schedules.BROKEN, ""
+        self.note_error(row, error)
 
-def _shelve(row: Schedule, error: Exception) -> None:
-    """A row with no valid timing has no occurrences until it is edited, or a beat starts."""
-    row.next_fire_at, row.planned_for, row.planned_zone = None, schedules.BROKEN, ""
-    note_error(row, error)
-
-
-def note_error(row: Schedule, error: Exception) -> None:
-    text = storable(explain(error), MAX_ERROR)
-    if text != row.last_error:
-        row.last_error = text
-        after_commit(
-            lambda: logger.error("Schedule %s is broken: %s", printable(row.name), printable(text))
-        )
+    def note_error(self, row: Schedule, error: Exception, fire: Fire | None = None) -> None:
+        text = storable(explain_call(self.app, fire or row, error), MAX_ERROR)
+        if text != row.last_error:
+            row.last_error, shown = text, (printable(str(row)), printable(text))
+            after_commit(lambda: logger.error("Schedule %s is broken: %s", *shown))

@@ -80,6 +80,19 @@ def test_a_schedule_that_raises_stops_no_others_and_recovers(start_beat, clock):
     assert (row("bad").last_error, len(fires(row("bad")))) == ("", 1)
 
 
+def test_a_secret_is_cut_from_a_schedules_error(db, start_beat, clock, caplog):
+    def route(name, args, kwargs, *_, **__):
+        raise LookupError(f"no queue for {kwargs}")
+
+    db.configure(CELERY_TASK_ROUTES=[route])
+    secrets = {"stored": "hunter2!", "lazy": BeatLazyFunc(str.upper, "hunter2!")}
+    entries = {name: entry(30, kwargs={"value": {"token": v}}) for name, v in secrets.items()}
+    pass_time(clock, [start_beat(entries)], 30)
+    expected = "LookupError: no queue for {'value': {'token': '********'}}"
+    assert [row(name).last_error for name in secrets] == [expected] * 2
+    assert caplog.text.count(expected) == 2
+
+
 def test_a_fire_is_kept_while_its_row_is_locked(start_beat, clock):
     locked, release = threading.Event(), threading.Event()
 

@@ -12,7 +12,7 @@ from celery_reliable.models import Job, Schedule
 from celery_reliable.models.schedule import DEFINITION
 from tests.beat.test_firing import sql
 from tests.operating.commands import run
-from tests.operating.pages import MARKUP, OVERVIEW, SCHEDULES, act
+from tests.operating.pages import JOBS, MARKUP, OVERVIEW, SCHEDULES, act
 from tests.site import runs
 
 
@@ -123,6 +123,25 @@ def test_arguments_and_errors_need_a_permission(staff):
     assert viewer.get(SCHEDULES, {"q": "private"}).context_data["cl"].result_count == 0
     for lookup in ("args__0__startswith", "last_error__contains", "declared__regex"):
         assert viewer.get(SCHEDULES, {lookup: "p"}).status_code == 400
+
+
+def test_a_name_that_is_made_of_arguments_is_not_shown_or_logged(db, staff, caplog):
+    caplog.set_level("INFO", "celery_reliable")
+    db.app.add_periodic_task(60, db.app.signature("shop.work", ["private"]))
+    (job,) = testing.fire_schedules(datetime.now(UTC) + timedelta(seconds=90))
+    row = Schedule.objects.get(name="shop.work('private')")
+    Schedule.objects.update(last_error="KeyError")
+    viewer = staff("view_schedule", "view_job", "run_schedule")
+    viewer.post(SCHEDULES, {"action": "run_now", "_selected_action": row.pk})
+    addresses = [SCHEDULES, f"{SCHEDULES}?q=work", OVERVIEW, f"{JOBS}?schedule={row.pk}"]
+    addresses += [f"{SCHEDULES}{row.pk}/{page}/" for page in ("change", "history")]
+    addresses += [f"{JOBS}{job.pk}/change/", "/admin/"]
+    for text in (*(viewer.get(address).text for address in addresses), caplog.text):
+        assert ("private" in text, "shop.work(...)" in text) == (False, True), text
+    assert viewer.get(SCHEDULES, {"q": "private"}).context_data["cl"].result_count == 0
+    assert (
+        "private" in staff().get(SCHEDULES, {"q": "private"}).context_data["cl"].result_list[0].name
+    )
 
 
 def test_the_form_names_what_cannot_be_stored_or_fired(staff):
