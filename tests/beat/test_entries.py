@@ -85,8 +85,8 @@ def test_a_secret_is_cut_from_a_schedules_error(db, start_beat, clock, caplog):
         raise LookupError(f"no queue for {kwargs}")
 
     db.configure(CELERY_TASK_ROUTES=[route])
-    secrets = {"stored": "hunter2!", "lazy": BeatLazyFunc(str.upper, "hunter2!")}
-    entries = {name: entry(30, kwargs={"value": {"token": v}}) for name, v in secrets.items()}
+    secrets = {"stored": {"token": "hunter2!"}, "lazy": BeatLazyFunc(dict, token="hunter2!")}
+    entries = {name: entry(30, kwargs={"value": v}) for name, v in secrets.items()}
     pass_time(clock, [start_beat(entries)], 30)
     expected = "LookupError: no queue for {'value': {'token': '********'}}"
     assert [row(name).last_error for name in secrets] == [expected] * 2
