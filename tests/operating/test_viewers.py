@@ -29,7 +29,9 @@ def jobs(db):
             "behind": tasks.ordered.delay("behind", key=SECRET).id,
         }
         testing.drain()
-    Job.objects.filter(state="gave_up").update(error=error)
+    # A parameter named "key" is masked in keys too, and this is about the permission.
+    Job.objects.filter(task="shop.ordered").update(ordering_key=f"line:{SECRET}")
+    Job.objects.filter(state="gave_up").update(error=error, idempotency_key=SECRET)
     Attempt.objects.update(error=error, traceback=f"Traceback\n{SECRET}")
     owing = ended_as("gave_up") | {"phase": Phase.WAITING, "continuation_owed": True}
     add_jobs("owing", **owing, hook="owed", follow_ups=1, follow_up_error=error)
