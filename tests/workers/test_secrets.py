@@ -3,6 +3,7 @@
 from celery_reliable.models import Job
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
+from tests.project.shop.journal import notes
 from tests.project.shop.payments import pay, pay_or_refund
 from tests.site import ended, job
 
@@ -22,3 +23,11 @@ def test_a_worker_logs_and_keeps_no_secret(site, results):
         wait_for(lambda line=line: line in worker.output)
     assert ("hunter" in worker.output, job(failing).state) == (False, "gave_up")
     wait_for(lambda: not Job.objects.filter(task="shop.keyed_add", result__isnull=False).exists())
+
+
+def test_a_crash_after_a_success_keeps_the_secret_for_the_next_step(site, results):
+    last = (pay.s("hunter2", "die_later") | pay.si("hunter3"))()
+    site.worker(concurrency=1)
+    assert last.get(30) == "paid"
+    assert [note["card"] for note in notes("pay")] == ["hunter2", "hunter3"]
+    wait_for(lambda: not any(b"hunter" in bytes(row.message) for row in Job.objects.all()))
