@@ -59,6 +59,7 @@ def test_a_rolling_deploy(site):
     fired(row("dropped"), 1)
     site.beat(prelude=code(kept=("1", "priority=2"), added=("1", "")))
     fired(row("added"), 1)
+    wait_for(lambda: row("kept").priority == 2)  # later, if the old beat had the row locked
     fired(row("dropped"), len(fires(row("dropped"))) + 2)  # the old beat still declares it
     assert row("kept").priority == 2
     old.kill()
