@@ -12,7 +12,8 @@ from django.utils.html import format_html, format_html_join
 
 from ..db.clock import database_now, to_utc
 from ..models import Schedule
-from ..models.schedule import DEFINITION, OFF
+from ..models.schedule import OFF
+from ..models.schedule_definition import DEFINITION
 from ..models.schedule_fields import to_json
 from ..policy.keys import digest
 from ..policy.times import parse_time, place, zone_names

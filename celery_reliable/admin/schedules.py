@@ -1,32 +1,28 @@
-from collections.abc import Sequence
 from copy import copy
-from datetime import UTC, datetime
 from secrets import token_hex
 from typing import Any
 from uuid import UUID
 
-from celery import current_app
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ActionForm
 from django.contrib.admin.views.main import ChangeList
-from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, JsonResponse
 from django.urls import path
-from django.utils.html import format_html, format_html_join
-from django.utils.text import Truncator
+from django.utils.html import format_html
 
 from .. import operations
 from ..db.clock import database_now
-from ..models import Schedule, Skip
-from ..models.schedule import TIMING_FIELDS
+from ..models import Schedule
+from ..models.schedule_definition import TIMING_FIELDS
 from ..policy.keys import digest
-from ..reports import arguments
 from ..reports import schedules as reports
-from ..reports.words import clock, counted, error_text, relative
+from ..reports.words import counted, error_text
 from ..scheduling.checking import unknown_task
-from .base import LedgerAdmin, badge, may, sees_data
+from .base import may
+from .schedule_columns import ScheduleColumns, may_see_data, prepare, preview_of
 from .schedule_filters import HealthFilter, OriginFilter
 from .schedule_form import ScheduleForm
 
@@ -42,10 +38,10 @@ class OnceForm(ActionForm):
 class ScheduleList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        _prepare(request, self.result_list)
+        prepare(request, self.result_list)
 
 
-class ScheduleAdmin(LedgerAdmin):
+class ScheduleAdmin(ScheduleColumns):
     form = ScheduleForm
     action_form = OnceForm
     list_display = ("title", "in_words", "standing", "next_fire", "last_fire", "runs")
@@ -66,7 +62,7 @@ class ScheduleAdmin(LedgerAdmin):
         if row := super().get_object(request, *args, **kwargs):
             # A copy, because what is worked out for show must not be saved.
             row.shown = copy(row)
-            _prepare(request, [row.shown])
+            prepare(request, [row.shown])
             row.name = row.shown.name  # it differs only for those who cannot save
         return row
 
@@ -83,7 +79,7 @@ class ScheduleAdmin(LedgerAdmin):
         call, options, hidden = ["args", "kwargs"], ["options"], ["opened"]
         if obj and not self.has_change_permission(request, obj):
             call, options, hidden = ["masked_args", "masked_kwargs"], ["masked_options"], []
-            if not _may_see_data(request):
+            if not may_see_data(request):
                 call, options = ["hidden_arguments"], []
         timing = "When: give one of cron, every and at"
         if obj and obj.custom:
@@ -153,111 +149,9 @@ class ScheduleAdmin(LedgerAdmin):
         )
         form = form_class(request.GET, instance=saved)
         if form.is_valid():
-            return JsonResponse({"lines": _preview(form.instance), "valid": True})
+            return JsonResponse({"lines": preview_of(form.instance), "valid": True})
         lines = [f"{name}: {' '.join(map(str, errors))}" for name, errors in form.errors.items()]
         return JsonResponse({"lines": lines, "valid": False})
-
-    @admin.display(description="Next five fires")
-    def preview(self, row: Schedule) -> str:
-        try:
-            lines = _preview(row)
-        except ValidationError:
-            lines = []
-        return format_html(
-            '<span id="reliable-preview" role="status" data-url="{}" data-schedule="{}">{}</span>',
-            *(self.url("schedule_preview"), row.pk or "", "\n".join(lines)),
-        )
-
-    @admin.display(description="Arguments")
-    def hidden_arguments(self, row: Schedule) -> str:
-        return "Hidden: they need the permission to view job data, or to change schedules."
-
-    @admin.display(description="Args")
-    def masked_args(self, row: Schedule) -> str:
-        return _masked(row)[0]
-
-    @admin.display(description="Kwargs")
-    def masked_kwargs(self, row: Schedule) -> str:
-        return _masked(row)[1]
-
-    @admin.display(description="Options")
-    def masked_options(self, row: Schedule) -> str:
-        return _masked(row)[2]
-
-    @admin.display(description="schedule", ordering="name")
-    def title(self, row: Schedule) -> str:
-        return format_html(
-            '<span title="{}">{}</span><br><small class="quiet">{}</small>',
-            *(row.description, Truncator(row.name).chars(100), Truncator(row.task).chars(100)),
-        )
-
-    @admin.display(description="when")
-    def in_words(self, row: Schedule) -> str:
-        zone = "" if row.is_custom else reports.zone_of(row) or row.timezone
-        words = Truncator(row.describe()).chars(150)
-        return format_html('{}<br><small class="quiet">{}</small>', words, zone)
-
-    @admin.display(description="state", ordering="enabled")
-    def standing(self, row: Any) -> str:
-        faults = []
-        if hasattr(row, "shown"):
-            row = row.shown
-            faults.append(unknown_task(current_app._get_current_object(), row.task.strip()))
-        else:
-            faults.append(Truncator(row.last_error).chars(100))
-            faults.append("unknown task" if reports.has_unknown_task(row) else "")
-        notes = format_html_join(
-            "", '<br><small class="reliable-fault">{}</small>', zip(filter(None, faults))
-        )
-        return format_html("{}{}", reports.standing(row), notes)
-
-    @admin.display(ordering="next_fire_at")
-    def next_fire(self, row: Schedule) -> str:
-        row = _shown(row)
-        if row.next_fire_at is None:
-            return "-"
-        asked = "asked again " if row.is_custom else ""
-        return format_html(
-            '{}<br><small class="quiet">{}{}</small>',
-            clock(row.next_fire_at, reports.zone_of(row)),
-            *(asked, relative(row.next_fire_at, datetime.now(UTC))),
-        )
-
-    @admin.display(ordering="last_fired_at")
-    def last_fire(self, row: Schedule) -> str:
-        if row.last_fired_at is None:
-            return "-"
-        time = clock(row.last_fired_at, reports.zone_of(row))
-        if job := _shown(row).last_job:
-            link = self.url("job_change", job.pk)
-            return format_html('{}<br><a href="{}">{}</a>', time, link, badge(job))
-        return time
-
-    @admin.display(ordering="total_run_count")
-    def runs(self, row: Schedule) -> str:
-        return f"{row.total_run_count:,}"
-
-    @admin.display(description="Last error")
-    def full_error(self, row: Schedule) -> str:
-        return str(_shown(row).last_error or "-")
-
-    @admin.display(description="Jobs")
-    def its_jobs(self, row: Schedule) -> str:
-        return format_html(
-            '<a href="{}">Jobs of this schedule</a>', self.url("job_changelist", schedule=row.pk)
-        )
-
-    @admin.display(description="Latest skips")
-    def skipped(self, row: Schedule) -> str:
-        zone = reports.zone_of(row)
-        lines = [
-            f"{clock(skip.first, zone)}: {skip.reason}"
-            if skip.count == 1
-            else f"{clock(skip.first, zone)} to {clock(skip.last, zone)}: "
-            f"{skip.count or 'many'}, {skip.reason}"
-            for skip in Skip.objects.filter(schedule=row).order_by("-id")[:10]
-        ]
-        return format_html_join("", "{}<br>", zip(lines)) or "-"
 
     def has_enable_permission(self, request: HttpRequest) -> bool:
         return may(request, "enable_schedule")
@@ -297,7 +191,7 @@ class ScheduleAdmin(LedgerAdmin):
             try:
                 job_id = operations.run_schedule(row, job_id=once).id
             except operations.Refused as refusal:
-                cause = error_text(str(refusal), show_data=_may_see_data(request))
+                cause = error_text(str(refusal), show_data=may_see_data(request))
                 self.message_user(request, f"{row} was not run: {cause}", messages.ERROR)
             else:
                 self.log_change(request, row, f"Run now, as job {job_id}.")
@@ -305,30 +199,3 @@ class ScheduleAdmin(LedgerAdmin):
                 self.message_user(
                     request, format_html('{} was sent as <a href="{}">a job</a>.', row, link)
                 )
-
-
-def _masked(row: Schedule) -> tuple[str, str, str]:
-    return arguments.of_schedule(row.task, row.args, row.kwargs, row.options)
-
-
-def _may_see_data(request: HttpRequest) -> bool:
-    return sees_data(request) or may(request, "change_schedule")
-
-
-def _prepare(request: HttpRequest, rows: Sequence[Any]) -> None:
-    """Add to rows what their columns show, and take away what this person may not see."""
-    reports.bring_up_to_date(rows)
-    jobs, show_data = reports.last_jobs(rows), _may_see_data(request)
-    for row in rows:
-        row.last_job = jobs.get(row.pk)
-        row.last_error = error_text(row.last_error, show_data=show_data)
-        if not may(request, "change_schedule"):
-            row.name = str(row)
-
-
-def _shown(row: Schedule) -> Any:
-    return getattr(row, "shown", row)
-
-
-def _preview(row: Schedule) -> list[str]:
-    return list(reports.preview_lines(row, reports.preview(row, 5, database_now())))

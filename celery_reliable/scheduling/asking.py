@@ -18,7 +18,7 @@ from ..db.connections import UNAVAILABLE, close_stale
 from ..db.transactions import transaction
 from ..ledger import schedules
 from ..models import Schedule
-from ..models.schedule import MIN_INTERVAL
+from ..models.schedule_definition import MIN_INTERVAL
 from ..policy.durations import MAX_SECONDS
 from ..policy.timing import INSTANT, due_occurrences
 from . import code_values

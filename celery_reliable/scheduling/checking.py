@@ -10,7 +10,7 @@ from celery.fixups.django import DjangoWorkerFixup
 from django.core.exceptions import ValidationError
 
 from ..models import Schedule
-from ..models.schedule import blame
+from ..models.schedule_definition import blame
 from ..models.schedule_fields import from_json
 from ..policy import parameters
 from ..policy.durations import to_seconds

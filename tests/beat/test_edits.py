@@ -9,7 +9,7 @@ from django.core.management import call_command
 
 from celery_reliable import operations
 from celery_reliable.models import Job, Schedule
-from celery_reliable.models.schedule import DEFINITION
+from celery_reliable.models.schedule_definition import DEFINITION
 from tests.beat.test_firing import add, fires, sql
 from tests.operating.commands import run
 

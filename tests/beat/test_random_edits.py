@@ -20,7 +20,7 @@ from django.db.models import Min
 
 from celery_reliable import operations
 from celery_reliable.models import Job, Schedule
-from celery_reliable.models.schedule import DEFINITION
+from celery_reliable.models.schedule_definition import DEFINITION
 
 HOUR = timedelta(hours=1)
 FIXED, FOLLOWING = ("0 9 * * *", "30 22 * * *", "0 9 15 * *"), ("0 */6 * * *",)

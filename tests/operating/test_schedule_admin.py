@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from celery_reliable import testing
 from celery_reliable.models import Job, Schedule
-from celery_reliable.models.schedule import DEFINITION
+from celery_reliable.models.schedule_definition import DEFINITION
 from tests.beat.test_firing import sql
 from tests.operating.commands import run
 from tests.operating.pages import JOBS, MARKUP, OVERVIEW, SCHEDULES, act

@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 from ... import operations
 from ...db.clock import database_now
 from ...models import Schedule
-from ...models.schedule import blame
+from ...models.schedule_definition import blame
 from ...models.schedule_fields import from_json
 from ...policy.times import place, refuse_misleading_zone
 from ...reports import schedules as reports
