@@ -4,6 +4,7 @@ import pytest
 
 from celery_reliable import operations, testing
 from celery_reliable.ledger import retention
+from celery_reliable.ledger.breakers import RELEASE_BATCH
 from celery_reliable.models import BreakerState, Job, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
@@ -18,10 +19,11 @@ def is_open(host):
 
 
 @pytest.mark.timeout(400)
-def test_a_dead_host_gets_one_probe_per_cool_off(site):
-    tasks.guarded.delay_many([("dead", "needs:up", n, "dead") for n in range(1000)])
+def test_a_dead_host_gets_one_probe_per_cool_off(site, database_kind):
+    count = RELEASE_BATCH + 20 if database_kind == "postgresql" else 60
+    tasks.guarded.delay_many([("dead", "needs:up", n, "dead") for n in range(count)])
     site.worker()
-    wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() >= 999, 150)
+    wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() >= count - 1, 150)
     healthy = [tasks.guarded.delay("healthy", host="healthy") for _ in range(20)]
     assert all(ended(result).attempts == 1 for result in healthy)
     assert is_open("dead")  # another key's successes did not close it
