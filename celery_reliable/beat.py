@@ -66,6 +66,7 @@ class DatabaseScheduler(Scheduler):  # type: ignore[misc]
         return pause
 
     def _tick(self) -> float:
+        self.app.set_current()  # rows take its zone, and any Celery() that is made takes its place
         if time.monotonic() - self.reconciled_at >= _RECONCILE_EVERY:
             processes.report(self.id, Process.BEAT, self.name, self.declared.holding)
             settled = self.grace.allows(processes.silence_limit(), time.monotonic())

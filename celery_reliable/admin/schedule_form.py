@@ -21,6 +21,7 @@ from ..reports.schedules import zone_of
 from ..scheduling.checking import check_call, load_tasks
 
 _TIMES = {"at", "starts_at", "ends_at"}
+_RULES = {"cron", "every", "at"}
 _EDITED = ("name", "description", *DEFINITION)
 
 
@@ -103,9 +104,9 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
                 self.initial[name] = time.astimezone(zone).replace(tzinfo=None, microsecond=0)
         self.current = {n: _fingerprint(self.initial.get(n)) for n in _EDITED if n in self.fields}
         self.seen = QueryDict(self.data.get("opened", ""), mutable=True)
+        if not self.seen:
+            self.seen.update(self.current)
         self.seen.setdefault("time", f"{self.now:%Y-%m-%dT%H:%M:%SZ}")
-        for name, fingerprint in self.current.items():
-            self.seen.setdefault(name, fingerprint)
         self.initial["opened"] = self.seen.urlencode()
         if self.stored is None:
             self.instance.planned_for = OFF  # so that it waits for its next occurrence
@@ -120,7 +121,8 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
     def clean(self) -> dict[str, Any]:
         data = self.cleaned_data
         typed = {name: _fingerprint(data[name]) for name in self.current if name in data}
-        self.touched = [name for name in typed if typed[name] != self.seen[name]]
+        # A field that was not in the form when it was opened has not been touched.
+        self.touched = [name for name in typed if typed[name] != self.seen.get(name, typed[name])]
         if self.stored:
             self._merge(typed)
         # Times are placed in the zone that the form names, as the command does.
@@ -140,10 +142,14 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def _merge(self, typed: dict[str, str]) -> None:
         """Keep what others have saved since the form was opened, or show the conflict."""
+        meant = set(self.touched)
+        for changed, so_also in ((_RULES, _RULES), (_TIMES, {"timezone"})):
+            meant |= so_also & self.seen.keys() if changed & meant else set()
+        self.touched = [n for n in typed if n in meant and typed[n] != self.current[n]]
         for name in typed:
             if name not in self.touched:
                 self.cleaned_data[name] = self.initial.get(name)
-            elif self.current[name] not in (self.seen[name], typed[name]):
+            elif self.current[name] != self.seen[name]:
                 theirs = self.fields[name].prepare_value(self.initial.get(name))
                 self.add_error(
                     name,
@@ -155,7 +161,7 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
                 self.data["opened"] = self.seen.urlencode()
 
     def _post_clean(self) -> None:
-        if self.errors.keys() & {"cron", "every", "at"}:
+        if self.errors.keys() & _RULES:
             return  # the model would add that the timing is missing
         super()._post_clean()  # type: ignore[misc]
         for name in self.current.keys() - self.touched if self.stored else ():

@@ -27,14 +27,17 @@ class Outlook(NamedTuple):
     any_edited: int | None
 
 
-def _ours(declared: Collection[str]) -> QuerySet[Schedule]:
+def ours(declared: Collection[str]) -> QuerySet[Schedule]:
     """A row from code is fired only by a beat whose own code declares it."""
-    free = Q(leased_until=None) | Q(leased_until__lte=Now())
-    return Schedule.objects.filter(Q(declared_digest=None) | Q(name__in=declared), free)
+    return Schedule.objects.filter(Q(declared_digest=None) | Q(name__in=declared))
+
+
+def _free(declared: Collection[str]) -> QuerySet[Schedule]:
+    return ours(declared).filter(Q(leased_until=None) | Q(leased_until__lte=Now()))
 
 
 def outlook(declared: Collection[str]) -> Outlook:
-    upcoming = _ours(declared).filter(next_fire_at__isnull=False)
+    upcoming = _free(declared).filter(next_fire_at__isnull=False)
     edited = Schedule.objects.filter(edited__gte=1)
     return Outlook(
         **select(
@@ -47,7 +50,7 @@ def outlook(declared: Collection[str]) -> Outlook:
 
 def due(declared: Collection[str], at: datetime | None) -> QuerySet[Schedule]:
     """The rows that a beat may fire now, or when tests pretend that it is `at`."""
-    return _ours(declared).filter(next_fire_at__lte=at or Now()).order_by("next_fire_at")
+    return _free(declared).filter(next_fire_at__lte=at or Now()).order_by("next_fire_at")
 
 
 def lock_due(rows: QuerySet[Schedule], at: datetime | None) -> list[Schedule]:
@@ -76,7 +79,7 @@ def lock(rows: QuerySet[Schedule]) -> list[Schedule]:
         return list(_loaded(rows)[:BATCH])
     except UNAVAILABLE:
         raise
-    except Exception:  # a value that Python cannot hold, such as an interval of a billion days
+    except Exception:  # a value that Python cannot hold, such as the 45th of a month in SQLite
         return [row for pk in rows.values_list("pk", flat=True)[:BATCH] for row in _load_one(pk)]
 
 

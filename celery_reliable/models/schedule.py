@@ -18,7 +18,7 @@ from ..policy.timing import INSTANT, MISFIRE_AFTER, Timing
 from .base import LedgerModel
 from .schedule_definition import DEFINITION, ScheduleDefinition, blame
 from .schedule_fields import TimeField, from_json, to_json
-from .schedule_options import check_options
+from .schedule_options import check_options, refuse_passed_expiry
 
 #: What `Schedule.plan` sets.
 PLAN = ("next_fire_at", "last_occurrence", "planned_for", "planned_zone")
@@ -146,7 +146,8 @@ class Schedule(ScheduleDefinition):
 
     def drop_foreign_origin(self) -> bool:
         """A row from code that was copied or renamed is a hand-made row."""
-        if self.declared_digest in (None, self.declared and digest(self.name, self.declared)):
+        is_own = self.declared and self.declared_digest == digest(self.name, self.declared)
+        if is_own or not any(getattr(self, name) for name in ORIGIN):
             return False
         self.declared, self.declared_digest, self.retired, self.custom = None, None, False, ""
         return True
@@ -158,6 +159,8 @@ class Schedule(ScheduleDefinition):
                 refuse_misleading_zone(self.timezone)
         if stored is None or stored.options != self.options:
             self.check_options()
+            with blame("options"):
+                refuse_passed_expiry(self.options, now)
         # Moving `ends_at` back is a fair way to stop an old row.
         if self.enabled and (stored is None or stored.at != self.at):
             self.require_a_fire(now)

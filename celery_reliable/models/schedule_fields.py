@@ -48,6 +48,12 @@ def _exactly(duration: timedelta) -> str:
     return f"{seconds:f}s" if duration.microseconds % 1000 else format_duration(seconds)
 
 
+def _within(sql: str, least: object, most: object, params: Any) -> tuple[str, Any]:
+    """PostgreSQL holds times and intervals that Python cannot."""
+    bounded = f"GREATEST(LEAST({sql}, '{most}'), '{least}')"
+    return f"CASE WHEN {sql} IS NOT NULL THEN {bounded} END", (*params, *params)
+
+
 class DurationInput(forms.Field):
     def prepare_value(self, value: Any) -> Any:
         return _exactly(value) if isinstance(value, timedelta) else value
@@ -67,6 +73,13 @@ class DurationField(_DurationField):
 
     def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
         return super().get_db_prep_value(_to_timedelta(value), connection, prepared)
+
+    def select_format(self, compiler: Any, sql: str, params: Any) -> Any:
+        if compiler.connection.vendor == "postgresql" and not compiler.query.subquery:
+            sql, params = _within(
+                sql, f"-{timedelta.max.days} days", f"{timedelta.max.days} days", params
+            )
+        return sql, params
 
     def value_to_string(self, obj: models.Model) -> str:
         value = self.value_from_object(obj)
@@ -93,8 +106,7 @@ class TimeField(InstantField):
 
     def select_format(self, compiler: Any, sql: str, params: Any) -> Any:
         if compiler.connection.vendor == "postgresql" and not compiler.query.subquery:
-            bounded = f"GREATEST(LEAST({sql}, '{LATEST}'), '{EARLIEST}')"  # it has 'infinity'
-            sql, params = f"CASE WHEN {sql} IS NOT NULL THEN {bounded} END", (*params, *params)
+            sql, params = _within(sql, EARLIEST, LATEST, params)
         return super().select_format(compiler, sql, params)
 
     def from_db_value(self, value: datetime | None, *_: object) -> datetime | None:

@@ -10,6 +10,7 @@ from celery.utils.time import maybe_iso8601
 from kombu import compression
 from kombu.serialization import registry
 
+from ..db.clock import to_utc
 from ..policy.durations import MAX_SECONDS
 
 Check = tuple[Callable[[Any], object], str]
@@ -19,21 +20,30 @@ def _is_seconds(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value <= MAX_SECONDS
 
 
-def _is_expiry(value: Any) -> bool:
-    if isinstance(value, str):
+def _as_time(value: Any) -> datetime | None:
+    if isinstance(value, str) and "-" in value:  # Celery would read "1800" as a year
         with suppress(ValueError):
-            return bool(maybe_iso8601(value))
-    return isinstance(value, datetime) or (_is_seconds(value) and value > 0)
+            value = maybe_iso8601(value)
+    return value if isinstance(value, datetime) else None
+
+
+def _is_expiry(value: Any) -> bool:
+    return bool(_as_time(value)) or (_is_seconds(value) and value > 0)
+
+
+def refuse_passed_expiry(options: Any, now: datetime) -> None:
+    if (time := _as_time((options or {}).get("expires"))) and to_utc(time) <= now:
+        raise ValueError("expires has passed, so no job would run")
 
 
 def _is_compression(value: Any) -> bool:
     with suppress(KeyError, TypeError):
-        return bool(compression.get_encoder(value))
+        return not value or bool(compression.get_encoder(value))
     return False
 
 
 def _are_signatures(value: Any) -> bool:
-    signatures = value if isinstance(value, list | tuple) else [value]
+    signatures = value if isinstance(value, list | tuple) else [value] * bool(value)
     return all(isinstance(each, dict) and isinstance(each.get("task"), str) for each in signatures)
 
 
@@ -42,11 +52,16 @@ _SWITCH: Check = (lambda value: value in (True, False), "true or false")
 _SECONDS: Check = (_is_seconds, "a number of seconds")
 _OPTIONS: dict[str, Check] = {
     **dict.fromkeys(("queue", "exchange", "exchange_type", "routing_key"), _TEXT),
-    **dict.fromkeys(("shadow", "argsrepr", "kwargsrepr"), _TEXT),
+    "shadow": _TEXT,
+    **dict.fromkeys(("argsrepr", "kwargsrepr"), (lambda value: True, "anything")),
     **dict.fromkeys(("ignore_result", "retry", "mandatory", "immediate"), _SWITCH),
-    **dict.fromkeys(("countdown", "time_limit", "soft_time_limit"), _SECONDS),
+    **dict.fromkeys(("time_limit", "soft_time_limit"), _SECONDS),
+    "countdown": (
+        lambda value: type(value) in (int, float) and _is_seconds(abs(value)),
+        _SECONDS[1],
+    ),
     **dict.fromkeys(("link", "link_error"), (_are_signatures, 'a signature: {"task": "name"}')),
-    "expires": (_is_expiry, "a positive number of seconds, or an ISO 8601 time"),
+    "expires": (_is_expiry, "a positive number of seconds, without quotes, or an ISO 8601 time"),
     "priority": (
         lambda value: value in range(256) or value in map(str, range(256)),
         "from 0 to 255",
@@ -79,6 +94,8 @@ def check_options(options: Any, trusted: Collection[str] = ()) -> None:
         if given.get(name) is not None and not accepts(given[name]):
             raise ValueError(f"{name} is {expected}")
     stamps = (options or {}).get("stamped_headers") or ()
+    if missing := given.get("stamped_headers") and {*stamps} - (options or {}).keys():
+        raise ValueError(f"stamped_headers names {min(missing)!r}, which is not among the options")
     for name in sorted(map(str, given.keys() - _OPTIONS.keys() - {*stamps})):
         if name in _OWN_FIELDS:
             raise ValueError(f"{name} is a field of the schedule, and no option")

@@ -17,9 +17,8 @@ from ..db.clock import database_now
 from ..db.connections import UNAVAILABLE, close_stale
 from ..db.transactions import transaction
 from ..ledger import schedules
-from ..models import Schedule
+from ..models import Schedule, Skip
 from ..models.schedule_definition import MIN_INTERVAL
-from ..policy.durations import MAX_SECONDS
 from ..policy.timing import INSTANT, due_occurrences
 from . import code_values
 from .celery_rules import is_due_since
@@ -29,8 +28,12 @@ from .ticking import Apply, Batch, may_fire
 
 #: Seconds until a schedule is asked again, if it raised or named no time.
 _USUAL_WAIT = 5
+#: As in Celery's beat. The answer may have come from code that a deploy has since replaced.
+_LONGEST_WAIT = 300
 #: An answer holds for as long as these are what they were when the question was asked.
-_ASKED_OF = ("planned_for", "next_fire_at", "last_occurrence", "misfire")
+_ASKED_OF = ("planned_for", "last_occurrence", "next_fire_at", "misfire", "created_at", "ends_at")
+#: "It is due" outlasts another beat's "it is not", which may have been made true by our asking.
+_DUE_ASKED_OF = ("planned_for", "last_occurrence")
 
 
 @dataclass
@@ -98,7 +101,7 @@ class Asker:
         last = row.handled_until or row.created_at
         is_due, wait = is_due_since(entry.rule, last)
         if isinstance(wait, int | float) and not math.isnan(wait):
-            answer.wait = min(max(wait, MIN_INTERVAL.total_seconds()), MAX_SECONDS)
+            answer.wait = min(max(wait, MIN_INTERVAL.total_seconds()), _LONGEST_WAIT)
         if is_due and entry.one_off:
             answer.wait = 0
         # By this host's clock, which is what the schedule went by: were it ahead of the database's,
@@ -106,6 +109,19 @@ class Asker:
         return [max(datetime.now(UTC), last + INSTANT)] if is_due else []
 
     def _store(self, answer: _Answer) -> bool:
+        """False if the row is locked."""
+        kept = True
+        try:
+            kept = not self._try_to_store(answer)
+        except Exception as error:  # any other would come again, and stop the rest for good
+            kept = isinstance(error, UNAVAILABLE)
+            raise
+        finally:
+            if not kept:
+                del self.answers[answer.row.pk]
+        return not kept
+
+    def _try_to_store(self, answer: _Answer) -> bool:
         asked, rows = answer.row, Schedule.objects.filter(pk=answer.row.pk)
         with transaction():
             batch, locked = Batch(self.app, self.apply), schedules.lock(rows)
@@ -116,11 +132,11 @@ class Asker:
                 batch.take(row)
                 if row.leased_until == asked.leased_until:
                     row.leased_until = None
-                same = all(getattr(row, name) == getattr(asked, name) for name in _ASKED_OF)
+                names = _DUE_ASKED_OF if asked.is_custom and answer.values else _ASKED_OF
+                same = all(getattr(row, name) == getattr(asked, name) for name in names)
                 if same and code_values.places(row) <= code_values.places(asked):
                     self._move_on(batch, row, answer)
             batch.store()
-        del self.answers[asked.pk]
         return True
 
     def _move_on(self, batch: Batch, row: Schedule, answer: _Answer) -> None:
@@ -131,7 +147,10 @@ class Asker:
             wait, row.now = answer.wait, max([row.now, *answer.values])
             for occurrence, values in answer.values.items():
                 batch.fire(row, occurrence, values, self.entries[row.name].rule)
-            if not answer.values and row.last_error:
+            failed_fire = Skip.objects.filter(
+                schedule=row, reason="broken", last=row.last_occurrence
+            )
+            if not answer.values and row.last_error and not failed_fire.exists():
                 batch.check(row)
             again = None if wait == math.inf else row.now + timedelta(seconds=wait)
             row.next_fire_at = again and row.planned_timing().after(again - INSTANT)

@@ -58,7 +58,7 @@ class Declared:
         holdings = processes.living(Process.BEAT).values_list("holding", flat=True)
         living = {held for holding in holdings for held in holding}
         left = [z for z in zones if self.zone_is_fresh or _held(z) not in living]
-        moved = [ticking.move_to_app_zone(self.app, zone) for zone in left]
+        moved = [ticking.move_to_app_zone(self.app, list(self.entries), zone) for zone in left]
         self.zone_is_fresh &= not all(moved)
         stale, orphans = set(), []
         for name, applied, retired in versions:

@@ -112,6 +112,8 @@ def _read(app: Any, entry: dict[str, Any]) -> Entry:
         raise ValueError(
             f"a schedule is seconds, a timedelta or a crontab, not {entry['schedule']!r}"
         )
+    if isinstance(entry.get("expires"), int | float):
+        raise ValueError("expires is the time when it ends: for its jobs, write expire_seconds")
     rule = celery_schedules.maybe_schedule(entry["schedule"], entry.get("relative", False), app)
     timing = fields_of_rule(rule)
     if entry.get("one_off") and "at" not in timing:

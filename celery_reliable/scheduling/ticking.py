@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -27,6 +27,8 @@ logger = logging.getLogger("celery_reliable")
 
 #: A batch ends early past these, to stay well inside the server's idle timeout.
 _MOST_FIRES, _MOST_SECONDS = 1000, 1.0
+#: A time in a fixture may have been cut to this.
+_ROUNDING = timedelta(milliseconds=1)
 
 #: Leads to `Fire.build`. In a beat, that is Celery's ``apply_entry``.
 Apply = Callable[[Fire], object]
@@ -43,9 +45,9 @@ def review_edited(app: Any) -> int:
         return batch.store()
 
 
-def move_to_app_zone(app: Any, zone: str) -> bool:
+def move_to_app_zone(app: Any, declared: Collection[str], zone: str) -> bool:
     """Plan the rows that follow the app's zone, which was `zone`. False if some were locked."""
-    rows = Schedule.objects.filter(planned_zone=zone).order_by("planned_zone")
+    rows = schedules.ours(declared).filter(planned_zone=zone).order_by("planned_zone")
     while True:
         with transaction():
             batch = Batch(app)
@@ -105,7 +107,7 @@ class Batch:
     def take(self, row: Schedule, plan: Callable[..., None] = Schedule.plan) -> bool:
         """Review the row if it was edited. Returns whether it is due."""
         self.rows.append(row)
-        if row.edited:
+        if row.edited or (row.custom and not row.declared_digest):
             self._review(row, plan)
         return row.next_fire_at is not None and row.next_fire_at <= row.now
 
@@ -130,7 +132,7 @@ class Batch:
     def check(self, row: Schedule) -> None:
         try:
             check_call(self.app, row)
-            if row.at and row.enabled and row.at < (row.handled_until or row.at):
+            if row.at and row.enabled and row.at + _ROUNDING < (row.handled_until or row.at):
                 raise ValidationError({"at": "this is before its last fire, so it never fires"})
             row.last_error = ""
         except Exception as error:

@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import time_machine
+from celery import _state
 
 from celery_reliable import testing
 from celery_reliable.beat import DatabaseScheduler
@@ -19,7 +20,6 @@ class Beat:
 
     def tick(self, reconcile=True):
         """Until it has nothing to do."""
-        self.app.set_current()
         if reconcile:
             self.scheduler.reconciled_at = -float("inf")
         with testing.no_broker():
@@ -42,7 +42,8 @@ def start_beat(db):
         beat.tick()
         return beat
 
-    return start
+    yield start
+    _state._tls.current_app = None  # a beat makes its app this thread's
 
 
 @pytest.fixture

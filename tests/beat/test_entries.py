@@ -6,8 +6,10 @@ from itertools import count
 from zoneinfo import ZoneInfo
 
 import pytest
+from celery import Celery
 from celery.beat import BeatLazyFunc
 from celery.schedules import BaseSchedule, crontab, schedstate, schedule, solar
+from django.core.management import call_command
 from django.db import connection, transaction
 from django_celery_results.models import TaskResult
 
@@ -122,13 +124,92 @@ def test_a_fire_is_kept_while_its_row_is_locked(start_beat, clock):
     assert Job.objects.count() == 1
 
 
+class Every(schedule):
+    """A subclass may have a mind of its own, so it is asked."""
+
+    def is_due(self, last_run_at):
+        due, wait = super().is_due(last_run_at)
+        return due, min(wait, self.patience)
+
+    patience = 86400
+
+
+def test_an_old_beats_answer_does_not_outlast_a_deploy(start_beat, clock):
+    old, new = start_beat({"e": entry(Every(86400))}), start_beat({"e": entry(Every(60))})
+    pass_time(clock, [old], 61, 61)
+    old.stop()
+    pass_time(clock, [new], 7 * 61, 61)
+    assert len(fires(row("e"))) == 3
+
+
+def test_an_answer_that_outlasts_its_lease_still_fires(start_beat, clock):
+    class Slow(WhenThereIsWork):
+        def is_due(self, last_run_at):
+            if (answer := super().is_due(last_run_at)).is_due:
+                pass_time(clock, beats[1:], 30)
+            return answer
+
+    beats = [start_beat({"work": entry(Slow())}) for _ in range(2)]
+    Entry.objects.create(name="work")
+    pass_time(clock, beats, 93, 31)
+    assert Job.objects.count() == 1
+
+
+def test_an_edit_while_a_lazy_argument_is_worked_out(start_beat, clock):
+    extend = BeatLazyFunc(Schedule.objects.update, ends_at=None)
+    beat = start_beat({"e": entry(10, args=[extend], expires=NOON + timedelta(seconds=15))})
+    pass_time(clock, [beat], 25, 25)
+    assert [(time - NOON).seconds for time in fires(row("e"))] == [10, 20]
+
+
+def test_a_custom_row_that_no_code_stands_behind_is_broken(start_beat, clock):
+    beat = start_beat({"e": entry(Every(60))})
+    Schedule.objects.update(declared=None, declared_digest=None)
+    pass_time(clock, [beat], 61, 61)
+    assert (Job.objects.count(), row("e").last_error[:23]) == (0, "cron: give exactly one ")
+
+
+def test_a_fire_that_fails_stays_flagged_between_fires(start_beat, clock):
+    rule = Every(60)
+    rule.patience = 5
+    pass_time(clock, [start_beat({"e": entry(rule, args=[BeatLazyFunc(int, "x")])})], 90, 6)
+    assert row("e").last_error.startswith("ValueError: invalid literal")
+
+
+def test_a_fixture_of_older_code_and_other_ids(start_beat, clock, tmp_path):
+    start_beat({"e": entry(Every(600))}).stop()
+    path = str(tmp_path / "rows.json")
+    call_command("dumpdata", "celery_reliable.Schedule", output=path, verbosity=0)
+    Schedule.objects.all().delete()
+    beat = start_beat({"e": entry(60)})
+    call_command("loaddata", path, verbosity=0)
+    beat.tick()
+    pass_time(clock, [beat], 120)
+    assert (Schedule.objects.get().last_error, Job.objects.count()) == ("", 2)
+
+
+def test_other_apps_and_projects_do_not_move_an_entry(db, start_beat, clock):
+    db.configure(CELERY_TIMEZONE="Europe/Paris")
+    ours = start_beat({"e": entry(crontab(0, 15))})
+    db.configure(CELERY_TIMEZONE="America/New_York")
+    theirs = start_beat()
+    theirs.tick()
+    assert row("e").next_fire_at == NOON + timedelta(hours=2)
+    theirs.stop()
+    Celery("a client of another service")  # which makes itself the current app
+    Schedule.objects.update(priority=3)
+    for _ in range(3):
+        clock.shift(3600)
+        ours.tick()
+    assert fires(row("e")) == [NOON + timedelta(hours=2)]
+
+
 def test_sunset(start_beat, clock):
     beats = [start_beat({"lights": entry(solar("sunset", 0, 0))}) for _ in range(2)]
-    while (due := row("lights").next_fire_at) < NOON + timedelta(days=2):
-        clock.move_to(due + timedelta(seconds=1))
-        for beat in beats:
-            beat.tick(reconcile=False)
-    assert [f"{time:%d %H:%M}"[:-1] for time in fires(row("lights"))] == ["14 18:1", "15 18:1"]
+    for hours in (3, 6, 12, 30):
+        clock.move_to(NOON + timedelta(hours=hours))
+        pass_time(clock, beats, 1200, 100)
+    assert [f"{time:%d %H:%M}" for time in fires(row("lights"))] == ["14 18:13", "15 18:13"]
 
 
 def test_any_nowfun(start_beat, clock):

@@ -86,6 +86,7 @@ def test_an_entry_that_celery_refuses_too_stops_start_up(site, command):
     [
         ({}, "it has no 'schedule'"),
         ({"schedule": "0 3 * * *"}, "seconds, a timedelta or a crontab"),
+        ({"schedule": 5, "expires": 60}, "write expire_seconds"),
         ({"schedule": 5, "args": "hello"}, r"write \('hello',\)"),
     ],
 )

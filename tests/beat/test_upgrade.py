@@ -26,7 +26,7 @@ ROWS = {
     "est": {
         "cron": "0 9 * * *",
         "timezone": "EST",
-        "options": {"ignore_result": "yes"},
+        "options": {"ignore_result": "yes", "countdown": -1, "link": "", "argsrepr": ["hidden"]},
         "planned_for": "2c33710a929c1e0163d1c963a7d074b2",
         "next_fire_at": NINE - 19 * HOUR,
     },

@@ -201,6 +201,32 @@ def test_a_form_saves_only_what_was_changed_in_it(staff):
     assert Schedule.objects.values(*DEFINITION).get() == theirs | {"queue": "mine", "priority": 5}
 
 
+def test_changes_that_depend_on_each_other_conflict(staff):
+    row = Schedule.objects.create(name="s", task="shop.echo", at="2040-01-01 09:00Z")
+    editor, address = staff(), f"{SCHEDULES}{row.pk}/change/"
+    for theirs, field, hour in (
+        ({"timezone": "Asia/Tokyo"}, "timezone", 10),
+        ({"at": None, "every": 60}, "every", 11),
+    ):
+        form = opened(editor, address)
+        Schedule.objects.update(**theirs)
+        response = editor.post(address, form | {"at_1": f"{hour}:00"})
+        conflict = response.context_data["adminform"].form
+        assert field in conflict.errors
+        assert editor.post(address, conflict.data.dict()).status_code == 302
+        assert Schedule.objects.values_list("at", "every", "timezone").get() == (
+            *(datetime(2040, 1, 1, hour, tzinfo=UTC), None, ""),
+        )
+
+
+def test_a_switch_that_the_form_did_not_show_is_left_alone(staff):
+    row = Schedule.objects.create(name="s", task="shop.echo", every=60, enabled=False)
+    editor, address = staff("change_schedule", "disable_schedule"), f"{SCHEDULES}{row.pk}/change/"
+    form = opened(editor, address)
+    Schedule.objects.update(enabled=True)
+    assert (editor.post(address, form).status_code, Schedule.objects.get().enabled) == (302, True)
+
+
 def test_a_new_interval_fires_when_its_preview_said(staff):
     editor = staff()
     with time_machine.travel(datetime.now(UTC), tick=False) as clock:
@@ -261,6 +287,8 @@ def test_rows_in_the_far_future_open(staff):
         )
         sql(f"UPDATE TABLE SET {column} = '{time}' WHERE id = {row.pk}")
         assert editor.get(f"{SCHEDULES}{row.pk}/change/").status_code == 200
+    longest = "'1000000000 days'" if connection.vendor == "postgresql" else 2**63 - 1
+    sql(f"UPDATE TABLE SET every = {longest} WHERE id = {row.pk}")
     testing.fire_schedules(datetime.now(UTC))
     assert [editor.get(address).status_code for address in (SCHEDULES, OVERVIEW)] == [200, 200]
     assert len(run("schedules", "list", "--json")) == len(far) * 3

@@ -72,6 +72,7 @@ def test_an_interval_with_two_readings_is_refused():
         ("cron(15 10 ? * 2-6 *)", "AWS", "15 10 * * mon-fri"),
         ("0 9 ? * 6#3 2031", "AWS", "0 9 * * fri#3"),
         ("0 15 10 ? * 6L *", "Quartz", "0 15 10 * * friL"),
+        ("0 12 ? * L *", "AWS", "0 12 * * sat"),
         ("09:30", "every day", "30 9 * * *"),
         ("Daily", "", "@daily"),
     ],
@@ -80,6 +81,12 @@ def test_another_dialect_is_refused_with_our_spelling(typed, dialect, ours):
     with pytest.raises(ValueError, match=dialect or "write") as refusal:
         parse_cron(typed)
     assert parse_cron(str(refusal.value).split("write")[1].split("'")[1]) == parse_cron(ours)
+
+
+@pytest.mark.parametrize("day", ["3W", "LW", "L-2"])
+def test_no_spelling_is_offered_where_we_have_none(day):
+    with pytest.raises(ValueError, match=r"AWS.*has no spelling here"):
+        parse_cron(f"0 12 {day} * ? *")
 
 
 def test_any_time_reads_back():
