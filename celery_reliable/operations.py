@@ -11,11 +11,14 @@ from typing import Any
 from celery import current_app
 from celery.exceptions import QueueNotFound
 from django.core.exceptions import ValidationError
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
+from django.db.transaction import set_rollback
 from kombu.exceptions import KombuError
 
 from .broker import dispatch
-from .db.connections import connection
+from .db.clock import database_now
+from .db.connections import alias, connection
+from .db.transactions import transaction
 from .ledger import breakers, interventions
 from .ledger.interventions import Refused
 from .models import Job, Schedule, State
@@ -37,6 +40,7 @@ __all__ = [
 ]
 
 _PAGE = 500
+_ORDER = ("enqueued_at", "position", "pk")
 
 
 def retry(job_id: str) -> Job:
@@ -51,7 +55,7 @@ def _forget_result(job: Job) -> None:
     with old_results.or_warn(job.pk):
         if not old_results.is_read_by_chord(job):
             task = app.tasks.get(job.task) or checking.load_tasks(app).get(job.task)
-            old_results.forget((task or app).backend, job.pk)
+            old_results.forget((task or app).backend, job.pk, old_results.later_steps(job))
 
 
 def run_now(job_id: str) -> Job:
@@ -76,6 +80,7 @@ APPLIES_TO: dict[Callable[[str], Job], tuple[State, ...]] = {
     cancel: (State.PENDING, State.RUNNING),
     delete: (State.SUCCEEDED, State.GAVE_UP, State.CANCELLED),
 }
+_STARTING = (retry, run_now)
 
 
 def _then_publish(job: Job) -> Job:
@@ -94,13 +99,17 @@ class Summary:
 
 
 def for_each(
-    action: Callable[[str], object], jobs: QuerySet[Job], progress: Callable[[], object] = int
+    action: Callable[[str], object],
+    jobs: QuerySet[Job],
+    progress: Callable[[], object] = int,
+    *,
+    dry_run: bool = False,
 ) -> Summary:
     """Apply one of the functions above to any number of jobs, each in a transaction of its own."""
-    summary = Summary()
-    for job_id in _ids(jobs):
+    summary, apply = Summary(), _rehearsal(action) if dry_run else action
+    for job_id in _ids(jobs, action):
         try:
-            action(job_id)
+            apply(job_id)
             summary.done += 1
         except Refused as refusal:
             summary.refused += 1
@@ -110,17 +119,38 @@ def for_each(
     return summary
 
 
-def _ids(jobs: QuerySet[Job]) -> Iterator[str]:
-    # Newest first, so that a cancelled job does not hand its turn to the next one to be cancelled,
-    # and jobs that arrive meanwhile are left alone.
-    rows = jobs.order_by("-enqueued_at", "-pk").values_list("pk", "enqueued_at")
+def _rehearsal(action: Callable[[str], Any]) -> Callable[[str], None]:
+    holders: dict[str, str] = {}
+
+    def rehearse(job_id: str) -> None:
+        with transaction(savepoint=True):
+            job = action(job_id)
+            set_rollback(True, using=alias())
+        if action is retry and job.held_key and holders.setdefault(job.held_key, job_id) != job_id:
+            raise Refused(f"its idempotency key would belong to job {holders[job.held_key]}")
+
+    return rehearse
+
+
+def in_order(jobs: QuerySet[Job], action: object) -> QuerySet[Job]:
+    """Jobs start in the order of their calls. Others go newest first, so that a cancelled job
+    does not release the next one to be cancelled.
+    """
+    return jobs.order_by(*(name if action in _STARTING else f"-{name}" for name in _ORDER))
+
+
+def _ids(jobs: QuerySet[Job], action: object) -> Iterator[str]:
+    """Jobs that arrive meanwhile are left alone."""
+    rows = in_order(jobs.filter(enqueued_at__lte=database_now()), action).values_list(*_ORDER)
+    beyond = "gt" if action in _STARTING else "lt"
     page = list(rows[:_PAGE])
     while page:
-        yield from (job_id for job_id, _ in page)
-        job_id, time = page[-1]
-        page = list(
-            rows.filter(enqueued_at__lte=time).exclude(enqueued_at=time, pk__gte=job_id)[:_PAGE]
-        )
+        yield from (job_id for *_, job_id in page)
+        time, position, job_id = page[-1]
+        same_time = Q(**{f"position__{beyond}": position})
+        same_time |= Q(position=position, **{f"pk__{beyond}": job_id})
+        rest = rows.filter(**{f"enqueued_at__{beyond}e": time})
+        page = list(rest.filter(~Q(enqueued_at=time) | same_time)[:_PAGE])
 
 
 def reset_breaker(key: str) -> None:

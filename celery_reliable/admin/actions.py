@@ -106,8 +106,7 @@ def _sign(request: HttpRequest, action: Action, pins: Sequence[Sequence[str]]) -
 def ask(
     admin: LedgerAdmin, request: HttpRequest, action: Action, selection: QuerySet[Job]
 ) -> HttpResponse | None:
-    # Newest first, so that a cancelled job does not release the next one to be cancelled.
-    jobs = list(selection.order_by("-enqueued_at", "-pk")[: BULK_LIMIT + 1])
+    jobs = list(operations.in_order(selection, action.change)[: BULK_LIMIT + 1])
     advice = "Narrow the filter, or use reliable_jobs."
     if len(jobs) > BULK_LIMIT:
         admin.message_user(request, f"Over {BULK_LIMIT:,} jobs match. {advice}", messages.ERROR)

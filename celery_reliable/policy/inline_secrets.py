@@ -9,9 +9,10 @@ MASK = "********"
 
 Span = tuple[int, int]
 
-_USER_INFO = re.compile(r"://([^/\s:?#]*)(?::([^/\s]*))?@")
+_USER_INFO = re.compile(r"://([^/\s:?#]*)(?::([^/\s]*|(?!\d*/)[^\s@]{1,100}))?@")
 #: With these a lone user is a token. With ``ssh://git@host`` it is not.
-_WEB = ("http", "https", "ws", "wss")
+_WEB = ("http", "https", "ws", "wss", "redis")
+_OPTION = re.compile(rf"--([\w-]{{1,{MAX_NAME}}}+) {{1,9}}+(?!-)(\S+)")
 _NAME = re.compile(
     rf"""(?<![\w.-])([\w.-]{{1,{MAX_NAME}}}+)(\]?\\{{0,7}}["']?[ \t]{{0,9}}[:=][ \t]*+)"""
 )
@@ -31,11 +32,11 @@ _IN_LINE = re.compile(r"([^\r\n]*)")
 
 
 def may_have_secrets(text: str) -> bool:
-    return any(_in_urls(text)) or _has_secret_name(text)
+    return any(_in_urls(text)) or any(_in_options(text)) or _has_secret_name(text)
 
 
 def secret_spans(text: str) -> list[Span]:
-    spans = list(_in_urls(text))
+    spans = [*_in_urls(text), *_in_options(text)]
     if _has_secret_name(text):
         spans += _after_names(text)
     return [(start, end) for start, end in spans if text[start:end] not in ("", MASK)]
@@ -61,6 +62,10 @@ def _in_urls(text: str) -> Iterator[Span]:
             yield url.span(1)
 
 
+def _in_options(text: str) -> Iterator[Span]:
+    return (option.span(2) for option in _OPTION.finditer(text) if looks_secret(option[1]))
+
+
 def _has_secret_name(text: str) -> bool:
     return any(
         any_looks_secret([name[::-1] for name in set(pattern.findall(text[::-1]))])
@@ -74,7 +79,8 @@ def _after_names(text: str) -> Iterator[Span]:
     while pair := _NAME.search(text, at):
         name, separator, at = pair[1], pair[2], pair.end()
         # Neither "session:42", which is a cache's key, nor "http://auth:8000".
-        if not looks_secret(name) or (separator == ":" and name.islower()):
+        is_header = name == "authorization" or name.startswith("x-") or not name.islower()
+        if not looks_secret(name) or (separator == ":" and not is_header):
             continue
         quoted_name = '"' in separator or "'" in separator
         bare = _IN_QUERY if "=" in separator else _IN_JSON if quoted_name else _IN_LINE

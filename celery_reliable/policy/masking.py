@@ -1,6 +1,7 @@
 """Finding the secrets in a call's values by their names, and making a copy that has none."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,8 +23,8 @@ MAX_DEPTH = 60
 MAX_VALUES = 500_000
 MAX_CHARACTERS = 16 * 2**20
 
-_NUMBERS = (int, float, Decimal, UUID)
-_NEVER_SECRET = (bool, type(None), date, time, timedelta, Enum, type, FunctionType, ModuleType)
+_SCALARS = (int, float, Decimal, UUID, date, time)
+_NEVER_SECRET = (bool, type(None), timedelta, Enum, type, FunctionType, ModuleType)
 _COLLECTIONS = (list, tuple, set, frozenset)
 _BYTES = (bytes, bytearray, memoryview)
 
@@ -36,14 +37,20 @@ class Parameters:
     #: The names of its ``*args`` and ``**kwargs``.
     rest: str = ""
     more: str = ""
-    #: Its ``secret_args``.
+    #: Its ``secret_args`` and ``public_args``.
     secret: Collection[str] = ()
+    public: Collection[str] = ()
+    #: How many of `positional` have no default.
+    required: int = 0
 
     def name_at(self, index: int) -> str:
         return self.positional[index] if index < len(self.positional) else self.rest
 
     def declares(self, name: Any) -> bool:
         return name in self.secret or (self.more in self.secret and name not in self.positional)
+
+    def lacks_any(self, count: int, kwargs: Collection[str]) -> bool:
+        return any(name not in kwargs for name in self.positional[count : self.required])
 
 
 class Verbatim:
@@ -65,6 +72,8 @@ class Masker:
         self.parameters_of = parameters_of
         #: The text of each hidden value.
         self.found: set[str] = set()
+        #: The keys of the dicts among them.
+        self.keys: set[str] = set()
         self.hid_any = False
         self._values_left, self._characters_left = MAX_VALUES, MAX_CHARACTERS
         self._hiding = False
@@ -77,16 +86,24 @@ class Masker:
             return self.hide(args), self.hide(kwargs)
         known, given = self.parameters_of(task), args[:MAX_VALUES]
         names = [known.name_at(index) for index in range(len(given) + shift)]
+        if shift and known.lacks_any(len(given), kwargs):  # so they will be
+            names, shift = names[shift:], 0
         label = _label(dict(zip(names, given, strict=False)) | dict(kwargs))
+
+        def argument(name: str, value: Any, *, secret: bool) -> Any:
+            if secret:
+                return self.hide(value)
+            return value if name in known.public else self._field(name, value, label)
+
+        def is_secret(name: str) -> bool:
+            return name in known.secret or (name not in known.public and looks_secret(name))
+
         masked = [
-            self.hide(value)
-            if name in known.secret
-            or (shift and (names[at + shift] in known.secret or looks_secret(names[at + shift])))
-            else self._field(name, value, label)
-            for at, (name, value) in enumerate(zip(names, given, strict=False))
+            argument(name, value, secret=name in known.secret or (shift > 0 and is_secret(later)))
+            for name, later, value in zip(names, names[shift:], given, strict=False)
         ]
         named = {
-            name: self.hide(value) if known.declares(name) else self._field(name, value, label)
+            name: argument(name, value, secret=name not in known.public and known.declares(name))
             for name, value in kwargs.items()
         }
         return _like(args, masked), kwargs if _same(kwargs.values(), named.values()) else named
@@ -116,7 +133,7 @@ class Masker:
             return self._text(value)
         if isinstance(value, _NEVER_SECRET):
             return value
-        if isinstance(value, _NUMBERS):
+        if isinstance(value, _SCALARS):
             if self._hiding:
                 with suppress(ValueError):  # too many digits to write
                     self.found.add(str(value))
@@ -152,7 +169,9 @@ class Masker:
             name = label[1]
         elif label and name == label[0]:
             return self.value(value)
-        return self.hide(value) if _is_secret_name(name) else self.value(value)
+        if _is_secret_name(name):
+            return self.hide(value)
+        return value if not self._hiding and _is_two_field_names(value) else self.value(value)
 
     def _mapping(self, value: Mapping[Any, Any]) -> Any:
         # A canvas is a dict, but has a length and items of its own.
@@ -163,10 +182,18 @@ class Masker:
         masked, changed = {}, False
         for name, item in fields.items():
             new = call[name] if name in call else self._field(name, item, label)
+            if self._hiding:
+                self._note_key(str(name))
             new_name = self._text(name) if type(name) is str and not self._hiding else name
             masked[new_name] = new
             changed = changed or new is not item or new_name is not name
         return masked if changed else value
+
+    def _note_key(self, name: str) -> None:
+        """Most keys inside a secret only name its parts, but a card's number may be one."""
+        self.keys.add(name)
+        if sum(map(str.isdigit, name)) >= 4:
+            self.found.add(name)
 
     def _signature(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Its masked args and kwargs. It may yet be given the result of the step before it."""
@@ -204,7 +231,7 @@ class Masker:
     def _text(self, text: str) -> str:
         if self._hiding:
             self.found.add(text)
-        if not (":" in text or "=" in text or "[" in text):
+        if not (":" in text or "=" in text or "[" in text or "--" in text):
             return text
         self._characters_left -= len(text)
         if self._characters_left < 0:
@@ -230,6 +257,12 @@ def _is_secret_name(name: Any) -> bool:
 def _is_one_word(name: Any) -> bool:
     text = name.decode("latin-1") if isinstance(name, bytes) else name
     return bool(text.replace("-", "").replace("_", "").isalnum())
+
+
+def _is_two_field_names(value: Any) -> bool:
+    """As in ``update_fields=["token", "updated_at"]``, which is no name with its value."""
+    is_pair = type(value) is list and len(value) == 2
+    return is_pair and all(type(n) is str and re.fullmatch("[a-z_]{1,30}", n) for n in value)
 
 
 def _label(fields: dict[Any, Any]) -> tuple[str, str] | None:

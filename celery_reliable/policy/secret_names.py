@@ -6,8 +6,8 @@ from functools import lru_cache
 
 MAX_NAME = 80
 #: The fields of ``{"name": "X-Api-Key", "value": ...}``.
-LABELS = ("name", "Name", "key", "Key", "header", "field")
-VALUES = ("value", "Value", "values", "Values")
+LABELS = ("name", "Name", "key", "Key", "header", "field", "ParameterKey")
+VALUES = ("value", "Value", "values", "Values", "ParameterValue")
 #: The fields of a signature, whose arguments are named by its task.
 SIGNATURE = {"task", "args", "kwargs"}
 
@@ -17,16 +17,20 @@ _STRONG = (
     *("password", "passwd", "passphrase", "passcode", "pwd", "secret", "token", "credential"),
     *("cookie", "jwt", "authorization", "authorisation", "bearer", "apikey", "accesskey"),
     *("secretkey", "privatekey", "sessionkey", "authkey", "sessionid", "sessid", "cardnumber"),
+    *("signingkey", "encryptionkey", "dbpass", "authcode"),
 )
 #: Secret as the last word: ``db_pass``, but not ``pass_rate``.
 _WEAK = {
     *("key", "pass", "pw", "pin", "otp", "totp", "auth", "oauth", "cred", "session", "sig"),
     *("signature", "hmac", "dsn", "ssn", "cvv", "cvc"),
 }
-#: Last words that say only how a value is written: ``auth_header``, ``pin_code``.
+#: Secret wherever they stand as words: ``api_key_stripe``.
+_ANYWHERE = re.compile(r"\b(?:(?:api|access|private|signing|encryption) key|ssn|otp|cvv|cvc)\b")
+#: Last words that say only how a value is written, or which one: ``auth_header``, ``pin_new``.
 _FORMS = {
     *("header", "value", "data", "code", "string", "str", "text", "bytes", "json", "pem", "hash"),
     *("b", "base", "hex", "number", "num", "no", "v"),
+    *("new", "old", "current", "prod", "live", "test"),
 }
 #: Last words of what is only about a secret: ``token_count``.
 _ABOUT = {
@@ -43,6 +47,7 @@ _HARMLESS_AFTER = {
         *("cache", "lock", "redis", "lookup", "search", "filter", "dedup", "dedupe", "breaker"),
         *("idempotency", "routing", "public", "publishable", "object", "s", "file", "blob"),
         *("storage", "bucket", "source", "src", "dest", "destination", "target", "parent"),
+        *("image", "photo", "video", "avatar", "document", "upload", "input", "output"),
         *("issue", "project", "course", "template", "translation", "message", "event", "metric"),
         *("feature", "flag", "config", "setting", "field", "column", "dict", "item", "task", "job"),
     },
@@ -62,7 +67,7 @@ def _looks_secret(name: str) -> bool:
     if name == "keys" or "://" in name or "=" in name:
         return False
     words = [_singular(word.lower()) for word in _WORD.findall(name)]
-    if words[-2:-1] in (["card"], ["cc"]) and words[-1] in ("number", "num", "no"):
+    if words[-2:-1] in (["card"], ["cc"], ["passport"]) and words[-1] in ("number", "num", "no"):
         return True
     while words and words[-1] in _FORMS:
         words.pop()
@@ -71,6 +76,10 @@ def _looks_secret(name: str) -> bool:
     before, last = ["", *words][-2:]
     if last in _ABOUT:
         return last == "id" and before in _WITH_ID
+    if _ANYWHERE.search(" ".join(words)):
+        return True
+    if last == "token" and words[0] in ("max", "min", "num"):
+        return False
     if before in _HARMLESS_AFTER.get(last, ()):
         return any(word.endswith(_STRONG) for word in words[:-1])
     return last in _WEAK or any(word.endswith(_STRONG) for word in words)

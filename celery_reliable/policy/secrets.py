@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from .inline_secrets import MASK, Span, without
@@ -15,6 +17,7 @@ SHORT = 8
 #: Spellings times characters, which is about a second.
 MAX_WORK = 10**9
 MAX_SECRETS = 20_000
+_HEAD, _LONGEST_REPR = 48, 4096
 
 _TRIVIAL = {"true", "false", "none", "null", "yes", "off"}
 _SCHEME = re.compile(r"(?i:bearer|basic|token|digest|apikey|bot) +(\S+)")
@@ -93,12 +96,17 @@ def _is_telling(value: str) -> bool:
 
 
 def _spans(spelling: str, text: str) -> Iterator[Span]:
-    start = text.find(spelling)
+    """A long one is found by its start, because Celery shortens a value before we see its text."""
+    head = spelling[:_HEAD] if len(spelling) > 2 * _HEAD else spelling
+    start = text.find(head)
     while start >= 0:
         end = start + len(spelling)
+        if not text.startswith(spelling, start):
+            same = map(eq, spelling, text[start : start + _LONGEST_REPR])
+            end = start + sum(takewhile(bool, same))
         if len(spelling) >= SHORT or _stands_alone(text, start, end):
             yield start, end
-        start = text.find(spelling, end)
+        start = text.find(head, end)
 
 
 def _stands_alone(text: str, start: int, end: int) -> bool:

@@ -54,6 +54,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     breaker: Breaker | None = None
     lease: Duration | None = None
     secret_args: str | Collection[str] = ()
+    public_args: str | Collection[str] = ()
 
     max_retries: Any = _DefaultMaxRetries()
     Strategy = STRATEGY

@@ -22,7 +22,7 @@ from .moving_on import move_on
 from .replay import replay
 from .results import dump_result, load_result
 
-_NOT_KEPT = "kept no result to pass on, as happens with ignore_result"
+_NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret in it"
 
 
 def follow_first(task: Any, claim: Claim) -> None:
@@ -39,7 +39,7 @@ def follow_first(task: Any, claim: Claim) -> None:
     if first and brief and not result:
         state, result = _outcome_in_backend(task, first)
     lost = first and state == State.SUCCEEDED and not result and (brief or not first.reason)
-    if lost and insist(lambda: _needs_value(task, claim)):
+    if lost and insist(lambda: _needs_value(task, claim, or_stores=brief)):
         state = None
     if state == State.SUCCEEDED:
         insist(
@@ -67,7 +67,7 @@ def follow_first(task: Any, claim: Claim) -> None:
 
 def _outcome_in_backend(task: Any, first: Job) -> tuple[str, bytes | None]:
     """Of a success. A value that has a secret in it is kept only there."""
-    if task.ignore_result or isinstance(task.backend, DisabledBackend | RPCBackend):
+    if isinstance(task.backend, DisabledBackend | RPCBackend):
         return State.SUCCEEDED, None
     try:
         meta = task.backend.get_task_meta(first.pk)
@@ -77,9 +77,10 @@ def _outcome_in_backend(task: Any, first: Job) -> tuple[str, bytes | None]:
     return State.SUCCEEDED, dump_result(meta["result"], task.backend.serializer) if known else None
 
 
-def _needs_value(task: Any, claim: Claim) -> bool:
+def _needs_value(task: Any, claim: Claim, *, or_stores: bool) -> bool:
     stored = Job.objects.values_list("message", flat=True).get(pk=claim.job_id)
-    return takes_value(Message.load(stored).request(task.app.conf.accept_content))
+    request = Message.load(stored).request(task.app.conf.accept_content)
+    return takes_value(request) or (or_stores and calls.stores(task, request.ignore_result))
 
 
 def _outcome_of_replacement(task: Any, first: Job) -> tuple[str, bytes | None]:

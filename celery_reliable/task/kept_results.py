@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 from celery.backends.rpc import RPCBackend
 from kombu.exceptions import EncodeError
 
+from ..db.connections import insist
 from ..exceptions import MessageTooLarge
 from ..ledger.claims import Claim
-from ..models import Reason
+from ..models import Job, Reason
 from . import calls, redaction, secrets
 from .canvas import step_with_id
 from .continuations import takes_value
@@ -41,10 +42,18 @@ def keep(task: Any, request: Any, claim: Claim, value: Any) -> Kept:
         return Kept(owed=followed)
     if claim.key and calls.ignores(task, request.ignore_result):
         return Kept(stored, owed, brief=value is not None)
-    # A later duplicate of its key must be able to get the value somewhere.
+    if not (claim.rules.secrets and secrets.is_in(redaction.hidden(), prepared)):
+        return Kept(stored, owed)
+    # A backend forgets sooner than a key may, so rely on it only for a declared secret.
     in_backend = wanted and not isinstance(backend, RPCBackend)
-    may_go = claim.rules.secrets and (in_backend or not claim.key)
-    return Kept(stored, owed, brief=may_go and secrets.is_in(redaction.hidden(), prepared))
+    may_go = (in_backend and task.reliable.secret_args) or not _leaves_a_key(claim)
+    return Kept(stored, owed, brief=bool(may_go))
+
+
+def _leaves_a_key(claim: Claim) -> bool:
+    """Whether a later call may be a duplicate of this job, or of one that it has replaced."""
+    replaced = Job.objects.filter(duplicate_of=claim.job_id, reason=Reason.REPLACED)
+    return bool(claim.key) or insist(replaced.filter(held_key__isnull=False).exists)
 
 
 def outline(replacement: Any, job_id: str) -> bytes:

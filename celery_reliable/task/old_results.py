@@ -6,7 +6,7 @@ whatever is left.
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,7 +32,7 @@ def or_warn(job_id: str) -> Iterator[None]:
         logger.warning("The result backend may still have the old failure of %r: %r", job_id, error)
 
 
-def forget(backend: Any, job_id: str) -> None:
+def forget(backend: Any, job_id: str, later: Sequence[str] = ()) -> None:
     """Call this after the commit, because a rollback would not bring the result back."""
     if isinstance(backend, (DisabledBackend, RPCBackend)):  # neither keeps results
         return
@@ -42,7 +42,7 @@ def forget(backend: Any, job_id: str) -> None:
     try:
         # Not `get_state`, which `result_backend_always_retry` makes wait for ever.
         if backend._get_task_meta_for(job_id)["status"] in ("FAILURE", "REVOKED"):
-            _forget_unless_ended(backend, job_id)
+            _forget_unless_ended(backend, job_id, later)
     except Exception:
         # Or a retry of thousands of jobs would wait out a timeout for each.
         now = time.monotonic()
@@ -50,13 +50,21 @@ def forget(backend: Any, job_id: str) -> None:
         raise
 
 
-def _forget_unless_ended(backend: Any, job_id: str) -> None:
+def _forget_unless_ended(backend: Any, job_id: str, later: Sequence[str]) -> None:
     # A new outcome reaches the ledger before the backend, so the row's lock keeps it out.
     with transaction():
         job = lock(job_id)
         # But a plain task stores its own, as soon as its message is out.
         if job and job.state in UNFINISHED and not (job.sends and rules_or_safest(job).plain):
-            backend.forget(job_id)
+            for result_id in (job_id, *later):
+                backend.forget(result_id)
+
+
+def later_steps(job: Job) -> list[str]:
+    """The ids in its chain, to which Celery has spread the failure. A chord's members keep it."""
+    canvas = Message.load(job.message).canvas(["json"]) if rules_or_safest(job).canvas else {}
+    options = [step.get("options") or {} for step in canvas.get("chain") or ()]
+    return [each["task_id"] for each in options if each.get("task_id") and "chord" not in each]
 
 
 def is_read_by_chord(job: Job) -> bool:

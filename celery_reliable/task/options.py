@@ -24,7 +24,7 @@ from .project_class import OUR_RETRYING
 OURS = (
     *OUR_RETRYING,
     *("on_give_up", "idempotency_key", "idempotency_ttl", "ordering_key", "breaker", "lease"),
-    "secret_args",
+    *("secret_args", "public_args"),
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
 _SHORTENED = {"idempotency": ["idempotency_key"], "ordering": ["ordering_key"]}
@@ -45,6 +45,7 @@ class Options:
     breaker_key: Renderer | None
     own_lease: float | None
     secret_args: frozenset[str]
+    public_args: frozenset[str]
     #: The default of Celery's `max_retries`.
     max_retries: int
     #: `self.retry()` with no countdown waits `default_retry_delay`, and not the backoff.
@@ -130,7 +131,11 @@ def read_options(cls: type[Any]) -> Options:
     with option("lease") as value:
         lease = None if value is None else parse_lease(value)
     with option("secret_args") as value:
-        secret_args = _secret_args(value, signature)
+        secret_args = _parameter_names(value, signature)
+    with option("public_args") as value:
+        public_args = _parameter_names(value, signature)
+        if both := public_args & secret_args:
+            raise ValueError(f"{min(both)!r} is in secret_args too")
     limits = BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait) if breaker else None
     return Options(
         signature=signature,
@@ -143,6 +148,7 @@ def read_options(cls: type[Any]) -> Options:
         breaker_key=breaker_key,
         own_lease=lease,
         secret_args=secret_args,
+        public_args=public_args,
         max_retries=Task.max_retries if as_celery else len(backoff.waits),
         celery_delay=as_celery or ("default_retry_delay" in declared and "backoff" not in declared),
     )
@@ -179,7 +185,7 @@ def _errors(value: Any) -> Errors:
     return errors
 
 
-def _secret_args(value: Any, signature: inspect.Signature) -> frozenset[str]:
+def _parameter_names(value: Any, signature: inspect.Signature) -> frozenset[str]:
     names = (value,) if isinstance(value, str) else () if value is None else value
     is_several = isinstance(names, list | tuple | set | frozenset)
     if not (is_several and all(isinstance(name, str) for name in names)):

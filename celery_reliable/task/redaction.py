@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from ..policy.inline_secrets import MASK
 from ..policy.secrets import Secrets
 
-#: Ours, and the one on which Celery's tracer reports a task's retry, failure and success.
-_LOGGERS = ("celery_reliable", "celery.app.trace")
+#: Ours, and those on which Celery reports a task's retry, failure and success, and a chord's.
+_LOGGERS = ("celery_reliable", "celery.app.trace", "celery.backends.base", "celery.backends.redis")
 
 
 class _Scope:

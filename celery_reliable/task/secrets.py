@@ -1,7 +1,6 @@
 """A call's secrets: finding them, and masking the text that Celery makes of its arguments."""
 
 import inspect
-from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -80,7 +79,7 @@ def is_in(secrets: Secrets, value: Any) -> bool:
     """Whether a value, such as a body's result, has one of these secrets in it."""
     masker = Masker()
     masker.hide(value)
-    text = "\n".join([*masker.found, *(map(str, value) if isinstance(value, Mapping) else ())])
+    text = "\n".join([*masker.found, *masker.keys])
     return secrets.cut(text) != text
 
 
@@ -101,9 +100,12 @@ def _parameters(task: Any) -> Parameters:
     except (TypeError, ValueError):
         return _UNKNOWN
     kinds = {each.kind: each.name for each in parameters}
+    positional = [each for each in parameters if each.kind < each.VAR_POSITIONAL]
     return Parameters(
-        [each.name for each in parameters if each.kind < each.VAR_POSITIONAL],
+        [each.name for each in positional],
         kinds.get(inspect.Parameter.VAR_POSITIONAL, ""),
         kinds.get(inspect.Parameter.VAR_KEYWORD, ""),
         options.secret_args if options else (),
+        options.public_args if options else (),
+        sum(each.default is each.empty for each in positional),
     )

@@ -11,6 +11,7 @@ from celery.utils.saferepr import saferepr
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django_celery_results.models import TaskResult
 
 from celery_reliable import operations, reliable_task, testing
 from celery_reliable.broker.message import Message
@@ -21,7 +22,7 @@ from celery_reliable.task.base import Collector
 from celery_reliable.task.secrets import cut_secrets
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
-from tests.project.shop.payments import pay, pay_once, pay_or_refund
+from tests.project.shop.payments import link_to, pay, pay_in_public, pay_once, pay_or_refund
 from tests.site import fail_once, job
 
 from .helpers import drain, send_each_follow_up_twice
@@ -246,6 +247,42 @@ def test_duplicates_of_an_erased_job_are_still_recognised():
         drain()
         assert (cards()[-1], result.result) == ({"card": CARD}, "paid")
     assert (len(cards()), leaks(stored())) == (5, False)
+
+
+@pytest.mark.parametrize("how", ["return", "replace"])
+def test_a_guess_at_a_secret_never_costs_a_duplicate_its_result(how):
+    for _ in "12":
+        result = (link_to.s("cat.png", how) | tasks.echo.s())()
+        drain()
+        assert result.result == "https://cdn/cat.png"
+        TaskResult.objects.all().delete()  # as result_expires does
+
+
+def test_a_duplicate_whose_result_is_gone_gives_up_and_does_not_return_none():
+    pay_once.delay(CARD, "echo")
+    drain()
+    TaskResult.objects.all().delete()
+    result = (tasks.echo.s(1) | pay_once.si(CARD, "echo"))()
+    drain()
+    assert (result.state, "kept no result" in job(result).error) == ("FAILURE", True)
+
+
+def test_a_result_that_has_a_secret_as_a_key_is_dropped():
+    tasks.echo.apply_async(({"usage": {"hunter_two": 3}},), headers={"token": "hunter_two"})
+    (row,) = drain()
+    assert (row.state, row.result) == ("succeeded", None)
+
+
+def test_public_args_are_not_masked():
+    result = pay_in_public.delay(CARD, "ok", {"key": "cat.png"})
+    assert arguments.of_job(job(result))[0] == f"('{STARS}', 'ok', {{'key': 'cat.png'}})"
+    with pytest.raises(ImproperlyConfigured, match="public_args: 'card' is in secret_args too"):
+        reliable_task(name="both", secret_args="card", public_args="card")(lambda card: None)
+
+
+def test_a_later_steps_arguments_are_named_as_it_will_be_called():
+    first = (tasks.echo.s(48213) | link_to.s(48213))().parent
+    assert arguments.of_job(job(first))[0] == "(48213,)"
 
 
 @pytest.mark.databases

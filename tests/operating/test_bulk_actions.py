@@ -7,11 +7,14 @@ from threading import Barrier
 import pytest
 from django.contrib import admin
 from django.contrib.admin.models import LogEntry
+from django.core.management import CommandError, call_command
 from django.db import connections
 from django.test import Client
 
 from celery_reliable import operations, testing
+from celery_reliable.broker import dispatch
 from celery_reliable.models import Job
+from tests.operating.commands import run
 from tests.operating.pages import ask, confirm, job_page, text
 from tests.operating.rows import add_jobs, ago, ended_as, numbered
 from tests.project.shop import tasks
@@ -34,6 +37,33 @@ def test_jobs_that_come_to_match_are_left_alone(staff):
     Job.objects.filter(pk="later").update(**ended_as("gave_up"))
     assert "2 jobs deleted" in text(confirm(client, question))
     assert Job.objects.get().pk == "later"
+
+
+@pytest.mark.databases
+def test_jobs_are_retried_in_the_order_of_their_calls(staff, monkeypatch):
+    monkeypatch.setattr(operations, "_PAGE", 4)
+    results = [tasks.ordered_once.delay("first", "fail", key=1)]
+    results += tasks.ordered_once.delay_many([(f"n{n}", "fail", 1) for n in range(9)])
+    client, published = staff(), []
+    for retry in (
+        lambda: confirm(client, ask(client, "retry", "state=gave_up")),
+        lambda: run("jobs", "retry", "--all"),
+    ):
+        testing.drain()
+        with monkeypatch.context() as patch:
+            patch.setattr(dispatch, "after_change", lambda _, job: published.append(job.pk))
+            retry()
+    assert published == [result.id for result in results] * 2
+
+
+def test_a_dry_run_counts_one_retry_for_one_key(capsys):
+    for _ in range(3):
+        tasks.keyed.delay("a", "give_up", key=1)
+        testing.drain()
+    for arguments, said in ((["--dry-run"], "1 job would be retried"), ([], "1 job retried")):
+        with pytest.raises(CommandError, match="2 refused"):
+            call_command("reliable_jobs", "retry", "--all", *arguments)
+        assert said in capsys.readouterr().out
 
 
 def test_jobs_that_stop_matching_are_acted_on(staff, monkeypatch):

@@ -36,6 +36,14 @@ def test_the_old_result_is_forgotten(db, failed):
     assert state(db, failed) == "PENDING"
 
 
+def test_the_failure_of_a_chains_later_steps_is_forgotten(db, failed):
+    result = (tasks.add.s(0, 1, "give_up") | tasks.add.s(2) | tasks.add.s(3))()
+    testing.drain()
+    assert state(db, result.id) == "FAILURE"
+    operations.retry(result.parent.parent.id)
+    assert (state(db, result.id), state(db, result.parent.id)) == ("PENDING", "PENDING")
+
+
 def test_a_run_that_overtakes_the_retry_keeps_its_result(db, failed, monkeypatch):
     read = DatabaseBackend._get_task_meta_for
 

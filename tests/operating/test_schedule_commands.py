@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from celery_reliable import testing
@@ -31,3 +33,11 @@ def test_schedules(db):
     assert Schedule.objects.get().enabled
     run("schedules", "remove", "nightly")
     assert run("schedules", "list") == "There are no schedules.\n"
+
+
+def test_a_secret_in_a_name_is_masked_and_that_name_can_be_typed(db):
+    db.app.add_periodic_task(60, db.app.signature("shop.pay", ["hunter2"]))
+    testing.fire_schedules(datetime.now(UTC))
+    (row,) = run("schedules", "list", "--json")
+    assert row["name"] == "shop.pay('********')"
+    assert run("schedules", "disable", row["name"]) == "Disabled shop.pay(...).\n"

@@ -5,6 +5,7 @@ import random
 import time
 from collections import namedtuple
 from dataclasses import dataclass, field
+from datetime import date
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -23,13 +24,15 @@ token accessToken X-Auth-Token csrfmiddlewaretoken api_tokens key stripe_key api
 X-Api-Key API_KEYS private_key_pem AWS_SECRET_ACCESS_KEY Authorization Proxy-Authorization auth
 auth_header Cookie Set-Cookie sessionid session_id session credentials sig X-Amz-Signature pin
 pin_code otp cvv card_number cardNo ssn SENTRY_DSN password_reset_url secret_sort_key
+api_key_prod API_KEY_STRIPE private_key_der signingkey encryptionkey dbpass authcode ssn_full
+otp_sms pin_new passport_number
 """.split()
 HARMLESS = """
 compass passed passenger passport bypass pass_rate first_pass author authority authenticated
 sort_key cacheKey primary_key idempotency_key routing_key s3_key public_key key_id keyword monkey
 keyboard max_tokens token_count token_type tokenizer secretary design signal signed_at spin ping
 shipping mapping session_count password_changed_at credential_id card discard_number code class
-keys sessions signatures token_ids
+keys sessions signatures token_ids max_new_tokens image_key api_key_name
 """.split()
 
 
@@ -46,7 +49,12 @@ def shapes(x):
         [["X-Api-Key", x]],
         {"name": "X-Api-Key", "value": x},
         {"Value": x, "Key": "db_password"},
+        {"ParameterKey": "DBPassword", "ParameterValue": x},
         ["mysql", "--password", x, "shop"],
+        f"mysql --password {x} shop",
+        [f"authorization:{x}"],
+        f"x-api-key:{x}",
+        f"redis://{x}@cache",
         f"Accept: json\r\nAuthorization: {x}\r\nHost: x",
         f"https://x/?a=1&sig={x}&b=2",
         f"https://{x}@host/a@b",
@@ -82,12 +90,22 @@ def test_shapes(index):
         {"key": "colour", "value": "red"},
         ["ssh://git@host/x", "http://auth:8000/", "session:42", "ada@example.com", "a=b: c"],
         ["Forgot your password", "Click here"],
+        {"update_fields": ["token", "updated_at"]},
+        "http://host:8000/users/ada@example.com --password --verbose",
         b"\xff\xd8 pw=\x01",
     ],
 )
 def test_a_value_with_no_secret_is_left_alone(value):
     masker = Masker()
     assert (masker.value(value) is value, masker.hid_any) == (True, False)
+
+
+def test_what_a_secret_is_made_of_is_cut():
+    masker, long = Masker(), "hunter2" + "abcdefghij" * 200
+    masker.value(["postgres://app:a/b+c@db/x", {"secret": [date(1990, 3, 17), {"4111111111": 1}]}])
+    masker.hide(long)
+    text = f"a/b+c 1990-03-17 4111111111 {saferepr(long, maxlen=1024)}"
+    assert Secrets(masker.found).cut(text) == f"{STARS} {STARS} {STARS} '{STARS}...'"
 
 
 def test_a_secret_is_found_anywhere_in_a_large_value():

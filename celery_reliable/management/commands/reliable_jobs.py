@@ -3,13 +3,10 @@ from typing import Any
 
 from django.core.management.base import CommandError
 from django.db.models import QuerySet
-from django.db.transaction import set_rollback
 from tqdm import tqdm
 
 from ... import operations
 from ...db.clock import database_now
-from ...db.connections import alias
-from ...db.transactions import transaction
 from ...models import Job
 from ...reports import jobs as reports
 from ...reports import periods
@@ -144,15 +141,8 @@ class Command(base.Command):
         if not (options["ids"] or options["state"]):
             jobs = jobs.filter(state__in=operations.APPLIES_TO[action])
 
-        def rehearse(job_id: str) -> None:
-            with transaction(savepoint=True):
-                action(job_id)
-                set_rollback(True, using=alias())
-
         with tqdm(total=jobs.count(), unit="job", delay=0.5, disable=None) as bar:
-            summary = operations.for_each(
-                rehearse if options["dry_run"] else action, jobs, bar.update
-            )
+            summary = operations.for_each(action, jobs, bar.update, dry_run=options["dry_run"])
         count = counted(summary.done, "job")
         self.say(f"{count} would be {done}." if options["dry_run"] else f"{count} {done}.")
         if summary.refused:

@@ -128,8 +128,8 @@ class Command(base.Command):
             exact = Schedule.objects.filter(name__in=(name, name.strip()))
             alike = (
                 row
-                for row in Schedule.objects.only("name")
-                if row.name.casefold() == name.strip().casefold()
+                for row in Schedule.objects.only("name", "declared")
+                if reports.masked_name(row).casefold() == name.strip().casefold()
             )
             found = list(exact[:1]) or list(alike)
             if len(found) != 1:
@@ -173,24 +173,24 @@ class Command(base.Command):
         schedule.full_clean(exclude=["created_at", "edited"])
         schedule.save()
         next_fire = schedule.next_fire_at and clock(schedule.next_fire_at, schedule.zone)
-        self.say(f"Added {schedule.name}: {schedule.describe()}. Next fire: {next_fire or 'none'}.")
+        self.say(f"Added {schedule}: {schedule.describe()}. Next fire: {next_fire or 'none'}.")
         if note := unknown_task(self.app, schedule.task):
             self.say(note)
 
     def change(self, action: str, schedules: QuerySet[Schedule], *, dry_run: bool) -> None:
         for schedule in schedules:
             if dry_run:
-                self.say(f"Would {action} {schedule.name}.")
+                self.say(f"Would {action} {schedule}.")
             elif action == "run":
-                self.say(f"Sent {schedule.name} as job {operations.run_schedule(schedule).id}.")
+                self.say(f"Sent {schedule} as job {operations.run_schedule(schedule).id}.")
             elif action == "remove":
                 schedule.delete()
-                self.say(f"Removed {schedule.name}. {reports.after_deleting(schedule)}".strip())
+                self.say(f"Removed {schedule}. {reports.after_deleting(schedule)}".strip())
             else:
                 operations.set_enabled(schedules.filter(pk=schedule.pk), action == "enable")
                 schedule.refresh_from_db()
                 note = reports.after_enabling(schedule, database_now()) if schedule.enabled else ""
-                self.say(f"{action.capitalize()}d {schedule.name}. {note}".strip())
+                self.say(f"{action.capitalize()}d {schedule}. {note}".strip())
 
     def handle_preview(self, options: dict[str, Any]) -> None:
         if bool(options["name"]) == any(options[name] for name in _TIMING):

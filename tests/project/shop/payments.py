@@ -54,4 +54,16 @@ pay_or_refund = payment("pay_or_refund", on_give_up=careless_hook)
 pay_once = payment(
     "pay_once", idempotency_key="{card}:{script}", ordering_key="{card}", breaker=Breaker("{card}")
 )
+pay_in_public = payment("pay_in_public", public_args="config")
 pay_plainly = payment("pay_plainly", shared_task)
+
+
+@reliable_task(name="shop.link_to", bind=True, idempotency_key="{key}")
+def link_to(self, key, how):
+    """Its key is only taken for a secret."""
+    return self.replace(link_again.s(key)) if how == "replace" else f"https://cdn/{key}"
+
+
+@reliable_task(name="shop.link_again")
+def link_again(key):
+    return f"https://cdn/{key}"
