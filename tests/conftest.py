@@ -1,5 +1,6 @@
 import os
 import signal
+from itertools import cycle
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.project.web_settings"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of workers compiles it all
@@ -24,6 +25,7 @@ def pytest_configure(config):
     # In a background run it is ignored, and the processes that tests start would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "databases(*names): run on these, or on all three")
+    config.addinivalue_line("markers", "in_turn(name, values): each value on the next database")
     config.addinivalue_line("markers", "brokers(*names): run on these, or on both")
 
 
@@ -32,7 +34,10 @@ def pytest_generate_tests(metafunc):
         ("databases", "database_kind", DATABASES),
         ("brokers", "broker_kind", BROKERS),
     ):
-        if found := metafunc.definition.get_closest_marker(marker):
+        if marker == "databases" and (turn := metafunc.definition.get_closest_marker("in_turn")):
+            name, values = turn.args
+            metafunc.parametrize((fixture, name), list(zip(cycle(every), values)))
+        elif found := metafunc.definition.get_closest_marker(marker):
             metafunc.parametrize(fixture, found.args or every)
 
 

@@ -49,7 +49,7 @@ def test_an_installed_copy_migrates_and_runs_a_job(tmp_path, source):
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", cwd=checkout)
         (requirement,) = checkout.glob("dist/*.whl")
@@ -58,7 +58,7 @@ def test_an_installed_copy_migrates_and_runs_a_job(tmp_path, source):
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
             run("git", *arguments, cwd=checkout)
         requirement = f"git+file://{checkout}"
-    run(python, "-m", "pip", "install", "--no-deps", requirement)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
     (installed,) = tmp_path.glob("venv/lib/*/site-packages")
     # Borrow the dependencies, which come after the installed copy on the path.
     (installed / "dependencies.pth").write_text("\n".join(site_packages.getsitepackages()))

@@ -101,13 +101,12 @@ def test_beats_killed_and_frozen_around_the_claim_and_the_publish(site, database
     assert all(beat.alive for beat in frozen)
 
 
-@pytest.mark.parametrize("task", ["shop.work", "shop.plain"])
 @pytest.mark.databases
-def test_a_fire_during_a_broker_outage_is_delivered_afterwards(site, task):
+def test_a_fire_during_a_broker_outage_is_delivered_afterwards(site):
     beat = site.beat()
     with site.broker.down():
-        schedule = add("a", task)
-        fired(schedule, 3)
+        for schedule in [add(task, task) for task in ("shop.work", "shop.plain")]:
+            fired(schedule, 3)
         assert set(Job.objects.values_list("state", flat=True)) == {"pending"}
         missed = set(Job.objects.values_list("pk", flat=True))
     site.worker()

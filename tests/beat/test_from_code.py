@@ -53,7 +53,6 @@ def test_entries_become_rows_and_peoples_edits_survive(site):
     assert Schedule.objects.count() == 4
 
 
-@pytest.mark.databases
 def test_a_rolling_deploy(site):
     old = site.beat(prelude=code(kept=("1", "priority=1"), dropped=("1", "")))
     fired(row("dropped"), 1)

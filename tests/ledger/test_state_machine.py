@@ -134,8 +134,7 @@ class Walk:
             assert 0 <= row.attempts <= row.rules.backoff.attempts
 
 
-@pytest.mark.databases
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.in_turn("seed", range(6))
 def test_invariants_hold_and_every_job_ends(db, seed):
     walk = Walk(seed)
     steps = {

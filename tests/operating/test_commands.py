@@ -2,10 +2,11 @@ import signal
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from django.core.management import CommandError
+from django.core.management import CommandError, execute_from_command_line
 from prometheus_client.parser import text_string_to_metric_families
 
 from celery_reliable import operations, testing
+from celery_reliable.ledger import retention
 from celery_reliable.metrics import metrics_view
 from celery_reliable.models import Job, Schedule
 from tests.harness.waiting import wait_for
@@ -120,12 +121,14 @@ def test_changing_jobs(mixed):
 
 
 @pytest.mark.databases
-def test_a_bulk_change_reaches_every_page(db):
-    tasks.echo.delay_many([()] * 1100)  # in few statements, so many share one time
-    assert run("jobs", "cancel", "--task", "shop.echo") == "1,100 jobs cancelled.\n"
+def test_a_bulk_change_reaches_every_page(db, monkeypatch):
+    monkeypatch.setattr(operations, "_PAGE", 50)
+    monkeypatch.setattr(retention, "BATCH", 50)
+    tasks.echo.delay_many([()] * 110)  # in few statements, so many share one time
+    assert run("jobs", "cancel", "--task", "shop.echo") == "110 jobs cancelled.\n"
     assert run("purge", "--older-than", "0", "--dry-run").endswith("would be deleted.\n")
-    assert (run("purge"), Job.objects.count()) == ("0 jobs deleted.\n", 1100)
-    assert run("purge", "--older-than", "0") == "1,100 jobs deleted.\n"
+    assert (run("purge"), Job.objects.count()) == ("0 jobs deleted.\n", 110)
+    assert run("purge", "--older-than", "0") == "110 jobs deleted.\n"
 
 
 def test_users_text_stays_text_in_a_terminal(db):
@@ -172,11 +175,11 @@ def test_secrets_are_masked_and_nothing_is_unpickled(db, monkeypatch):
         ("schedules import-beat", "INSTALLED_APPS"),
     ],
 )
-def test_bad_input_gets_one_line(db, arguments, cause):
-    done = db.manage(*f"reliable_{arguments}".split())
-    assert done.returncode != 0
-    (line,) = done.stderr.splitlines()
-    assert cause in line
+def test_bad_input_gets_one_line(db, capsys, arguments, cause):
+    with pytest.raises(SystemExit) as end:
+        execute_from_command_line(f"manage.py reliable_{arguments}".split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert (bool(end.value.code), cause in line) == (True, True), line
 
 
 def test_sweep_serves_workers_that_scale_to_zero(site):

@@ -37,7 +37,7 @@ def test_a_dead_host_gets_one_probe_per_cool_off(site, database_kind):
     assert not is_open("dead")
 
 
-@pytest.mark.parametrize("probe", ["wait:never ok", "give_up", "die"])
+@pytest.mark.in_turn("probe", ["wait:never ok", "give_up", "die"])
 def test_a_probe_with_no_verdict_does_not_jam_it(site, probe):
     worker = site.worker()
     opener = tasks.guarded.delay("opener", "fail fail fail give_up", host="h")

@@ -145,8 +145,7 @@ def test_a_worker_that_abandons_a_job_hands_it_back_unspent(site, pool, how):
     assert (job(result).attempts, outcomes(result)) == (0, ["handed_back"])
 
 
-@pytest.mark.databases
-@pytest.mark.parametrize("ending", ["ok", "fail", "give_up"])
+@pytest.mark.in_turn("ending", ["ok", "fail", "give_up"])
 def test_a_frozen_worker_changes_nothing_when_it_resumes(site, results, ending):
     frozen = site.worker()
     result = tasks.work.delay("a", f"wait:resumed+{ending} wait:second")

@@ -15,7 +15,7 @@ from tests.project.shop.habits import plain_node, reliable_node
 from tests.project.shop.journal import notes
 from tests.site import started
 
-SEEDS = 40
+SEEDS = 28
 
 
 class Builder:

@@ -6,7 +6,6 @@ from urllib.parse import quote
 from celery import shared_task
 
 from celery_reliable import Breaker, reliable_task
-from celery_reliable.task.follow_up import FollowUp
 
 from .journal import note, notes
 from .tasks import die
@@ -39,6 +38,8 @@ def payment(label, decorator=reliable_task, **options):
             for other in ("ok", "ok ok"):
                 pay_once.apply_async((card[::-1], other), idempotency_key=card[::-1])
         if step == "die_later":  # once its success is recorded
+            from celery_reliable.task.follow_up import FollowUp
+
             FollowUp.succeeded = lambda *_, **__: die()
         if step == "replace":
             return self.replace(self.app.signature(config))
