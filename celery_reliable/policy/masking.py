@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from itertools import islice
 from pickle import PicklingError
 from types import FunctionType, ModuleType
@@ -49,6 +50,10 @@ class Parameters:
     def declares(self, name: Any) -> bool:
         return name in self.secret or (self.more in self.secret and name not in self.positional)
 
+    @cached_property
+    def has_secret_names(self) -> bool:
+        return bool(self.secret) or any(map(looks_secret, (*self.positional, self.rest)))
+
     def lacks_any(self, count: int, kwargs: Collection[str]) -> bool:
         return any(name not in kwargs for name in self.positional[count : self.required])
 
@@ -85,6 +90,8 @@ class Masker:
         if not (isinstance(args, list | tuple) and isinstance(kwargs, Mapping)):
             return self.hide(args), self.hide(kwargs)
         known, given = self.parameters_of(task), args[:MAX_VALUES]
+        if not (kwargs or known.has_secret_names) and all(type(value) is int for value in given):
+            return args, kwargs  # the most common call
         names = [known.name_at(index) for index in range(len(given) + shift)]
         if shift and known.lacks_any(len(given), kwargs):  # so they will be
             names, shift = names[shift:], 0

@@ -17,8 +17,7 @@ from ..models import Job, Schedule
 from ..policy.durations import format_duration
 from ..policy.ids import fire_id
 from ..policy.timing import INSTANT, MISFIRE_AFTER
-from ..scheduling.checking import explain, load_tasks
-from ..task.secrets import cut_secrets
+from ..scheduling.checking import explain, load_tasks, masked_name
 from .words import clock
 
 #: The most broken or late ones that are read.
@@ -108,19 +107,10 @@ def preview_lines(row: Schedule, times: Sequence[datetime]) -> Iterator[str]:
         yield f"Each job is delayed by up to {format_duration(row.jitter.total_seconds())}."
 
 
-def masked_name(row: Schedule) -> str:
-    """A name that Celery made of the call may have its secrets in it."""
-    if str(row) == row.name:
-        return str(row.name)
-    app = current_app._get_current_object()
-    load_tasks(app)
-    return cut_secrets(row.name, app, row.task, row.args, row.kwargs, row.options)
-
-
 def summary(row: Schedule, last_job: Job | None) -> dict[str, Any]:
     names = ("task", "enabled", "cron", "at", "next_fire_at", "last_fired_at", "last_error")
     return {
-        "name": masked_name(row),
+        "name": masked_name(current_app._get_current_object(), row),
         **{name: getattr(row, name) for name in names},
         "every": row.every and format_duration(row.every.total_seconds()),
         "timezone": str(zone_of(row) or row.timezone),

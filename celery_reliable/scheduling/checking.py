@@ -87,6 +87,14 @@ def signature_of(task: Any) -> inspect.Signature:
     return parameters.signature_of(task.run)
 
 
+def masked_name(app: Any, row: Schedule) -> str:
+    """A name that Celery made of the call may have its secrets in it."""
+    if str(row) == row.name:
+        return str(row.name)
+    load_tasks(app)
+    return cut_secrets(row.name, app, row.task, row.args, row.kwargs, row.options)
+
+
 def explain_call(app: Any, call: Any, error: Exception) -> str:
     """`explain`, without the secrets of a row or of its `Fire`."""
     return cut_secrets(explain(error), app, call.task.strip(), call.args, call.kwargs, call.options)

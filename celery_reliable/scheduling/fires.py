@@ -14,7 +14,7 @@ from ..task import calls, enqueuing
 from ..task.base import Collector, ReliableTask
 from . import code_values
 from .celery_rules import as_celery_rule
-from .checking import check_call, load_tasks
+from .checking import check_call, load_tasks, masked_name
 from .entries import Entry, each_entry
 
 #: The width of django-celery-results' column.
@@ -37,7 +37,7 @@ class Fire(ScheduleEntry):  # type: ignore[misc]
         values: Mapping[str, Any] | None = None,
     ) -> None:
         self.app, self.row, self.occurrence = app, row, occurrence
-        self.name, self.task = row.name, row.task.strip()
+        self.name, self.task = masked_name(app, row), row.task.strip()
         self.last_run_at, self.total_run_count = row.last_fired_at, row.total_run_count
         self.args = code_values.fill(row.args or (), values or {})
         self.kwargs = code_values.fill(row.kwargs or {}, values or {})
@@ -47,7 +47,7 @@ class Fire(ScheduleEntry):  # type: ignore[misc]
             **(options.get("headers") or {}),
             SCHEDULED_FOR: occurrence.isoformat(),
             "celery_beat_task": True,
-            "periodic_task_name": row.name[:_MOST_NAME],
+            "periodic_task_name": self.name[:_MOST_NAME],
         }
         if row.queue:
             options["queue"] = row.queue.strip()

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery.utils.saferepr import saferepr
 
-from ..broker.message import MARK
+from ..broker.message import ETA, MARK, SCHEDULED_FOR
 from ..policy.masking import Masker, Parameters
 from ..policy.parameters import signature_of
 from ..policy.reprs import mask_repr
@@ -14,11 +14,12 @@ from ..policy.secrets import Secrets
 
 REPRS = ("argsrepr", "kwargsrepr")
 _CANVAS = ("callbacks", "errbacks", "chain", "chord")
-#: Celery's own headers, which need no reading.
+#: Celery's headers and ours, which need no reading.
 _PLAIN_HEADERS = {
     *("lang", "task", "id", "eta", "expires", "group", "group_index", "retries", "timelimit"),
     *("root_id", "parent_id", "origin", "ignore_result", "replaced_task_nesting", "compression"),
     *("stamped_headers", *REPRS),
+    *(MARK, ETA, SCHEDULED_FOR, "celery_beat_task", "periodic_task_name"),
 }
 _AS_LISTS = str.maketrans("()", "[]", ",")
 _UNKNOWN = Parameters()
@@ -40,7 +41,7 @@ def of_request(app: Any, task_name: str, args: Any, kwargs: Any, request: Any) -
     """`request` is a dict, with the message's headers among its fields."""
     data = (str, bytes, list, tuple, dict)  # and not the worker's own objects
     fields = {n: v for n, v in request.items() if n not in _PLAIN_HEADERS and isinstance(v, data)}
-    for name in ("args", "kwargs", "properties", "delivery_info", MARK):
+    for name in ("args", "kwargs", "properties", "delivery_info"):
         fields.pop(name, None)
     return of_call(app, task_name, args, kwargs, fields)
 

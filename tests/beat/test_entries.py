@@ -95,6 +95,13 @@ def test_a_secret_is_cut_from_a_schedules_error(db, start_beat, clock, caplog):
     assert caplog.text.count(expected) == 2
 
 
+def test_a_secret_in_a_name_stays_out_of_the_log(start_beat, clock, caplog):
+    caplog.set_level("INFO")
+    unnamed = {"shop.pay('hunter2')": entry(30, task="shop.pay", args=["hunter2"])}
+    pass_time(clock, [start_beat(unnamed)], 30)
+    assert ("Sending due task shop.pay(" in caplog.text, "hunter2" in caplog.text) == (True, False)
+
+
 def test_a_fire_is_kept_while_its_row_is_locked(start_beat, clock):
     locked, release = threading.Event(), threading.Event()
 

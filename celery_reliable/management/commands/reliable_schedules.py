@@ -15,7 +15,7 @@ from ...models.schedule_fields import from_json
 from ...policy.times import place, refuse_misleading_zone
 from ...reports import schedules as reports
 from ...reports.words import clock
-from ...scheduling.checking import check_call, load_tasks, unknown_task
+from ...scheduling.checking import check_call, load_tasks, masked_name, unknown_task
 from ...scheduling.importing import import_beat
 from .. import base
 
@@ -129,7 +129,7 @@ class Command(base.Command):
             alike = (
                 row
                 for row in Schedule.objects.only("name", "declared")
-                if reports.masked_name(row).casefold() == name.strip().casefold()
+                if masked_name(self.app, row).casefold() == name.strip().casefold()
             )
             found = list(exact[:1]) or list(alike)
             if len(found) != 1:
