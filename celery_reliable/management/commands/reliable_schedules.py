@@ -156,6 +156,7 @@ class Command(base.Command):
             for row, schedule in zip(rows, schedules, strict=True):
                 if schedule.next_fire_at:
                     row["next_fire_at"] = clock(schedule.next_fire_at, reports.zone_of(schedule))
+                    row["next_fire_at"] += " (asked again)" * schedule.is_custom
                 if row["unknown_task"]:
                     row["task"] += " (unknown here)"
             self.table(list(_COLUMNS), [[row[name] for name in _COLUMNS.values()] for row in rows])
