@@ -13,6 +13,7 @@ from ..policy.backoff import growing
 
 #: Messages that a job may lose in a row before its resends slow down.
 _PROMPT_RESENDS = 4
+LONGEST_RESEND_WAIT = 600
 
 
 class Route(NamedTuple):
@@ -67,6 +68,6 @@ def resend(route: Route, before: datetime, limit: int, lease: float) -> int:
             if sends <= _PROMPT_RESENDS:
                 jobs.update(phase=Phase.WAITING)  # wake_at stays, and with it their order
             else:
-                wait = growing(sends - _PROMPT_RESENDS, first=lease, cap=600)
+                wait = growing(sends - _PROMPT_RESENDS, first=lease, cap=LONGEST_RESEND_WAIT)
                 jobs.update(phase=Phase.WAITING, wake_at=Now(wait))
     return len(lost)

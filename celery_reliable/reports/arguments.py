@@ -11,7 +11,7 @@ from ..models import Job
 from ..policy.reprs import mask_repr
 from ..policy.secrets import Secrets
 from ..scheduling.checking import load_tasks
-from ..task.secrets import REPRS, masker_for, parameters_of
+from ..task.secrets import REPRS, masker_for
 
 
 def of_job(job: Job) -> tuple[str, str]:
@@ -24,11 +24,6 @@ def of_job(job: Job) -> tuple[str, str]:
     if rules_or_safest(job).secrets:  # masked by the caller, which had the values and the task
         return args, kwargs
     return _masked(args, job.task), _masked(kwargs, job.task)
-
-
-def parameter_names(task_name: str) -> list[str]:
-    """The names of a task's positional parameters, if this project has the task."""
-    return list(parameters_of(_app(), task_name).positional)
 
 
 def of_schedule(task_name: str, args: Any, kwargs: Any, options: Any) -> tuple[str, str, str]:

@@ -24,8 +24,7 @@ COUNT_CAP = 100_000
 LISTED = 20
 _RECENT_FAILURES = 10_000
 _BACKLOG_READ = 1_000
-#: The longest that `lost.resend` puts a job off.
-_RESEND_WAIT = timedelta(minutes=10)
+_RESEND_WAIT = timedelta(seconds=lost.LONGEST_RESEND_WAIT)
 
 Row = dict[str, Any]
 

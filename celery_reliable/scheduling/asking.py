@@ -110,16 +110,16 @@ class Asker:
 
     def _store(self, answer: _Answer) -> bool:
         """False if the row is locked."""
-        kept = True
         try:
-            kept = not self._try_to_store(answer)
-        except Exception as error:  # any other would come again, and stop the rest for good
-            kept = isinstance(error, UNAVAILABLE)
+            if not self._try_to_store(answer):
+                return False
+        except UNAVAILABLE:
             raise
-        finally:
-            if not kept:
-                del self.answers[answer.row.pk]
-        return not kept
+        except Exception:  # it would come again, and stop the other rows for good
+            del self.answers[answer.row.pk]
+            raise
+        del self.answers[answer.row.pk]
+        return True
 
     def _try_to_store(self, answer: _Answer) -> bool:
         asked, rows = answer.row, Schedule.objects.filter(pk=answer.row.pk)

@@ -10,8 +10,8 @@ from django.db import connection, transaction
 
 from celery_reliable import ReliableTask, testing
 from celery_reliable.models import Job, Schedule
-from celery_reliable.reports import arguments
 from celery_reliable.task import event_loops
+from celery_reliable.task.secrets import parameters_of
 from tests.project.shop import tasks
 from tests.site import job
 
@@ -116,4 +116,4 @@ def test_annotations_that_only_a_type_checker_can_resolve(db):
     row.full_clean(), row.save()
     assert len(testing.fire_schedules(row.next_fire_at)) == 1
     assert [job.state for job in testing.drain(skip_waits=True)] == ["succeeded"]
-    assert arguments.parameter_names(ship.name) == ["order"]
+    assert parameters_of(ship.app, ship.name).positional == ["order"]
