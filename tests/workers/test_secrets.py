@@ -1,11 +1,13 @@
 """Secrets under a real worker, whose statements and log differ from those of ``drain()``."""
 
+from celery import chord
+
 from celery_reliable.models import Job
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
 from tests.project.shop.payments import pay, pay_or_refund
-from tests.site import ended, job
+from tests.site import all_ended, ended, job
 
 
 def test_a_worker_logs_and_keeps_no_secret(site, results):
@@ -31,3 +33,11 @@ def test_a_crash_after_a_success_keeps_the_secret_for_the_next_step(site, result
     assert last.get(30) == "paid"
     assert [note["card"] for note in notes("pay")] == ["hunter2", "hunter3"]
     wait_for(lambda: not any(b"hunter" in bytes(row.message) for row in Job.objects.all()))
+
+
+def test_a_chords_failure_is_logged_without_its_members_secret(site, results):
+    worker = site.worker(concurrency=1)
+    chord([pay.s("hunter2", "fail")])(pay.s())
+    wait_for(lambda: "ChordError" in worker.output)
+    all_ended()
+    assert "hunter2" not in worker.output
