@@ -8,7 +8,7 @@ from django.db.models import Q, QuerySet
 from ..conf import settings
 from ..db.clock import Now
 from ..models import Job, Phase, Process
-from ..models.job import MAX_NAME
+from ..models.base import MAX_NAME
 from . import follow_ups
 
 #: Seconds between an idle process's reports.

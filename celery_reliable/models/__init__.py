@@ -1,17 +1,28 @@
 """The tables. Read them freely; change jobs only through `celery_reliable.operations`."""
 
 from . import schedule_fixtures  # noqa: F401  (it connects a receiver)
+from .attempt import Attempt
 from .breaker import BreakerState
-from .job import Attempt, Hook, Job, Outcome, Overview, Phase, Reason, State
+from .choices import Hook, Kind, Outcome, Phase, Reason, State
+from .chord import Chord, Member
+from .follow_up import FollowUp
+from .job import Job, Overview
+from .key import FormerId, Key
 from .process import Lease, Process, Tally
 from .schedule import Schedule, Skip
 
 __all__ = [
     "Attempt",
     "BreakerState",
+    "Chord",
+    "FollowUp",
+    "FormerId",
     "Hook",
     "Job",
+    "Key",
+    "Kind",
     "Lease",
+    "Member",
     "Outcome",
     "Overview",
     "Phase",

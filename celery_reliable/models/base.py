@@ -7,6 +7,13 @@ from ..db.connections import alias
 
 M = TypeVar("M", bound=models.Model)
 
+MAX_ID = 512
+MAX_NAME = 255
+
+
+def digest_field() -> "models.CharField[str | None, str | None]":
+    return models.CharField(max_length=32, null=True)
+
 
 class LedgerQuerySet(models.QuerySet[M]):
     def order_by(self, *names: Any) -> Self:

@@ -1,9 +1,8 @@
 from django.db import models
 
 from ..db.clock import InstantField, Now
-from ..db.columns import AnyTextField, ExactCharField
+from ..db.columns import AnyTextField
 from .base import LedgerModel
-from .job import MAX_ID
 
 
 class BreakerState(LedgerModel):
@@ -14,9 +13,8 @@ class BreakerState(LedgerModel):
     failures = models.IntegerField(default=0)
     #: Set while it is open: when its cool-off ends.
     open_until = InstantField(null=True, db_index=True)
-    probe = ExactCharField(max_length=MAX_ID, null=True)
-    #: When the sweeper should next look for a probe, or for jobs to release.
-    check_at = InstantField(null=True, db_index=True)
+    #: The number of the one job that may run once it has cooled off.
+    probe_job = models.BigIntegerField(null=True)
     changed_at = InstantField(db_default=Now(), db_index=True)
 
     class Meta(LedgerModel.Meta):

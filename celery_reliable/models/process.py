@@ -2,8 +2,7 @@ from django.db import models
 
 from ..db.clock import InstantField
 from ..db.columns import ExactCharField
-from .base import LedgerModel
-from .job import MAX_ID, MAX_NAME
+from .base import MAX_ID, MAX_NAME, LedgerModel
 
 
 class Lease(LedgerModel):

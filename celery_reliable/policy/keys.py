@@ -33,6 +33,11 @@ def next_key(held: str) -> str:
     return digest(held)
 
 
+def ordering_gate(key_digest: str) -> str:
+    """Apart from a breaker's, which is its key's digest."""
+    return digest("ordering", key_digest)
+
+
 def typed_text(call: inspect.BoundArguments, as_sent: AsSent = unchanged) -> str:
     """All of a call's arguments as text that keeps ``7`` and ``"7"`` apart."""
     arguments = sorted(call.arguments.items())

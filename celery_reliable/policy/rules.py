@@ -1,4 +1,4 @@
-"""The attempt policy that a job carries, so that any process can recover it."""
+"""The rules that a job carries, so that any process can recover it."""
 
 import json
 from dataclasses import dataclass
@@ -6,6 +6,14 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from .backoff import DEFAULT_BACKOFF, Backoff
+
+
+#: Goes up when a process that ignored the change would do wrong. Version 1 did not name itself.
+VERSION = 2
+
+
+class NewerRules(ValueError):
+    """A later release wrote these, so only a later release may run the job."""
 
 
 class BreakerRules(NamedTuple):
@@ -30,8 +38,10 @@ class Rules:
     plain: bool = False
     #: Other tasks depend on how the job ends.
     canvas: bool = False
-    #: It runs after the job that held its idempotency key, and takes the key over.
-    inherits_key: bool = False
+    #: Its id may have been revoked before, which workers remember and must ignore.
+    retried: bool = False
+    #: A digest of its arguments, if a later call with its id or its key is compared with it.
+    arguments: str | None = None
     #: Its body asked for this very message again, with ``Reject(requeue=True)``.
     requeued: bool = False
     #: It retries what an attempt of another job, or a plain task, has failed at.
@@ -64,11 +74,12 @@ class Rules:
         waits = list(self.backoff.waits)
         while len(waits) > 1 and waits[-1] == waits[-2]:
             waits.pop()
-        fields = {name: getattr(self, name) for name in ("key_ttl", "breaker", "place", *_FLAGS)}
+        names = ("key_ttl", "breaker", "place", "arguments", *_FLAGS)
+        fields = {name: getattr(self, name) for name in names}
         backoff = {"waits": waits, "attempts": self.backoff.attempts, "jitter": self.backoff.jitter}
         scope = {} if self.scope is None else {"scope": self.scope}
         fields = backoff | {name: value for name, value in fields.items() if value} | scope
-        return json.dumps(fields, separators=(",", ":"))
+        return json.dumps({"v": VERSION} | fields, separators=(",", ":"))
 
 
 _FLAGS = (
@@ -77,7 +88,7 @@ _FLAGS = (
     "celery_retries",
     "plain",
     "canvas",
-    "inherits_key",
+    "retried",
     "requeued",
     "is_retry",
     "secrets",
@@ -87,9 +98,11 @@ _FLAGS = (
 
 @lru_cache(maxsize=512)
 def load_rules(stored: str) -> Rules:
-    """Read `Rules.stored`. Raises ``ValueError`` if it is damaged."""
+    """Read `Rules.stored`. Raises `NewerRules`, or ``ValueError`` if it is damaged."""
     try:
         data = json.loads(stored)
+        if data.get("v", 1) > VERSION:
+            raise NewerRules(f"its rules have version {data['v']}, which needs an upgrade")
         waits = data["waits"]
         waits += waits[-1:] * min(data["attempts"] - 1 - len(waits), 10_000)
         breaker = data.get("breaker")
@@ -100,6 +113,9 @@ def load_rules(stored: str) -> Rules:
             **{flag: bool(data.get(flag)) for flag in _FLAGS},
             scope=data.get("scope"),
             place=data.get("place"),
+            arguments=data.get("arguments"),
         )
-    except (ValueError, TypeError, LookupError) as error:
-        raise ValueError(f"the job's attempt policy is unreadable: {error!r}") from None
+    except NewerRules:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ValueError(f"the job's rules are unreadable: {error!r}") from None
