@@ -4,7 +4,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from . import scale, scheduling, throughput
+from . import scale, scheduling, throughput, upgrading
 from .rig import close_servers
 
 SECTIONS = {
@@ -18,6 +18,7 @@ SECTIONS = {
             scheduling.many_schedules,
         ),
         *(scale.large_table, scale.admin, scale.bursts, scale.soak),
+        upgrading.upgrade,
     )
 }
 PACKAGES = "celery django procrastinate dbos relier celery-redbeat"
@@ -26,6 +27,7 @@ PACKAGES += " django-celery-beat django-celery-results"
 parser = argparse.ArgumentParser("python -m benchmarks", description="Run it on an idle machine.")
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of: {' '.join(SECTIONS)}")
 parser.add_argument("--runs", type=int, default=3)
+parser.add_argument("--upgraded", type=int, default=10**6, help="how many jobs to upgrade")
 parser.add_argument("--chart", type=Path, help="write the drain rates to this SVG file")
 options = parser.parse_args()
 if unknown := set(options.sections) - set(SECTIONS):

@@ -1,6 +1,7 @@
 """What runs inside a system's own settings: ``python -m benchmarks.steps NAME ARGUMENTS``."""
 
 import json
+import resource
 import statistics
 import sys
 import time
@@ -16,6 +17,7 @@ from .body import CONFIG
 django.setup()
 
 OURS = CONFIG["system"] == "celery_reliable"
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def fill(name, count, seconds=0, options=None):
@@ -173,6 +175,18 @@ def admin_pages():
         for page in pages
     }
     return found | {"metrics": timed(lambda: metrics_view(RequestFactory().get("/")))}
+
+
+def migrate():
+    """Seconds, and this process's peak memory in MB before and after."""
+    from django.core.management import call_command
+
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT / 1e6
+
+    before, began = peak(), time.perf_counter()
+    call_command("migrate", verbosity=0)
+    return time.perf_counter() - began, before, peak()
 
 
 print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -15,6 +15,14 @@ _NAMESAKES = """
         OR relkind = 'S' AND oid IN (SELECT objid FROM pg_depend WHERE refobjid = %s::regclass)
     )
 """
+_REFERRING = {
+    "postgresql": "SELECT conrelid::regclass::text FROM pg_constraint "
+    "WHERE confrelid = to_regclass(%s)",
+    "mysql": "SELECT table_name FROM information_schema.referential_constraints "
+    "WHERE constraint_schema = DATABASE() AND referenced_table_name = %s",
+    "sqlite": "SELECT m.name FROM sqlite_master m, pragma_foreign_key_list(m.name) k "
+    "WHERE m.type = 'table' AND k.\"table\" = %s",
+}
 # By default a table is vacuumed once a fifth of it is dead. Most of ours is history, so by then
 # the few rows in use are buried under their own earlier versions.
 _VACUUM = {"autovacuum_vacuum_scale_factor": 0.01, "autovacuum_vacuum_cost_delay": 1}
@@ -30,6 +38,13 @@ def has_column(editor: Any, table: str, column: str) -> bool:
     with editor.connection.cursor() as cursor:
         cursor.execute(f"SELECT * FROM {editor.quote_name(table)} WHERE 1 = 0")
         return column in [description[0] for description in cursor.description]
+
+
+def referring_to(editor: Any, table: str) -> list[str]:
+    """The tables that have a foreign key to `table`."""
+    with editor.connection.cursor() as cursor:
+        cursor.execute(_REFERRING[editor.connection.vendor], [table])
+        return sorted({name for (name,) in cursor.fetchall()})
 
 
 def create_table(editor: Any, model: Any) -> None:

@@ -5,6 +5,7 @@ job table, so no process of either version can write a job meanwhile. Each step 
 there, so an interrupted run is finished by running it again.
 """
 
+from django.core.management.base import CommandError
 from django.db import migrations, models
 from django.db.migrations.exceptions import IrreversibleError
 from django.db.migrations.operations.base import Operation
@@ -501,6 +502,11 @@ class RebuildLedger(Operation):
             return
         if schema.has_column(editor, JOBS, "number"):
             return  # all that was left was to record the migration
+        if others := schema.referring_to(editor, JOBS):
+            raise CommandError(
+                f"celery_reliable must rebuild {JOBS}, but there are foreign keys to it from "
+                f"{', '.join(others)}. Turn them into plain columns of job ids first."
+            )
         aside = {name: f"{APP}_old_{name.lower()}" for name in REBUILT}
         old = models_of(from_state, REBUILT, aside)
         new = models_of(to_state, (*REBUILT, *ADDED), {"Job": NEW_JOBS})
@@ -543,7 +549,7 @@ def fill(editor, old, new):
     schema.create_index(editor, old["Job"], CALL_ORDER)
     rows.copy_jobs()
     if (found := rows.old_jobs.count()) != (copied := rows.jobs.count()):
-        raise RuntimeError(
+        raise CommandError(
             f"celery_reliable copied {copied} of {found} jobs, and has kept the old tables."
         )
     if copied:

@@ -1,6 +1,7 @@
 """The DDL that Django makes for MySQL proper, of which the tests have no server."""
 
 import re
+from importlib import import_module
 
 import pytest
 from django.db import migrations
@@ -8,6 +9,8 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.utils import ConnectionHandler
 
 from celery_reliable.db.columns import AnyTextField
+
+ledger = import_module("celery_reliable.migrations.0004_ledger")
 
 MYSQL, MARIADB = "8.4.3", "10.11.6-MariaDB"
 
@@ -29,6 +32,10 @@ def statements(version, *later_operations):
         editor.quote_value = repr
         for migration in (*(loader.graph.nodes[key] for key in plan), later):
             state = migration.apply(state, editor, collect_sql=True)
+            if migration.name == "0004_ledger":  # whose steps depend on what a server answers
+                state = migration.mutate_state(state)
+                for name in (*ledger.REBUILT, *ledger.ADDED):
+                    editor.create_model(state.apps.get_model("celery_reliable", name))
     return [sql for sql in editor.collected_sql if not sql.startswith("--")]
 
 
@@ -47,6 +54,20 @@ def defined_with(pattern, version=MYSQL):
     found = [text for text in columns(version).values() if re.search(pattern, text)]
     assert found, pattern
     return found
+
+
+def test_the_rebuilt_tables_are_among_them():
+    assert {("celery_reliable_job", "stored_rules"), ("celery_reliable_key", "gate")} <= set(
+        columns(MYSQL)
+    )
+
+
+def test_checks_leave_numbering_alone_and_have_names_of_their_own():
+    checks = re.findall(
+        r"CONSTRAINT `(\w+)` CHECK (.*?)(?=CONSTRAINT|$)", "\n".join(statements(MYSQL)), re.M
+    )
+    assert len(checks) == len(dict(checks)) >= 7
+    assert not any(re.search("`(number|id)`", condition) for _, condition in checks)
 
 
 def test_defaults_of_text_blob_and_json_are_expressions():
