@@ -8,20 +8,9 @@ from django.db import models
 from django.db.models.sql import Query
 from django.utils import timezone
 
-from .connections import alias
-
-_CLOCK = {
-    "postgresql": "statement_timestamp()",  # not now(), which stands still in a transaction
-    "mysql": "UTC_TIMESTAMP(6)",
-    "sqlite": "'now'",
-}
-_LITERAL = {"postgresql": "'{}+00'::timestamptz", "mysql": "TIMESTAMP '{}'", "sqlite": "'{}'"}
-_NOW = {"sqlite": "(strftime('%%Y-%%m-%%d %%H:%%M:%%f', {}) || '000')"}
-_LATER = {
-    "postgresql": "({} + make_interval(secs => %s))",
-    "mysql": "({} + INTERVAL ROUND(%s * 1000000) MICROSECOND)",
-    "sqlite": "(strftime('%%Y-%%m-%%d %%H:%%M:%%f', {}, printf('%%f seconds', %s)) || '000')",
-}
+from .base import Dialect
+from .connections import alias, connection
+from .support import dialect_of
 
 #: Added by `celery_reliable.testing`. Each gives the time if a test has frozen it, else None.
 test_clocks: list[Callable[[], datetime | None]] = []
@@ -31,12 +20,12 @@ def frozen_time() -> datetime | None:
     return next(filter(None, (read() for read in test_clocks)), None) if test_clocks else None
 
 
-def with_clock(sql: str, vendor: str, frozen: datetime | None) -> str:
+def with_clock(sql: str, dialect: Dialect, frozen: datetime | None) -> str:
     """`sql`, in which ``{now}`` is the database's time and ``{later}`` adds a parameter to it."""
-    clock = _CLOCK[vendor]
+    clock = dialect.clock
     if frozen:
-        clock = _LITERAL[vendor].format(to_database(frozen, "sqlite"))
-    return sql.format(now=_NOW.get(vendor, "{}").format(clock), later=_LATER[vendor].format(clock))
+        clock = dialect.literal.format(f"{to_utc(frozen):%Y-%m-%d %H:%M:%S.%f}")
+    return sql.format(now=dialect.now.format(clock), later=dialect.later.format(clock))
 
 
 def to_utc(value: datetime) -> datetime:
@@ -46,13 +35,8 @@ def to_utc(value: datetime) -> datetime:
     return value.astimezone(UTC)
 
 
-def to_database(value: datetime | None, vendor: str) -> datetime | str | None:
-    if value is None:
-        return None
-    value = to_utc(value)
-    if vendor == "postgresql":
-        return value
-    return value.replace(tzinfo=None).isoformat(" ", "microseconds")
+def to_database(value: datetime | None, wrapper: Any = None) -> datetime | str | None:
+    return value and dialect_of(wrapper or connection()).to_database(to_utc(value))
 
 
 if TYPE_CHECKING:
@@ -71,11 +55,11 @@ class InstantField(_DateTimeField):
     def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
         if hasattr(value, "as_sql"):
             return value
-        return to_database(value if prepared else self.get_prep_value(value), connection.vendor)
+        return to_database(value if prepared else self.get_prep_value(value), connection)
 
     def select_format(self, compiler: Any, sql: str, params: Any) -> Any:
-        if compiler.connection.vendor == "postgresql" and not compiler.query.subquery:
-            sql = f"({sql} AT TIME ZONE 'UTC')"
+        if not compiler.query.subquery:
+            sql = dialect_of(compiler.connection).selected_time(sql)
         return sql, params
 
     def from_db_value(self, value: datetime | None, *_: object) -> datetime | None:
@@ -99,7 +83,7 @@ class Now(models.Expression):
 
     def as_sql(self, compiler: Any, connection: Any) -> Any:
         sql, params = ("{later}", (float(self.seconds),)) if self.seconds else ("{now}", ())
-        return with_clock(sql, connection.vendor, self.frozen), params
+        return with_clock(sql, dialect_of(connection), self.frozen), params
 
 
 def select(**expressions: Any) -> dict[str, Any]:

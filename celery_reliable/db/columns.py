@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from django.db import models
 
+from .support import dialect_of
+
 if TYPE_CHECKING:
     _TextField = models.TextField[Any, str]
 else:
@@ -14,28 +16,18 @@ class ExactCharField(models.CharField):
     """Text that equals only itself, whatever the database's collation says of case and spaces."""
 
     def db_type(self, connection: Any) -> str:
-        # For "varchar", Django would add an index to serve LIKE on PostgreSQL, and warn on MySQL
-        # of a limit on key length that only old row formats have.
-        column = f"character varying({self.max_length})"
-        if connection.vendor == "postgresql":
-            return f'{column} COLLATE "C"'
-        if connection.vendor == "mysql":
-            collation = "utf8mb4_nopad_bin" if connection.mysql_is_mariadb else "utf8mb4_0900_bin"
-            return f"{column} CHARACTER SET utf8mb4 COLLATE {collation}"
-        return f"varchar({self.max_length})"
+        return dialect_of(connection).exact_text(connection, self.max_length)
 
 
 class AnyTextField(_TextField):
     """Text in any script, whatever MySQL's default character set."""
 
     def db_type(self, connection: Any) -> str:
-        # Django knows by this exact word that MySQL takes a default only as an expression.
-        return "longtext" if connection.vendor == "mysql" else "text"
+        return dialect_of(connection).any_text()[0]
 
     def db_parameters(self, connection: Any) -> Any:
         parameters = super().db_parameters(connection)  # from which the column is defined
-        if connection.vendor == "mysql":
-            parameters["type"] = "longtext CHARACTER SET utf8mb4"
+        parameters["type"] = dialect_of(connection).any_text()[1]
         return parameters
 
 
@@ -81,19 +73,6 @@ class Snapshot(models.Func):
     output_field = models.TextField()
 
     def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
-        parts = []
-        for column in self.get_source_expressions():
-            sql, _ = compiler.compile(column)
-            if connection.vendor == "postgresql":
-                # A generated column may not depend on the session's time zone or styles.
-                if isinstance(column.output_field, models.DateTimeField):
-                    sql = f"extract(epoch from {sql} - '1970-01-01 00:00+00'::timestamptz)"
-                elif isinstance(column.output_field, models.DurationField):
-                    sql = f"extract(epoch from {sql})"
-                sql = f"({sql})::text"
-            elif connection.vendor == "mysql":
-                sql = f"CAST({sql} AS BINARY)"
-            parts.append(f"COALESCE({sql}, '')")
-        if connection.vendor == "mysql":
-            return f"SHA2(CONCAT_WS('|', {', '.join(parts)}), 256)", ()
-        return "(" + " || '|' || ".join(parts) + ")", ()
+        columns = self.get_source_expressions()
+        parts = [(compiler.compile(column)[0], column.output_field) for column in columns]
+        return dialect_of(connection).snapshot(parts), ()

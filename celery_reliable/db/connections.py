@@ -20,7 +20,8 @@ from django import db
 from django.db import connections
 
 from ..conf import settings
-from .support import require_supported_vendor
+from .base import Dialect
+from .support import dialect_of, require_supported_vendor
 
 T = TypeVar("T")
 logger = logging.getLogger("celery_reliable")
@@ -29,22 +30,6 @@ PRIVATE_ALIAS = "celery_reliable_private"
 POOL_SIZE = 4
 #: Errors that say nothing about the statement, so that it is worth trying again.
 UNAVAILABLE = (db.OperationalError, db.InterfaceError, db.InternalError)
-
-#: Seconds after which the server ends a transaction whose client has gone quiet.
-IDLE_TIMEOUT = 5
-# Every query has an index, and a queue's statistics are always out of date. So order only by what
-# that index has: even the order by id that Django's first() adds can make a query walk the table.
-_SESSION = f"""
-    SET enable_seqscan = off; SET enable_sort = off; SET jit = off;
-    SET plan_cache_mode = force_generic_plan;
-    SET default_transaction_isolation = 'read committed';
-    SET idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}
-"""
-_NETWORK_OPTIONS: dict[str, dict[str, int]] = {
-    "postgresql": {"connect_timeout": 5, "keepalives_idle": 5, "tcp_user_timeout": 10_000},
-    "mysql": {"connect_timeout": 5, "read_timeout": 60, "write_timeout": 60},
-    "sqlite": {},
-}
 
 
 class _Scope(threading.local):
@@ -72,37 +57,11 @@ def _djangos_connection() -> Any:
     return wrapper
 
 
-def is_direct(wrapper: Any) -> bool:
-    """Whether a PostgreSQL connection has a session to itself, with psycopg 3 and no pooler."""
-    raw = wrapper.connection
-    if not hasattr(raw, "pgconn"):
-        return False
-    if not hasattr(raw, "reliable_direct"):
-        raw.reliable_direct = _has_own_session(wrapper)
-    return bool(raw.reliable_direct)
-
-
-def _has_own_session(wrapper: Any) -> bool:
-    raw = wrapper.connection
-    with wrapper.wrap_database_errors, raw.cursor() as cursor:
-        cursor.execute("SELECT pg_backend_pid()")
-        return bool(cursor.fetchone()[0] == raw.info.backend_pid)  # a pooler makes one up
-
-
-def _private_config(vendor: str) -> dict[str, Any]:
+def _private_config(dialect: Dialect) -> dict[str, Any]:
     """The project's settings as they are now, with what the ledger needs laid over them."""
     # Not a deep copy, which an option such as an SSLContext does not allow.
     config: dict[str, Any] = copy.copy(connections.settings[settings().database])
-    options: dict[str, Any] = _NETWORK_OPTIONS[vendor] | config["OPTIONS"]
-    if vendor == "postgresql":
-        from django.db.backends.postgresql.psycopg_any import IsolationLevel
-
-        options["isolation_level"] = IsolationLevel.READ_COMMITTED  # each driver has its own number
-        options.pop("pool", None)
-        # psycopg cannot prepare `_SESSION`, and after a rollback would deallocate our statements.
-        options.pop("prepare_threshold", None)
-    elif vendor == "mysql":
-        options["isolation_level"] = "read committed"
+    options = dialect.private_options(config["OPTIONS"])
     config.update(OPTIONS=options, AUTOCOMMIT=True, CONN_MAX_AGE=None, CONN_HEALTH_CHECKS=False)
     return config
 
@@ -112,33 +71,25 @@ class PrivateConnection:
 
     def __init__(self) -> None:
         source = _djangos_connection()
-        self.wrapper: Any = type(source)(_private_config(source.vendor), PRIVATE_ALIAS)
+        self.dialect = dialect_of(source)
+        self.wrapper: Any = type(source)(_private_config(self.dialect), PRIVATE_ALIAS)
         self.wrapper.connect = self._connect
         self.wrapper.inc_thread_sharing()
         # With DEBUG on, Django would log every query.
         self.wrapper.make_debug_cursor = self.wrapper.make_cursor
         self.in_use = threading.RLock()
-        if source.vendor == "postgresql":
-            self.wrapper.init_connection_state = self._tune_session
+        self.dialect.set_up_private(self.wrapper)
         self.deferred: list[Callable[[], object]] = []
         _pool.everyone.append(self)
 
     def _connect(self) -> None:
         # A password may have been rotated, or a test database put in place, since the last time.
-        self.wrapper.settings_dict.update(_private_config(self.wrapper.vendor))
+        self.wrapper.settings_dict.update(_private_config(self.dialect))
         try:
             type(self.wrapper).connect(self.wrapper)
         except BaseException:
             self.close()  # or a session that is half set up would be used
             raise
-
-    def _tune_session(self) -> None:
-        type(self.wrapper).init_connection_state(self.wrapper)
-        if _has_own_session(self.wrapper):
-            with self.wrapper.wrap_database_errors:
-                # With a level of its own, psycopg2 resets the session's at every transaction.
-                self.wrapper.connection.isolation_level = None
-                self.wrapper.connection.cursor().execute(_SESSION)
 
     def __enter__(self) -> None:
         if _scope.registered is not self:
@@ -197,9 +148,8 @@ _inherited: list[_Pool] = []
 
 
 def _before_fork() -> None:
-    # A child inherits SQLite's record of this process's file locks, but not the locks.
     for private in list(_pool.everyone):
-        if private.wrapper.vendor == "sqlite" and private is not _scope.private:
+        if not private.dialect.survives_fork and private is not _scope.private:
             private.in_use.acquire()
             _pool.paused.append(private)
             private.close()

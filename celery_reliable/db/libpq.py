@@ -1,12 +1,13 @@
-"""Prepared statements straight on libpq, for the two that every attempt runs.
+"""Prepared statements straight on libpq, for those that every attempt runs.
 
-Through Django's and psycopg's cursors, those two cost more than the rest of an empty job.
+Through Django's and psycopg's cursors, they cost more than the rest of an empty job.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 _INTEGER_TYPES = (20, 21, 23)
+_IDLE = 0  # PQTRANS_IDLE
 _OK = (1, 2)  # PGRES_COMMAND_OK and PGRES_TUPLES_OK
 
 
@@ -16,22 +17,25 @@ def numbered(sql: str) -> str:
 
 
 class Result:
-    """The part of a cursor that callers use, for one row at most, of integers and text."""
+    """The part of a cursor that callers use, for rows of integers and text."""
 
     def __init__(self, result: Any) -> None:
         self.result = result
         self.rowcount: int = result.command_tuples
 
     def fetchall(self) -> list[list[Any]]:
-        result, row = self.result, []
-        if not result.ntuples:
-            return []
-        for column in range(result.nfields):
-            value = result.get_value(0, column)
-            if value is not None:
-                value = int(value) if result.ftype(column) in _INTEGER_TYPES else value.decode()
-            row.append(value)
-        return [row]
+        result = self.result
+        readers = [
+            int if result.ftype(column) in _INTEGER_TYPES else bytes.decode
+            for column in range(result.nfields)
+        ]
+        return [
+            [
+                None if (value := result.get_value(row, column)) is None else read(value)
+                for column, read in enumerate(readers)
+            ]
+            for row in range(result.ntuples)
+        ]
 
 
 class Statements:
@@ -48,6 +52,9 @@ class Statements:
         ]
         formats = [type(value) is bytes for value in params]
         with wrapper.wrap_database_errors:
+            # psycopg begins a transaction only with its first statement, which may be this one.
+            if not wrapper.autocommit and self.session.transaction_status == _IDLE:
+                self._checked(wrapper, self.session.exec_(b"BEGIN"))
             name = self.names.get(sql) or self._prepare(wrapper, sql)
             return Result(self._checked(wrapper, self.session.exec_prepared(name, values, formats)))
 

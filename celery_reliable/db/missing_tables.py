@@ -4,15 +4,12 @@ from django.db import DatabaseError
 from django.db.migrations.loader import MigrationLoader
 
 from ..conf import settings
-
-_POSTGRESQL, _MYSQL, _SQLITE = "42P01", 1146, "no such table"
+from .statements import dialect
 
 
 def remedy(error: DatabaseError) -> str | None:
     """What to do about `error`, if it says that one of our tables is missing."""
-    code = getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
-    missing = code == _POSTGRESQL or error.args[:1] == (_MYSQL,) or str(error).startswith(_SQLITE)
-    if not (missing and "celery_reliable_" in str(error)):
+    if not (dialect().is_missing_table(error) and "celery_reliable_" in str(error)):
         return None
     alias = settings().database
     option = "" if alias == "default" else f" --database {alias}"

@@ -1,84 +1,91 @@
-"""Runs the few hand-written statements on a job's hot path."""
+"""Runs the hand-written statements on a job's hot path."""
 
-import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
-from ..exceptions import MessageTooLarge
+from .base import Dialect, Statement
 from .clock import frozen_time, with_clock
-from .connections import PRIVATE_ALIAS, connection, is_direct
-from .libpq import Statements, numbered
+from .connections import connection
+from .support import dialect_of
+from .transactions import transaction
 
-#: A connection that has run this many is likely to be kept, so preparing pays.
-_PREPARE_AFTER = 5
 LARGE = 2**18
+#: A statement with more parameters is not likely to come again.
+_FEW = 64
 
-_dialect = lru_cache(maxsize=256)(with_clock)
+Rows = list[Sequence[Any]]
+
+_with_clock = lru_cache(maxsize=256)(with_clock)
 
 
-def execute(sql: str, params: Sequence[object]) -> Any:
-    """Run `sql`, in which ``{now}`` is the database's time and ``{later}`` adds a parameter."""
+def dialect() -> Dialect:
+    return dialect_of(connection())
+
+
+def execute(sql: str, params: Sequence[object] = ()) -> Any:
+    """Run a `Statement` that returns only integers and text. Gives its rows and their count."""
     current = connection()
-    sql = _dialect(sql, current.vendor, frozen_time())
-    if not _worth_preparing(current):
-        cursor = current.cursor()
-        cursor.execute(sql, params)
-        return cursor
-    raw = current.connection
-    cursor = current._prepare_cursor(current.Database.Cursor(raw))
-    threshold, raw.prepare_threshold = raw.prepare_threshold, 0  # Django leaves preparing off
-    try:
-        cursor.execute(sql, params)
-    finally:
-        raw.prepare_threshold = threshold
-    return cursor
+    its = dialect_of(current)
+    if len(params) > _FEW:
+        return its.execute(current, with_clock(sql, its, frozen_time()), params, once=True)
+    return its.execute_hot(current, _with_clock(sql, its, frozen_time()), params)
 
 
-def execute_hot(sql: str, params: Sequence[object]) -> Any:
-    """`execute`, for a worker's claim and success."""
+def marks(values: Collection[object]) -> str:
+    return ", ".join(["%s"] * len(values))
+
+
+def write(
+    first: Statement, columns: str, then: Sequence[Statement], read_back: Callable[[Any], Rows]
+) -> Rows:
+    """Change some jobs, and other tables for just those jobs, all or nothing.
+
+    Returns `columns` of the changed rows, the first of which is ``number``. Where the database
+    cannot say which those are, `read_back` finds them, given the cursor. In `then`, ``{numbers}``
+    lists their numbers, and ``{changed}`` is a table of them.
+    """
     current = connection()
-    raw = current.connection
-    if not hasattr(raw, "reliable_statements"):
-        green = socket.socket.__module__ != "socket"  # libpq would block every greenlet
-        if green or current.alias != PRIVATE_ALIAS or not is_direct(current):
-            return execute(sql, params)
-        raw.reliable_statements = Statements(raw)
-    return raw.reliable_statements.execute(current, _dialect(sql, "postgresql", None), params)
+    its, returning = dialect_of(current), f"{first.sql} RETURNING {columns}"
+    if then and its.chains_writes:
+        sql = _chained(returning, tuple(each.sql for each in then))
+        params = [value for each in (first, *then) for value in each.params]
+        return list(execute(sql, params).fetchall())
+    with transaction() if then else nullcontext():
+        if its.can_return(current):
+            rows = list(execute(returning, first.params).fetchall())
+        else:
+            cursor = execute(*first)
+            rows = read_back(cursor) if cursor.rowcount else []
+        numbers = [str(int(row[0])) for row in rows]
+        table = " UNION ALL ".join(f"SELECT {number} AS number" for number in numbers)
+        for sql, values in then if rows else ():
+            execute(_filled(sql, ", ".join(numbers), f"({table}) changed"), values)
+    return rows
 
 
-def execute_large(sql: str, params: Sequence[object]) -> Any:
-    """`execute`, for a statement of many rows that is run once."""
-    current = connection()
-    sql, cursor = with_clock(sql, current.vendor, frozen_time()), current.cursor()
-    if hasattr(current.Database, "RawCursor") and not current.queries_logged:
-        # psycopg is slow to find thousands of "%s".
-        sql = numbered(sql)
-        cursor = current._prepare_cursor(current.Database.RawCursor(current.connection))
-    cursor.execute(sql, params)
-    return cursor
+@lru_cache(maxsize=256)
+def _chained(first: str, then: tuple[str, ...]) -> str:
+    rest = [_filled(sql, "SELECT number FROM changed", "changed") for sql in then]
+    steps = "".join(f", step{index} AS ({sql})" for index, sql in enumerate(rest))
+    return f"WITH changed AS ({first}){steps} SELECT * FROM changed"
+
+
+def _filled(sql: str, numbers: str, table: str) -> str:
+    return sql.replace("{numbers}", numbers).replace("{changed}", table)
+
+
+def by_row(column: str, key: str, values: dict[Any, Any]) -> Statement:
+    """An expression for `column` that gives each row, known by its `key`, a value of its own."""
+    first, *others = values.values()
+    if all(other == first for other in others):
+        return Statement("%s", [first])
+    cases = " ".join(["WHEN %s THEN %s"] * len(values))
+    # The ELSE gives the parameters their type.
+    return Statement(f"CASE {key} {cases} ELSE {column} END", [*sum(values.items(), ())])
 
 
 def require_room(value: bytes) -> None:
-    """MySQL answers a statement that is too large by dropping the connection."""
-    if len(value) <= LARGE or connection().vendor != "mysql":
-        return
-    (limit,) = execute("SELECT @@max_allowed_packet", ()).fetchone()
-    if connection().Database.__name__ == "pymysql":  # which sends bytes as hex
-        needed = 2 * len(value) + 2**16
-    else:
-        needed = len(value) + sum(map(value.count, b"\0\n\r\x1a\\'\"")) + 2**16
-    if needed > limit:
-        raise MessageTooLarge(f"This needs a max_allowed_packet of {needed:,}, not {limit:,}")
-
-
-def _worth_preparing(current: Any) -> bool:
-    # Not on a private connection, where psycopg's DEALLOCATE ALL would undo what `libpq` prepared.
-    if current.vendor != "postgresql" or current.alias == PRIVATE_ALIAS or current.queries_logged:
-        return False
-    current.close_if_health_check_failed()
-    raw = current.connection
-    if not hasattr(raw, "pgconn") or raw.closed:
-        return False
-    raw.reliable_uses = getattr(raw, "reliable_uses", 0) + 1
-    return raw.reliable_uses >= _PREPARE_AFTER and is_direct(current)
+    if len(value) > LARGE:
+        dialect().require_room(connection(), value)

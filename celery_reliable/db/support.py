@@ -5,11 +5,18 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.dummy.base import DatabaseWrapper as NoDatabase
 
+from .base import Dialect
+from .mysql import MySQL
+from .postgresql import PostgreSQL
+from .sqlite import SQLite
+
 #: A backend that wraps one of these, such as PostGIS or django-tenants, keeps its vendor.
-VENDORS = ("postgresql", "mysql", "sqlite")
-# MariaDB has SKIP LOCKED from 10.6. MySQL has our collation from 8.0.17, but until 8.0.24 it
-# cannot add an index to a table in which a time defaults to an expression.
-_OLDEST_MARIADB, _OLDEST_MYSQL = (10, 6), (8, 0, 24)
+_DIALECTS: dict[str, Dialect] = {"postgresql": PostgreSQL(), "mysql": MySQL(), "sqlite": SQLite()}
+
+
+def dialect_of(wrapper: Any) -> Dialect:
+    """Django's checks ask every database for a column's type, so any other gets the plainest."""
+    return _DIALECTS.get(wrapper.vendor) or _DIALECTS["sqlite"]
 
 
 def is_configured(wrapper: Any) -> bool:
@@ -17,8 +24,12 @@ def is_configured(wrapper: Any) -> bool:
     return not isinstance(wrapper, NoDatabase)
 
 
+def is_supported(wrapper: Any) -> bool:
+    return wrapper.vendor in _DIALECTS
+
+
 def require_supported_vendor(wrapper: Any) -> None:
-    if wrapper.vendor in VENDORS:
+    if is_supported(wrapper):
         return
     if not is_configured(wrapper):
         raise ImproperlyConfigured(
@@ -32,12 +43,4 @@ def require_supported_vendor(wrapper: Any) -> None:
 
 
 def require_supported_version(wrapper: Any) -> None:
-    """May connect. For the other databases, Django's own minimum is enough."""
-    if wrapper.vendor != "mysql":
-        return
-    oldest = _OLDEST_MARIADB if wrapper.mysql_is_mariadb else _OLDEST_MYSQL
-    if wrapper.mysql_version < oldest:
-        needed, found = (".".join(map(str, parts)) for parts in (oldest, wrapper.mysql_version))
-        raise ImproperlyConfigured(
-            f"celery_reliable needs {wrapper.display_name} {needed} or later, not {found}."
-        )
+    dialect_of(wrapper).require_version(wrapper)

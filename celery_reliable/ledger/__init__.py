@@ -1,4 +1,5 @@
-"""Every change of a job's state, one named function each. No other code writes a job.
+"""Every change of a job. No other code writes one, and each change of phase passes `states`.
 
-Locks are taken in the order schedule, job, breaker. Code that goes against it skips locked rows.
+Locks are taken in the order schedule, job, follow-up, chord, and then gates in the order of `Kind`.
+Code that goes against it skips locked rows.
 """

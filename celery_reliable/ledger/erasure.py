@@ -3,32 +3,47 @@
 A job that gave up or was cancelled keeps everything, so that it can be retried.
 """
 
-from ..models import Job, Phase, State
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..models import Job, Kind, Phase, State
 from ..policy.envelope import emptied
-from .rows import UNFINISHED, light, lock, rules_or_safest
+from .gates.original import awaited
+from .rows import lock, rules_or_safest, without_payload
 
 
-def erase_message(job_id: str) -> None:
+def erase_message(number: int) -> None:
     """Of a locked job that has secrets."""
-    row = Job.objects.filter(pk=job_id)
+    row = Job.objects.filter(number=number)
     row.update(message=emptied(row.values_list("message", flat=True).get()))
+
+
+def trim_canvas(number: int, trimmed: Callable[[bytes], tuple[bytes, str | None]]) -> None:
+    """Each step's message has the rest of its chain, so keeping them all would take its square.
+
+    `trimmed` gives the message without its canvas, and the `Rules.place` that stands for that.
+    """
+    job = Job.objects.defer("result").get(number=number)
+    if not job.rules.secrets:
+        message, place = trimmed(job.message)
+        rules = replace(job.rules, place=place).stored
+        Job.objects.filter(number=number).update(message=message, stored_rules=rules)
 
 
 def after_follow_up(job: Job) -> None:
     """A locked job owes nothing more."""
     rules = rules_or_safest(job)
     if job.state == State.SUCCEEDED and rules.secrets:
-        erase_message(job.pk)
+        erase_message(job.number)
     _drop_brief_result(job)
-    # A duplicate may have been the last to wait for the value of the job that it follows.
-    if job.duplicate_of and rules.brief_result:
-        _drop_brief_result(lock(job.duplicate_of))  # which may be ending its own follow-up
-    elif job.duplicate_of and job.state == State.CANCELLED:
-        _drop_brief_result(light().filter(pk=job.duplicate_of).first())
+    # A duplicate may have been the last to wait for the value of its original.
+    if key := job.key(Kind.ORIGINAL):
+        found = without_payload().filter(number=key.original).first()
+        if found and rules_or_safest(found).brief_result:
+            _drop_brief_result(lock(found.number))  # which may be ending its own follow-up
 
 
 def _drop_brief_result(job: Job | None) -> None:
     if job and job.phase == Phase.SUCCEEDED and rules_or_safest(job).brief_result:
-        waiting = Job.objects.filter(duplicate_of=job.pk, state__in=UNFINISHED)
-        if not waiting.exists():
-            Job.objects.filter(pk=job.pk).update(result=None)
+        if not (job.owed or awaited([job.number])):
+            Job.objects.filter(number=job.number).update(result=None)

@@ -1,19 +1,20 @@
-"""What a job still owes after its end: its result, its continuation and its give-up hook.
-
-A follow-up is claimed, leased, recovered and published just as a body is.
-"""
+"""What a job still owes after its end: plain next steps, its outcome, and its give-up hook."""
 
 import logging
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
+
+from django.db.models import QuerySet
 
 from ..db.transactions import transaction
-from ..models import Hook, Job, Phase, State
+from ..models import FollowUp, Hook, Job, Phase
 from ..policy.backoff import growing
-from ..policy.text import printable
-from . import erasure
-from .claims import Ticket
-from .endings import closed_phase
-from .rows import UNFINISHED, change, lock, lock_claimed
+from ..policy.text import MAX_ERROR, printable, storable
+from . import erasure, states
+from .claims import ClaimRequest
+from .rows import lock
+from .states import Event
 
 logger = logging.getLogger("celery_reliable")
 
@@ -21,82 +22,110 @@ logger = logging.getLogger("celery_reliable")
 HOOK_TRIES = 24
 
 
-def claim(ticket: Ticket) -> Job | None:
+def _row(number: int) -> QuerySet[FollowUp]:
+    return FollowUp.objects.filter(job=number)
+
+
+def lock_of(job: Job) -> FollowUp | None:
+    """Lock the follow-up of a locked job, if it owes one."""
+    if owed := _row(job.number).select_for_update().defer("replacement").first():
+        job.follow_up = owed
+    return owed if owed and owed.is_owed else None
+
+
+def claim(request: ClaimRequest) -> Job | None:
+    """Returns the job, with its `follow_up`."""
     with transaction():
-        job = lock(ticket.job_id)
-        if job is None or job.state in UNFINISHED:
+        job = lock(request.job_id)
+        if job is None or (owed := lock_of(job)) is None:
             return None
-        if job.phase == Phase.FOLLOWING_UP and job.token == ticket.token:
-            return job
-        if job.phase != Phase.SENT and not (job.phase == Phase.WAITING and job.wake_at <= job.now):
+        if owed.phase == Phase.RUNNING:
+            return job if owed.token == request.token else None
+        if owed.phase == Phase.WAITING and owed.wake_at > job.now:
             return None
-        until = job.now + timedelta(seconds=ticket.lease)
-        fields = {"token": ticket.token, "lease": ticket.lease, "wake_at": until, "sends": 0}
-        return change(job, phase=Phase.FOLLOWING_UP, **fields)
+        until = job.now + timedelta(seconds=request.lease)
+        states.move(Event.CLAIM, owed, token=request.token, started_at=job.now, wake_at=until, sends=0)
+        return job
 
 
-def held(job_id: str, token: str) -> Job | None:
-    """Lock the job, if its follow-up is still ours."""
-    job = lock_claimed(job_id, token)
-    return job if job and job.phase == Phase.FOLLOWING_UP else None
+def record(number: int, token: str, **done: Any) -> bool:
+    """Note a part that is done. False if the claim is lost."""
+    return bool(_row(number).filter(token=token).update(**done))
 
 
-def continued(job_id: str, token: str, *, hook_next: bool, outline: bytes | None = None) -> bool:
-    """The result is stored and the continuation sent. False if the claim is lost.
+def close(number: int, token: str) -> None:
+    """All is done, for a job that has no hook to show and nothing to erase."""
+    _row(number).filter(token=token).delete()
 
-    `outline` takes the place of a replaced job's replacement, whose arguments may be secret.
-    """
+
+def finish(
+    number: int, token: str, error: str | None, trim: Callable[[], None] | None, **done: Any
+) -> None:
+    """End a try, in which the parts in `done` were. `trim` is called if nothing is left to do."""
     with transaction():
-        if (job := held(job_id, token)) is None:
-            return False
-        sent = {"continuation_owed": False} | ({"result": outline} if outline else {})
-        if hook_next:
-            change(job, **sent, hook=Hook.OWED)
-        else:
-            _advance(job, **sent, hook=job.hook.replace(Hook.OWED, Hook.NONE))
-        return True
+        job = lock(number)
+        if job is None or (owed := lock_of(job)) is None or owed.token != token:
+            return
+        if done:
+            _row(number).update(**done)
+            vars(owed).update(done)
+        if error is not None:
+            fail(job, owed, error)
+            return
+        if trim:
+            trim()
+        _settle(job, owed, Hook.NONE)
 
 
-def finish(job_id: str, token: str, *, hook_ran: bool, error: str | None) -> None:
-    with transaction():
-        if job := held(job_id, token):
-            if hook_ran:
-                change(job, hook=Hook.DONE)
-            if error is None:
-                _advance(job, hook=job.hook.replace(Hook.OWED, Hook.NONE))
-            else:
-                fail(job, error)
+def fail(job: Job, owed: FollowUp, error: str, *, at_once: bool = False) -> None:
+    """Try a locked follow-up again later. Only a hook is ever abandoned."""
+    columns = {"failures": owed.failures + 1, "error": error}
+    for_ever = owed.next_owed or owed.outcome_owed
+    if not for_ever and (owed.hook != Hook.OWED or owed.failures + 1 >= HOOK_TRIES):
+        if owed.hook == Hook.OWED:
+            line = "The give-up hook of job %s never succeeded: %s"
+            logger.error(line, printable(job), printable(error))
+        if owed.phase != Phase.RUNNING:
+            states.move(Event.CLAIM, owed)
+        _settle(job, owed, Hook.FAILED, **columns)
+        return
+    wait = 0 if at_once else growing(owed.failures + 1, first=1, cap=300 if for_ever else 6 * 3600)
+    event = Event.BACK_OFF if owed.phase == Phase.RUNNING else Event.WAKE
+    states.move(event, owed, **columns, wake_at=job.now + timedelta(seconds=wait), token=None)
 
 
-def fail(job: Job, error: str) -> Job:
-    """Try a locked job's follow-up again later. A continuation is never abandoned."""
-    tries = job.follow_ups + 1
-    fields = {"follow_ups": tries, "follow_up_error": error}
-    if not job.continuation_owed and (job.hook != Hook.OWED or tries >= HOOK_TRIES):
-        if job.hook == Hook.OWED:
-            logger.error(
-                "The give-up hook of job %s never succeeded: %s", *map(printable, (job, error))
-            )
-        return _advance(job, **fields, hook=job.hook.replace(Hook.OWED, Hook.FAILED))
-    wait = growing(tries, first=1, cap=300 if job.continuation_owed else 6 * 3600)
-    again = job.now + timedelta(seconds=wait)
-    return change(job, **fields, phase=Phase.WAITING, wake_at=again, token=None)
-
-
-def owe_result(job_id: str, token: str | None = None) -> Job | None:
-    """A job that nothing follows succeeded, but its result may not have reached the backend."""
-    with transaction():
-        job = lock(job_id, skip_locked=token is None)
-        if job is None or job.phase != Phase.SUCCEEDED or job.state != State.SUCCEEDED:
-            return None
-        # A job that has had a follow-up has no token, and must not have its canvas sent again.
-        ours = job.token is not None and token in (None, job.token)
-        if not ours or job.reason or not job.rules.watched:
-            return None
-        return change(job, continuation_owed=True, phase=Phase.WAITING, wake_at=job.now)
-
-
-def _advance(job: Job, **fields: object) -> Job:
-    change(job, **fields, phase=closed_phase(job), wake_at=job.now, token=None)
+def _settle(job: Job, owed: FollowUp, unrun_hook: Hook, **columns: Any) -> None:
+    hook = unrun_hook if owed.hook == Hook.OWED else owed.hook
+    if hook:
+        states.move(Event.SUCCEED, owed, **columns, hook=hook, wake_at=job.now, token=None)
+    else:
+        _row(job.number).delete()
+        states.note(Event.SUCCEED, owed, hook=hook)
     erasure.after_follow_up(job)
+
+
+def refused(number: int, error: str) -> None:
+    """The broker would not take its message."""
+    with transaction():
+        job = lock(number)
+        if job and (owed := lock_of(job)) and owed.phase == Phase.SENT:
+            _row(number).update(refused=True)
+            fail(job, owed, storable(error, MAX_ERROR))
+
+
+def owe_result(job: Job, token: str | None = None) -> Job | None:
+    """A locked job has succeeded with no follow-up, and its result may not be in the backend."""
+    # One that has had a follow-up has no token, and must not be counted in a chord again.
+    ours = job.token is not None and token in (None, job.token)
+    if job.phase != Phase.SUCCEEDED or not ours or job.reason or not job.rules.watched:
+        return None
+    Job.objects.filter(number=job.number).update(token=None)
+    route = {"queue": job.queue, "priority": job.priority}
+    job.follow_up = FollowUp.objects.create(job_id=job.number, **route, outcome_owed=True)
     return job
+
+
+def owe_result_of(number: int, token: str | None = None) -> Job | None:
+    with transaction():
+        job = lock(number, skip_locked=token is None)
+        return job and owe_result(job, token)

@@ -1,27 +1,28 @@
 """What people do to a job. Each takes the row's lock, so it is safe beside a worker.
 
-Each `check_` function raises the refusals that the row alone decides, and changes nothing.
+Each `check_` function raises the refusals that the job alone decides, and changes nothing.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from django.db import IntegrityError
+from django.db.models import F, QuerySet
 
 from ..db.clock import Now
 from ..db.transactions import transaction
-from ..models import Hook, Job, Phase, Reason, State
-from . import endings, replacements
+from ..models import FollowUp, Hook, Job, Key, Kind, Phase, Reason, State
+from . import chords, endings, follow_ups, replacements, states
 from .follow_ups import HOOK_TRIES
-from .rows import CLAIMED, UNFINISHED, change, light, lock, rules_or_safest
+from .rows import UNFINISHED, lock, rules_or_safest
+from .states import CLAIMED, Event
 
 _BATCH = 500
 _CLEAN_SLATE = {
-    **dict.fromkeys(("attempts", "crashes", "sends", "follow_ups"), 0),
-    **dict.fromkeys(("reason", "error", "hook", "follow_up_error"), ""),
-    **dict.fromkeys(("started_at", "finished_at", "result", "token", "turn_over")),
-    "continuation_owed": False,
-    "retried": True,
+    **dict.fromkeys(("attempts", "crashes", "sends"), 0),
+    **dict.fromkeys(("reason", "error"), ""),
+    **dict.fromkeys(("started_at", "finished_at", "result", "token")),
 }
 
 
@@ -32,9 +33,11 @@ class Refused(Exception):
 @contextmanager
 def _locked(job_id: str) -> Iterator[Job]:
     with transaction(savepoint=True):
-        job = lock(job_id)
+        job = lock(str(job_id))
         if job is None:
             raise Refused("there is no such job")
+        if job.finished_at:
+            follow_ups.lock_of(job)
         yield job
 
 
@@ -56,89 +59,96 @@ def run_now(job_id: str) -> Job:
     """End a job's wait for its time, or send its message again."""
     with _locked(job_id) as job:
         check_run_now(job)
-        due = min(job.due_at, job.now)
-        return change(job, phase=Phase.WAITING, due_at=due, wake_at=job.now, sends=0)
+        return states.move(Event.WAKE, job, due_at=min(job.due_at, job.now), wake_at=job.now, sends=0)
 
 
 def check_run_now(job: Job) -> None:
     if job.state != State.PENDING:
         raise Refused(f"it is not pending ({job.status})")
-    # Neither names the key, which is made from arguments that the reader may not be allowed to see.
-    if job.phase == Phase.HELD:
+    # None names the key, which is made from arguments that the reader may not be allowed to see.
+    if job.phase == Phase.HELD and job.wake_at:
         raise Refused("an open breaker holds it; reset the breaker")
-    if job.phase == Phase.BEHIND:
+    if job.phase == Phase.HELD and job.kinds & Kind.ORDERING:
         raise Refused("it waits behind another job with the same ordering key")
+    if job.phase == Phase.HELD:
+        raise Refused("it waits for the end of another job with the same idempotency key or id")
 
 
 def retry(job_id: str) -> Job:
     """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
     with _locked(job_id) as job:
         check_retry(job)
-        for record in replacements.records(job).filter(held_until__gt=job.now):
-            _retake_key(record)
-        if job.key_digest:
-            _retake_key(job)
-        # A plain task's messages are never claimed, and `forwarded` knows its job by revision 0.
-        revision = job.revision + (not rules_or_safest(job).plain)
-        fresh = {"state": State.PENDING, "phase": Phase.WAITING, "revision": revision}
-        return change(job, **fresh, **_CLEAN_SLATE, due_at=job.now, wake_at=job.now)
+        FollowUp.objects.filter(job=job.number).delete()
+        job._state.fields_cache.clear()
+        if job.rules.canvas:
+            chords.take_back_failures(job.number)
+        _rejoin_gates(job)
+        rules = replace(job.rules, retried=True).stored
+        fresh = {"revision": job.revision + 1, "stored_rules": rules, "due_at": job.now}
+        return states.move(Event.RETRY, job, **fresh, **_CLEAN_SLATE, wake_at=job.now)
 
 
 def check_retry(job: Job) -> None:
     if job.state not in (State.GAVE_UP, State.CANCELLED):
         raise Refused(f"only a job that gave up or was cancelled can be retried ({job.status})")
-    if replacements.is_moved_aside(job):
-        raise Refused(f"a later call has taken its id, as job {job.duplicate_of}")
+    if job.former_id:
+        raise Refused(f"a later call has taken its id, as job {job.former_id}")
     if job.reason == Reason.BAD_CALL:  # it would run without its keys, or its arguments
         raise Refused("its call could not be made; fix the cause, and make the call again")
     _require_at_rest(job)
-    _key_of(job)
-
-
-def key_conflicts(jobs: Sequence[Job]) -> dict[str, str]:
-    """Which of these would find their idempotency key taken if retried in this order, and why."""
-    wanted = {job.pk: key for job in jobs if (key := _key_of(job))}
-    keys = list(set(wanted.values()))
-    holders: dict[str | None, str] = {}
-    for start in range(0, len(keys), _BATCH):
-        held = Job.objects.filter(held_key__in=keys[start : start + _BATCH])
-        holders.update(held.exclude(held_until__lte=Now()).values_list("held_key", "pk"))
-    conflicts = {}
-    for job_id, key in wanted.items():
-        if key in holders and holders[key] != job_id:
-            verb = "would belong" if holders[key] in wanted else "now belongs"
-            conflicts[job_id] = f"its idempotency key {verb} to job {holders[key]}"
-        holders.setdefault(key, job_id)
-    return conflicts
-
-
-def _key_of(job: Job) -> str | None:
     try:
-        return job.scoped_key
+        job.rules  # noqa: B018
     except ValueError as error:
         raise Refused(str(error)) from None
 
 
-def _retake_key(job: Job) -> None:
-    key = _key_of(job)
-    holder = light().filter(held_key=key).first()
-    if holder and holder.held_until and holder.held_until <= holder.now:
-        change(holder, held_key=None)
-    try:
-        with transaction(savepoint=True):
-            change(job, held_key=key)
-    except IntegrityError:
-        holder = light().filter(held_key=key).first()
-        owner = f"job {holder.pk}" if holder else "another job"
-        raise Refused(f"its idempotency key now belongs to {owner}") from None
+def _idempotency_keys(jobs: Sequence[Job]) -> QuerySet[Key]:
+    keyed = [job.number for job in jobs if job.kinds & Kind.IDEMPOTENCY]
+    return Key.objects.filter(job__in=keyed, kind=Kind.IDEMPOTENCY)
+
+
+def key_conflicts(jobs: Sequence[Job], taken: dict[str, str] | None = None) -> dict[str, str]:
+    """Which of these would find their idempotency key taken if retried in this order, and why.
+
+    `taken` has the keys that earlier jobs of the same request would take, and gains theirs.
+    """
+    taken, conflicts = {} if taken is None else taken, {}
+    for start in range(0, len(jobs), _BATCH):
+        batch = {job.number: job.id for job in jobs[start : start + _BATCH]}
+        wanted = list(_idempotency_keys(jobs[start : start + _BATCH]).values_list("job", "gate"))
+        held = Key.objects.filter(held__in={gate for _, gate in wanted})
+        holders = dict(held.exclude(job__phase=Phase.SUCCEEDED, held_until__lte=Now()).values_list("held", "job__id"))
+        order = {number: index for index, number in enumerate(batch)}
+        for number, gate in sorted(wanted, key=lambda pair: order[pair[0]]):
+            job_id = batch[number]
+            if holders.get(gate, job_id) != job_id:
+                conflicts[job_id] = f"its idempotency key now belongs to job {holders[gate]}"
+            elif taken.setdefault(gate, job_id) != job_id:
+                conflicts[job_id] = f"its idempotency key would belong to job {taken[gate]}"
+    return conflicts
+
+
+def _rejoin_gates(job: Job) -> None:
+    if job.kinds & (Kind.ORDERING | Kind.ORIGINAL):
+        queued = Key.objects.filter(job=job.number, kind__in=(Kind.ORDERING, Kind.ORIGINAL))
+        queued.update(position=job.number)
+    for key in _idempotency_keys([job]):
+        lapsed = Key.objects.filter(held=key.gate, job__phase=Phase.SUCCEEDED, held_until__lte=Now())
+        Key.objects.filter(pk__in=list(lapsed.values_list("pk", flat=True))).update(held=None)
+        try:
+            with transaction(savepoint=True):
+                Key.objects.filter(pk=key.pk).update(held=F("gate"))
+        except IntegrityError:
+            conflict = key_conflicts([job]).get(job.id)
+            raise Refused(conflict or "its idempotency key now belongs to another job") from None
 
 
 def delete(job_id: str) -> Job:
     """Remove a job that has ended, with its history. This frees its key."""
     with _locked(job_id) as job:
         check_delete(job)
-        ids = [job.pk, *replacements.records(job).values_list("pk", flat=True)]
-        Job.objects.filter(pk__in=ids).only("pk").delete()
+        numbers = [job.number, *replacements.records(job).values_list("number", flat=True)]
+        Job.objects.filter(number__in=numbers).only("pk").delete()
         return job
 
 
@@ -146,21 +156,25 @@ def check_delete(job: Job) -> None:
     if job.state in UNFINISHED:
         raise Refused(f"it has not ended ({job.status}); cancel it first")
     _require_at_rest(job)
-    if job.continuation_owed and rules_or_safest(job).canvas and not _is_hopeless(job):
+    owed = job.owed
+    untold = owed and (owed.next_owed or owed.outcome_owed) and not _is_hopeless(owed)
+    if untold and rules_or_safest(job).canvas:
         raise Refused("the next step of its canvas has not been sent yet; try again")
-    if job.turn:  # passing it here could strand a job that arrives before our commit
-        raise Refused("it is passing on its ordering key; try again")
+    # Looking at its gates here could strand a job that arrives before our commit.
+    if job.kinds and job.keys.filter(look_at__isnull=False).exists():
+        raise Refused("it is passing on its ordering key, or another of its keys; try again")
 
 
 def _require_at_rest(job: Job) -> None:
-    if job.phase in CLAIMED:
+    owed = job.owed
+    if job.phase in CLAIMED or (owed and owed.phase == Phase.RUNNING):
         raise Refused("a worker is still busy with it")
-    # The hook comes after the continuation, so a try that failed before that did not reach it.
-    tried = job.follow_ups and not job.continuation_owed
-    if job.hook == Hook.OWED and not tried and not _is_hopeless(job):
-        raise Refused("its give-up hook has not run yet")
+    # The hook comes after the outcome, so a try that failed before that did not reach it.
+    if owed and owed.hook == Hook.OWED and not _is_hopeless(owed):
+        if owed.outcome_owed or not owed.failures:
+            raise Refused("its give-up hook has not run yet")
 
 
-def _is_hopeless(job: Job) -> bool:
-    """A continuation is tried for ever, so an operator needs a way to drop it."""
-    return job.follow_ups >= HOOK_TRIES
+def _is_hopeless(owed: FollowUp) -> bool:
+    """An outcome is tried for ever, so an operator needs a way to drop it."""
+    return owed.failures >= HOOK_TRIES

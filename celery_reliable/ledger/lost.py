@@ -1,19 +1,24 @@
-"""Jobs that are marked as sent and that no worker has taken."""
+"""Jobs and follow-ups that are marked as sent and that no worker has taken."""
 
-from collections.abc import Collection, Iterator
-from datetime import datetime
-from typing import NamedTuple
+from collections.abc import Collection
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
-from django.db.models import Exists, Max, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from ..db.clock import Now
+from ..db.connections import connection
+from ..db.statements import dialect
 from ..db.transactions import transaction
-from ..models import Job, Lease, Phase
+from ..models import FollowUp, Job, Lease, Phase
 from ..policy.backoff import growing
+from . import states
+from .dispatch import LONGEST_WAIT
+from .states import Event, later
 
 #: Messages that a job may lose in a row before its resends slow down.
 _PROMPT_RESENDS = 4
-LONGEST_RESEND_WAIT = 600
+_ID_OF: dict[Any, str] = {Job: "id", FollowUp: "job__id"}
 
 
 class Route(NamedTuple):
@@ -23,51 +28,58 @@ class Route(NamedTuple):
     priority: int
 
 
-def routes() -> Iterator[Route]:
-    """Each route with sent jobs, by hopping along the index and not by reading the backlog."""
-    sent = Job.objects.filter(phase=Phase.SENT)
-    queues = sent.order_by("queue").values_list("queue", flat=True)
-    queue = queues.first()
-    while queue is not None:
-        priorities = (
-            sent.filter(queue=queue).order_by("priority").values_list("priority", flat=True)
-        )
-        priority = priorities.first()
-        while priority is not None:
-            yield Route(queue, priority)
-            priority = priorities.filter(priority__gt=priority).first()
-        queue = queues.filter(queue__gt=queue).first()
+def routes(models: Collection[Any] = (Job, FollowUp)) -> dict[Route, datetime]:
+    """Each route with messages out, and when its oldest was sent. One query for each table."""
+    oldest: dict[Route, datetime] = {}
+    for model in models:
+        sent = (model._meta.db_table, f"phase = {Phase.SENT.value}")
+        with connection().cursor() as cursor:
+            cursor.execute(dialect().first_of_each(*sent, "phase, queue, priority", "wake_at"))
+            for _, queue, priority, least in cursor.fetchall():
+                at = datetime.fromisoformat(str(least)).replace(tzinfo=UTC)
+                route = Route(queue, priority)
+                oldest[route] = min(at, oldest.get(route, at))
+    return oldest
 
 
-def _unaccounted() -> QuerySet[Job]:
-    prefetched = Lease.objects.filter(job_id=OuterRef("pk"), until__gt=Now())
-    return Job.objects.filter(~Exists(prefetched), phase=Phase.SENT)
+def _unaccounted(model: Any, queue: str) -> QuerySet[Any]:
+    prefetched = Lease.objects.filter(job_id=OuterRef(_ID_OF[model]), until__gt=Now())
+    rows: QuerySet[Any] = model.objects.filter(~Exists(prefetched), phase=Phase.SENT, queue=queue)
+    return rows
 
 
-def sent_before(route: Route, moment: datetime) -> QuerySet[Job]:
-    return _unaccounted().filter(queue=route.queue, priority=route.priority, wake_at__lt=moment)
+def _sent_before(model: Any, route: Route, moment: datetime) -> QuerySet[Any]:
+    return _unaccounted(model, route.queue).filter(priority=route.priority, wake_at__lt=moment)
+
+
+def any_sent_before(route: Route, moment: datetime) -> bool:
+    return any(_sent_before(model, route, moment).exists() for model in _ID_OF)
 
 
 def count_sent(route: Route, *, any_priority: bool, up_to: int) -> int:
-    jobs = _unaccounted().filter(queue=route.queue)
-    return (jobs if any_priority else jobs.filter(priority=route.priority))[:up_to].count()
+    same = {} if any_priority else {"priority": route.priority}
+    return sum(_unaccounted(model, route.queue).filter(**same)[:up_to].count() for model in _ID_OF)
 
 
-def latest_enqueue(ids: Collection[str]) -> datetime | None:
-    latest: datetime | None = Job.objects.filter(pk__in=ids).aggregate(at=Max("enqueued_at"))["at"]
-    return latest
+def enqueue_times(ids: Collection[str]) -> dict[str, datetime]:
+    return dict(Job.objects.filter(id__in=ids).values_list("id", "enqueued_at"))
 
 
 def resend(route: Route, before: datetime, limit: int, lease: float) -> int:
-    """Make lost jobs due again. One that is lost over and over waits longer each time."""
-    with transaction():
-        rows = sent_before(route, before).order_by("wake_at").select_for_update(skip_locked=True)
-        lost = list(rows.values_list("pk", "sends")[:limit])
-        for sends in {sends for _, sends in lost}:
-            jobs = Job.objects.filter(pk__in=[pk for pk, count in lost if count == sends])
-            if sends <= _PROMPT_RESENDS:
-                jobs.update(phase=Phase.WAITING)  # wake_at stays, and with it their order
-            else:
-                wait = growing(sends - _PROMPT_RESENDS, first=lease, cap=LONGEST_RESEND_WAIT)
-                jobs.update(phase=Phase.WAITING, wake_at=Now(wait))
-    return len(lost)
+    """Make lost messages due again. One that is lost over and over waits longer each time."""
+    total = 0
+    for model in _ID_OF:
+        with transaction():
+            rows = _sent_before(model, route, before).order_by("wake_at").values_list("pk", flat=True)
+            # Apart, so that the lock is on this table alone.
+            locked = model.objects.filter(pk__in=list(rows[: limit - total]))
+            found = locked.select_for_update(skip_locked=True).values_list("pk", "sends", "phase", "wake_at")
+            lost = {pk: sends for pk, sends, phase, at in found if phase == Phase.SENT and at < before}
+            for sends in set(lost.values()):
+                numbers = [pk for pk, count in lost.items() if count == sends]
+                wait = growing(sends - _PROMPT_RESENDS, first=lease, cap=LONGEST_WAIT)
+                # For a prompt one `wake_at` stays, and with it their order.
+                slowed = {"wake_at": later(wait)} if sends > _PROMPT_RESENDS else {}
+                states.move_all(Event.WAKE, numbers, model, **slowed)
+        total += len(lost)
+    return total

@@ -33,7 +33,7 @@ def leave(process_id: str) -> None:
     Process.objects.filter(pk=process_id).update(gone=True, seen_at=Now())
 
 
-def bury_the_silent() -> Iterator[None]:
+def remove_dead() -> Iterator[None]:
     """A worker may have died between a job's success and storing its result: store those again."""
     silent = Process.objects.filter(gone=False, seen_at__lt=Now(-silence_limit()))
     for process in silent:
@@ -43,9 +43,9 @@ def bury_the_silent() -> Iterator[None]:
             process.seen_at + timedelta(seconds=REPORT_EVERY) + margin,
         )
         last = Q(phase=Phase.SUCCEEDED, wake_at__range=window)
-        for among in (last, Q(pk__in=process.holding)) if process.kind == Process.SWEEPER else ():
+        for among in (last, Q(id__in=process.holding)) if process.kind == Process.SWEEPER else ():
             jobs = Job.objects.filter(among, worker=process.name, result__isnull=False)
-            for job_id in list(jobs.values_list("pk", flat=True)):
-                follow_ups.owe_result(job_id)
+            for number in list(jobs.values_list("number", flat=True)):
+                follow_ups.owe_result_of(number)
                 yield
         silent.filter(pk=process.pk).update(gone=True)

@@ -4,21 +4,26 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from ..conf import settings
 from ..db.clock import Now
 from ..db.transactions import transaction
-from ..models import BreakerState, Job, Lease, Phase, Process, Skip
+from ..models import BreakerState, Chord, FollowUp, Job, Key, Lease, Member, Phase, Process, Skip
+from ..models.follow_up import OWED
+from .gates.original import awaited
 
 BATCH = 500
 _DAY = 86400
 
 
 def purgeable(phase: Phase, age: float) -> QuerySet[Job]:
-    """Closed jobs older than `age`, but none that still holds a key or a turn."""
-    free = Q(held_key=None) | Q(held_until__lte=Now())
-    return Job.objects.filter(free, phase=phase, wake_at__lt=Now(-age), turn=None)
+    """Closed jobs older than `age`, but none that still holds a key or owes a follow-up."""
+    in_use = Q(held__isnull=False, held_until__gt=Now()) | Q(look_at__isnull=False)
+    keys = Key.objects.filter(in_use, job=OuterRef("number"))
+    owed = FollowUp.objects.filter(job=OuterRef("number"), phase__in=OWED)
+    free = (Q(kinds=0) | ~Exists(keys)) & ~Exists(owed)
+    return Job.objects.filter(free, phase=phase, wake_at__lt=Now(-age))
 
 
 def ages(retention: float | None, gave_up_retention: float | None) -> dict[Phase, float]:
@@ -36,23 +41,29 @@ def purge_jobs(ages: dict[Phase, float]) -> Iterator[int]:
             with transaction():
                 rest = rows.filter(wake_at__gte=cursor) if cursor else rows
                 batch = list(rest.values_list("pk", "wake_at")[:BATCH])
-                Job.objects.filter(pk__in=[pk for pk, _ in batch]).only("pk").delete()
-            if batch:
-                yield len(batch)
-            if len(batch) < BATCH:
+                numbers = {number for number, _ in batch}
+                numbers -= awaited(numbers)
+                Job.objects.filter(number__in=numbers).only("pk").delete()
+            if numbers:
+                yield len(numbers)
+            if len(batch) < BATCH or (not numbers and cursor == batch[-1][1]):
                 break
             cursor = batch[-1][1]
 
 
 def purge_the_rest() -> Iterator[int]:
-    """Old leases, processes, skips and idle breakers."""
+    """Old leases, processes and skips, idle breakers, and chords that nobody can retry."""
     retention = settings().retention
     idle = Now(-min(_DAY if retention is None else retention, _DAY))
     closed_or_cooled = Q(open_until=None) | Q(open_until__lt=idle)
+    waiting = Key.objects.filter(gate=OuterRef("pk"), position__gte=0)
+    kept = Job.objects.filter(number=OuterRef("failed_job"))
+    failed = Member.objects.filter(Exists(kept), chord=OuterRef("pk"), state="gave_up")
     stale: list[QuerySet[Any]] = [
         Lease.objects.filter(until__lt=Now(-60)),
         Process.objects.filter(seen_at__lt=Now(-7 * _DAY)),
-        BreakerState.objects.filter(closed_or_cooled, changed_at__lt=idle, check_at=None),
+        BreakerState.objects.filter(closed_or_cooled, ~Exists(waiting), changed_at__lt=idle),
+        Chord.objects.filter(~Exists(failed), failed_at__lt=idle),
     ]
     if retention is not None:
         stale.append(Skip.objects.filter(recorded_at__lt=Now(-retention)))
@@ -62,7 +73,7 @@ def purge_the_rest() -> Iterator[int]:
                 ids = list(
                     rows.select_for_update(skip_locked=True).values_list("pk", flat=True)[:BATCH]
                 )
-                rows.model.objects.filter(pk__in=ids).delete()
+                rows.model.objects.filter(pk__in=ids).only("pk").delete()
             if not ids:
                 break
             yield len(ids)

@@ -1,53 +1,50 @@
-"""Locking and changing one job."""
+"""Reading and locking jobs."""
 
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import QuerySet, Subquery
 
 from ..db.clock import Now
-from ..models import Job, Phase, State
+from ..models import FormerId, Job, State
 from ..policy.rules import Rules
 
 UNFINISHED = (State.PENDING, State.RUNNING)
-CLAIMED = (Phase.RUNNING, Phase.FOLLOWING_UP)
 
 
-def light() -> QuerySet[Job]:
+def without_payload() -> QuerySet[Job]:
     """Jobs without their large columns, and with the database's time as `now`."""
     return Job.objects.defer("message", "result").annotate(now=Now())
 
 
-def lock(job_id: str, *, skip_locked: bool = False) -> Job | None:
-    # By id alone: with more conditions, stale statistics can make the planner scan another index.
-    rows = light().select_for_update(skip_locked=skip_locked).filter(pk=job_id)
-    return next(iter(rows), None)
+def lock(job: str | int, *, skip_locked: bool = False) -> Job | None:
+    """By id or number alone: with more conditions, a planner may scan another index."""
+    rows = without_payload().select_for_update(skip_locked=skip_locked)
+    return next(iter(rows.filter(id=job) if isinstance(job, str) else rows.filter(number=job)), None)
 
 
 def lock_claimed(job_id: str, token: str) -> Job | None:
-    """Lock the job of a claim, also if a later call has taken its id meanwhile."""
+    """Lock the job that a token has claimed, or whose follow-up it has, whatever its id now is."""
     job = lock(job_id)
-    if job and job.token == token:
+    if job and _has_token(job, token):
         return job
-    moved = claimed_id(job_id, token)
-    job = lock(moved) if moved else None
-    return job if job and job.token == token else None
+    former = FormerId.objects.filter(task_id=job_id)
+    for number, *tokens in former.values_list("job", "job__token", "job__follow_up__token"):
+        if token in tokens and (job := lock(number)) and _has_token(job, token):
+            return job
+    return None
 
 
-def claimed_id(job_id: str, token: str) -> str | None:
-    """The id that a claim's job has now, if it has been moved aside."""
-    moved = Job.objects.filter(duplicate_of=job_id).values_list("pk", "token", "phase")
-    return next((pk for pk, held, phase in moved if held == token and phase in CLAIMED), None)
+def _has_token(job: Job, token: str) -> bool:
+    return job.token == token or bool(job.finished_at and job.owed and job.owed.token == token)
 
 
-def change(job: Job, **fields: Any) -> Job:
-    Job.objects.filter(pk=job.pk).update(**fields)
-    for name, value in fields.items():
-        setattr(job, name, value)
-    return job
+def earliest(rows: QuerySet[Any, Any], column: str) -> Subquery:
+    """Ordered, because for a bare EXISTS a planner may gamble on a scan of the table."""
+    return Subquery(rows.order_by(column).values(column)[:1])
 
 
 def rules_or_safest(job: Job) -> Rules:
-    """The job's rules. If they are damaged, assume that someone must hear how it ends."""
+    """The job's rules. If they are unreadable, assume that someone must hear how it ends."""
     try:
         return job.rules
     except ValueError:

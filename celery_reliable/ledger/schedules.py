@@ -10,9 +10,9 @@ from django.db.models import F, Q, QuerySet
 from ..db.clock import Now, select, to_database
 from ..db.connections import UNAVAILABLE, connection
 from ..db.transactions import transaction
-from ..models import Job, Phase, Schedule, State
+from ..models import Job, Phase, Schedule
 from ..models.schedule import ORIGIN, SNAPSHOT
-from .agenda import earliest
+from .rows import earliest
 
 BATCH = 500
 BROKEN = "broken"
@@ -107,7 +107,7 @@ def store(rows: Sequence[Schedule], fires: Mapping[int, int] | None = None) -> N
     for row in rows:
         count = fires.get(row.pk, 0) if fires else 0
         groups[*(getattr(row, name) for name in _KEPT), count].append(row.pk)
-    vendor, singles = connection().vendor, []
+    singles = []
     for (*values, count), ids in groups.items():
         if len(ids) > 4:
             Schedule.objects.filter(pk__in=ids).update(
@@ -115,7 +115,7 @@ def store(rows: Sequence[Schedule], fires: Mapping[int, int] | None = None) -> N
                 total_run_count=F("total_run_count") + count,
             )
         else:
-            times = [to_database(time, vendor) for time in values[: len(_TIMES)]]
+            times = [to_database(time) for time in values[: len(_TIMES)]]
             singles += [(*times, *values[len(_TIMES) :], count, pk) for pk in ids]
     if singles:
         columns = ", ".join(f"{name} = %s" for name in _KEPT)
@@ -138,6 +138,5 @@ def store_origin(row: Schedule) -> None:
 
 
 def with_unfinished_jobs(ids: Collection[int]) -> set[int]:
-    unclosed = Job.objects.filter(schedule_id__in=ids, phase__lt=Phase.SUCCEEDED)  # by index
-    jobs = unclosed.filter(Q(state=State.PENDING) | Q(phase=Phase.RUNNING))
+    jobs = Job.objects.filter(schedule_id__in=ids, phase__lt=Phase.SUCCEEDED)
     return set(jobs.values_list("schedule_id", flat=True)) if ids else set()

@@ -5,7 +5,9 @@ from datetime import timedelta
 from django.db.models import F
 
 from ..db.clock import Now
-from ..models import BreakerState, Job, Phase
+from ..models import BreakerState, FollowUp, Job, Key, Phase
+from ..models.follow_up import OWED
+from . import states
 
 
 def let_pass(seconds: float) -> None:
@@ -15,9 +17,10 @@ def let_pass(seconds: float) -> None:
         return {column: F(column) - delta for column in columns}
 
     open_jobs = Job.objects.filter(phase__lt=Phase.SUCCEEDED)
-    open_jobs.update(**earlier("due_at", "wake_at", "expires_at", "held_since"))
-    Job.objects.filter(held_key__isnull=False).update(**earlier("held_until"))
-    BreakerState.objects.update(**earlier("open_until", "check_at"))
+    open_jobs.update(**earlier("due_at", "wake_at", "expires_at"))
+    FollowUp.objects.filter(phase__in=OWED).update(**earlier("wake_at"))
+    Key.objects.update(**earlier("held_until", "waiting_since", "look_at"))
+    BreakerState.objects.update(**earlier("open_until"))
 
 
 def bring_forward() -> None:
@@ -28,4 +31,7 @@ def bring_forward() -> None:
 
 def recall_sent() -> None:
     """There is no broker, so whatever is marked as sent is simply due."""
-    Job.objects.filter(phase=Phase.SENT).update(phase=Phase.WAITING)
+    for model in (Job, FollowUp):
+        sent = list(model.objects.filter(phase=Phase.SENT).values_list("pk", flat=True))
+        for start in range(0, len(sent), 500):
+            states.move_all(states.Event.WAKE, sent[start : start + 500], model)

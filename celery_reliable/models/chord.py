@@ -36,17 +36,17 @@ class Member(LedgerModel):
     id = models.BigAutoField(primary_key=True)
     chord = models.ForeignKey(Chord, models.CASCADE, "+", db_constraint=False, db_index=False)
     chord_id: str
-    #: Of the task id under which its result comes.
+    #: Of its chord's id, and of the task id under which its result comes.
     digest = models.CharField(max_length=32)
     state = models.CharField(max_length=9, choices=State, db_default=State.PENDING.value)
-    #: Its return value, or its error.
+    #: Its return value, or what failed it.
     result = models.BinaryField(null=True)
     #: The number of the job whose failure it has. Retrying that job takes the failure back.
     failed_job = models.BigIntegerField(null=True)
 
     class Meta(LedgerModel.Meta):
         indexes = (
-            models.Index(fields=["chord", "digest"], name="reliable_member_digest"),
+            models.Index(fields=["digest"], name="reliable_member_digest"),
             models.Index(fields=["chord", "state"], name="reliable_member_state"),
             SparseIndex(fields=["failed_job"], name="reliable_member_failed"),
         )

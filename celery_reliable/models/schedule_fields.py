@@ -12,6 +12,7 @@ from django.forms.fields import InvalidJSONInput, JSONString
 from kombu.utils import json as kombu_json
 
 from ..db.clock import InstantField
+from ..db.support import dialect_of
 from ..policy.durations import format_duration, to_long_seconds
 from ..policy.times import EARLIEST, LATEST, parse_time
 
@@ -48,12 +49,6 @@ def _exactly(duration: timedelta) -> str:
     return f"{seconds:f}s" if duration.microseconds % 1000 else format_duration(seconds)
 
 
-def _within(sql: str, least: object, most: object, params: Any) -> tuple[str, Any]:
-    """PostgreSQL holds times and intervals that Python cannot."""
-    bounded = f"GREATEST(LEAST({sql}, '{most}'), '{least}')"
-    return f"CASE WHEN {sql} IS NOT NULL THEN {bounded} END", (*params, *params)
-
-
 class DurationInput(forms.Field):
     def prepare_value(self, value: Any) -> Any:
         return _exactly(value) if isinstance(value, timedelta) else value
@@ -75,10 +70,9 @@ class DurationField(_DurationField):
         return super().get_db_prep_value(_to_timedelta(value), connection, prepared)
 
     def select_format(self, compiler: Any, sql: str, params: Any) -> Any:
-        if compiler.connection.vendor == "postgresql" and not compiler.query.subquery:
-            sql, params = _within(
-                sql, f"-{timedelta.max.days} days", f"{timedelta.max.days} days", params
-            )
+        if not compiler.query.subquery:
+            days = f"{timedelta.max.days} days"
+            sql, params = dialect_of(compiler.connection).clamped(sql, params, f"-{days}", days)
         return sql, params
 
     def value_to_string(self, obj: models.Model) -> str:
@@ -105,8 +99,8 @@ class TimeField(InstantField):
             raise ValidationError(str(error)) from None
 
     def select_format(self, compiler: Any, sql: str, params: Any) -> Any:
-        if compiler.connection.vendor == "postgresql" and not compiler.query.subquery:
-            sql, params = _within(sql, EARLIEST, LATEST, params)
+        if not compiler.query.subquery:
+            sql, params = dialect_of(compiler.connection).clamped(sql, params, EARLIEST, LATEST)
         return super().select_format(compiler, sql, params)
 
     def from_db_value(self, value: datetime | None, *_: object) -> datetime | None:

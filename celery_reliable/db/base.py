@@ -1,0 +1,114 @@
+"""What the ledger asks of a database, done in the way that most of them allow."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime
+from typing import Any, NamedTuple
+
+#: Seconds after which the server ends a transaction whose client has gone quiet.
+IDLE_TIMEOUT = 5
+
+
+class Statement(NamedTuple):
+    """SQL in which ``{now}`` is the database's time, and ``{later}`` adds a parameter to it."""
+
+    sql: str
+    params: Sequence[object] = ()
+
+
+def run(connection: Any, sql: str, *params: object) -> Any:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, params or None)
+        return cursor.fetchone() if cursor.description else None
+
+
+class Dialect:
+    """Each method's `connection` is Django's wrapper."""
+
+    clock: str
+    #: These three have a ``{}`` for a time.
+    literal: str
+    now = "{}"
+    later: str
+    #: Laid under the project's options on a private connection.
+    network_options: dict[str, int] = {}
+    #: One statement can write several tables.
+    chains_writes = False
+    #: A unique key is tried by one session at a time, under `one_inserter`.
+    serialises_inserts = False
+    survives_fork = True
+
+    def to_database(self, utc: datetime) -> datetime | str:
+        return utc.replace(tzinfo=None).isoformat(" ", "microseconds")
+
+    def selected_time(self, sql: str) -> str:
+        """A time as it is selected, so that it is read in UTC."""
+        return sql
+
+    def clamped(self, sql: str, params: Any, least: object, most: object) -> tuple[str, Any]:
+        """A selected value, kept within what Python can hold."""
+        return sql, params
+
+    def exact_text(self, connection: Any, length: int | None) -> str:
+        return f"varchar({length})"
+
+    def any_text(self) -> tuple[str, str]:
+        """The type as Django knows it, and as a column is defined."""
+        return "text", "text"
+
+    def snapshot(self, columns: Sequence[tuple[str, Any]]) -> str:
+        """From each column's SQL and field, one text that changes when any of them does."""
+        return "(" + " || '|' || ".join(f"COALESCE({sql}, '')" for sql, _ in columns) + ")"
+
+    def can_return(self, connection: Any) -> bool:
+        return bool(connection.features.can_return_columns_from_insert)
+
+    def updates_from_own_table(self, connection: Any) -> bool:
+        return True
+
+    def insert_ignoring(self, into: str) -> str:
+        return f"INSERT {into} ON CONFLICT DO NOTHING"
+
+    def first_of_each(self, table: str, where: str, group: str, column: str) -> str:
+        """SQL for the least `column` of each `group`, which an index has in that order."""
+        return f"SELECT {group}, MIN({column}) AS least FROM {table} WHERE {where} GROUP BY {group}"
+
+    def private_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        return self.network_options | options
+
+    def set_up_private(self, connection: Any) -> None:
+        """Called once for a new wrapper."""
+
+    def execute(self, connection: Any, sql: str, params: Sequence[object], *, once: bool) -> Any:
+        """Returns a cursor. A statement that is run only `once` is not worth preparing."""
+        cursor = connection.cursor()
+        cursor.execute(sql, params)
+        return cursor
+
+    def execute_hot(self, connection: Any, sql: str, params: Sequence[object]) -> Any:
+        """`execute` for a worker, of a statement that returns only integers and text."""
+        return self.execute(connection, sql, params, once=False)
+
+    def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
+        """Called first in each of the ledger's transactions."""
+
+    def lock_for_writing(self, connection: Any) -> None:
+        pass
+
+    def limit_idle_time(self, connection: Any) -> None:
+        pass
+
+    def lift_idle_limit(self, connection: Any) -> None:
+        pass
+
+    def one_inserter(self, connection: Any, key: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def require_room(self, connection: Any, value: bytes) -> None:
+        """Raise `MessageTooLarge` if no statement could carry this."""
+
+    def require_version(self, connection: Any) -> None:
+        """May connect. For most databases, Django's own minimum is enough."""
+
+    def is_missing_table(self, error: Exception) -> bool:
+        raise NotImplementedError

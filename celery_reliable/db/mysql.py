@@ -1,0 +1,122 @@
+"""MySQL and MariaDB."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from ..exceptions import MessageTooLarge
+from .base import IDLE_TIMEOUT, Dialect, run
+
+# MariaDB has SKIP LOCKED from 10.6. MySQL has our collation from 8.0.17, but until 8.0.24 it
+# cannot add an index to a table in which a time defaults to an expression.
+_OLDEST_MARIADB, _OLDEST_MYSQL = (10, 6), (8, 0, 24)
+
+
+class MySQL(Dialect):
+    clock = "UTC_TIMESTAMP(6)"
+    literal = "TIMESTAMP '{}'"
+    later = "({} + INTERVAL ROUND(%s * 1000000) MICROSECOND)"
+    network_options = {"connect_timeout": 5, "read_timeout": 60, "write_timeout": 60}
+    serialises_inserts = True
+
+    def exact_text(self, connection: Any, length: int | None) -> str:
+        # For "varchar", Django would warn of a limit on key length that only old row formats have.
+        collation = "utf8mb4_nopad_bin" if connection.mysql_is_mariadb else "utf8mb4_0900_bin"
+        return f"character varying({length}) CHARACTER SET utf8mb4 COLLATE {collation}"
+
+    def any_text(self) -> tuple[str, str]:
+        # Django knows by the exact first word that MySQL takes a default only as an expression.
+        return "longtext", "longtext CHARACTER SET utf8mb4"
+
+    def snapshot(self, columns: Sequence[tuple[str, Any]]) -> str:
+        parts = ", ".join(f"COALESCE(CAST({sql} AS BINARY), '')" for sql, _ in columns)
+        return f"SHA2(CONCAT_WS('|', {parts}), 256)"
+
+    def can_return(self, connection: Any) -> bool:
+        return False  # MariaDB can, but not from an UPDATE
+
+    def updates_from_own_table(self, connection: Any) -> bool:
+        return bool(connection.mysql_is_mariadb)
+
+    def insert_ignoring(self, into: str) -> str:
+        return f"INSERT IGNORE {into}"
+
+    def private_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        return super().private_options(options) | {"isolation_level": "read committed"}
+
+    def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
+        if outermost and private:
+            self.limit_idle_time(connection)
+
+    def limit_idle_time(self, connection: Any) -> None:
+        """The limit belongs to the session. A commit lifts it, and a rollback does not."""
+        if not _is_limited(connection):
+            name = _timeout(connection)
+            run(
+                connection,
+                f"SET @reliable_timeout = @@SESSION.{name}, SESSION {name} = {IDLE_TIMEOUT}",
+            )
+            connection.connection.reliable_limit = True
+        if connection.in_atomic_block and not _keeps_limit(connection):
+            # First of the hooks: a slow one would lose the session, and with it those that follow.
+            connection.on_commit(lambda: self.lift_idle_limit(connection), robust=True)
+            connection.run_on_commit.insert(0, connection.run_on_commit.pop())
+
+    def lift_idle_limit(self, connection: Any) -> None:
+        if _is_limited(connection) and not _keeps_limit(connection):
+            connection.connection.reliable_limit = False  # first: if this fails, the session is gone
+            run(connection, f"SET SESSION {_timeout(connection)} = @reliable_timeout")
+
+    def set_up_private(self, connection: Any) -> None:
+        connection.reliable_private = True
+
+    @contextmanager
+    def one_inserter(self, connection: Any, key: str) -> Iterator[None]:
+        """InnoDB deadlocks two sessions that wait on a unique key when its holder rolls back.
+
+        And a deadlock undoes the caller's whole transaction.
+        """
+        name, ask = f"celery_reliable:{key}", partial(run, connection)
+        ask("SELECT GET_LOCK(%s, @@innodb_lock_wait_timeout)", name)
+        try:
+            yield
+        finally:
+            if not connection.needs_rollback:
+                ask("SELECT RELEASE_LOCK(%s)", name)
+
+    def require_room(self, connection: Any, value: bytes) -> None:
+        """The server answers a statement that is too large by dropping the connection."""
+        (limit,) = run(connection, "SELECT @@max_allowed_packet")
+        if connection.Database.__name__ == "pymysql":  # which sends bytes as hex
+            needed = 2 * len(value) + 2**16
+        else:
+            needed = len(value) + sum(map(value.count, b"\0\n\r\x1a\\'\"")) + 2**16
+        if needed > limit:
+            raise MessageTooLarge(f"This needs a max_allowed_packet of {needed:,}, not {limit:,}")
+
+    def require_version(self, connection: Any) -> None:
+        oldest = _OLDEST_MARIADB if connection.mysql_is_mariadb else _OLDEST_MYSQL
+        if connection.mysql_version < oldest:
+            needed, found = (".".join(map(str, v)) for v in (oldest, connection.mysql_version))
+            raise ImproperlyConfigured(
+                f"celery_reliable needs {connection.display_name} {needed} or later, not {found}."
+            )
+
+    def is_missing_table(self, error: Exception) -> bool:
+        return error.args[:1] == (1146,)
+
+
+def _is_limited(connection: Any) -> bool:
+    return getattr(connection.connection, "reliable_limit", False)
+
+
+def _keeps_limit(connection: Any) -> bool:
+    """MariaDB's limit applies only in a transaction. MySQL's would end a session that is unused."""
+    return hasattr(connection, "reliable_private") and bool(connection.mysql_is_mariadb)
+
+
+def _timeout(connection: Any) -> str:
+    return "idle_transaction_timeout" if connection.mysql_is_mariadb else "wait_timeout"

@@ -1,0 +1,166 @@
+import socket
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from django.db import models
+
+from .base import IDLE_TIMEOUT, Dialect, run
+from .libpq import Statements, numbered
+
+# Every query has an index, and a queue's statistics are always out of date. So order only by what
+# that index has: even the order by id that Django's first() adds can make a query walk the table.
+_SESSION = f"""
+    SET enable_seqscan = off; SET enable_sort = off; SET jit = off;
+    SET plan_cache_mode = force_generic_plan;
+    SET default_transaction_isolation = 'read committed';
+    SET idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}
+"""
+#: A connection that has run this many statements is likely to be kept, so preparing pays.
+_PREPARE_AFTER = 5
+
+
+class PostgreSQL(Dialect):
+    clock = "statement_timestamp()"  # not now(), which stands still in a transaction
+    literal = "'{}+00'::timestamptz"
+    later = "({} + make_interval(secs => %s))"
+    network_options = {"connect_timeout": 5, "keepalives_idle": 5, "tcp_user_timeout": 10_000}
+    chains_writes = True
+
+    def to_database(self, utc: datetime) -> datetime:
+        return utc
+
+    def selected_time(self, sql: str) -> str:
+        return f"({sql} AT TIME ZONE 'UTC')"
+
+    def clamped(self, sql: str, params: Any, least: object, most: object) -> tuple[str, Any]:
+        # LEAST and GREATEST would turn NULL into a bound.
+        cases = f"WHEN {sql} < '{least}' THEN '{least}' WHEN {sql} > '{most}' THEN '{most}'"
+        return f"(CASE {cases} ELSE {sql} END)", tuple(params) * 3
+
+    def exact_text(self, connection: Any, length: int | None) -> str:
+        # For "varchar", Django would add an index to serve LIKE.
+        return f'character varying({length}) COLLATE "C"'
+
+    def snapshot(self, columns: Sequence[tuple[str, Any]]) -> str:
+        def as_text(sql: str, field: Any) -> str:
+            # A generated column may not depend on the session's time zone or styles.
+            if isinstance(field, models.DateTimeField):
+                sql = f"extract(epoch from {sql} - '1970-01-01 00:00+00'::timestamptz)"
+            elif isinstance(field, models.DurationField):
+                sql = f"extract(epoch from {sql})"
+            return f"({sql})::text"
+
+        return super().snapshot([(as_text(*column), None) for column in columns])
+
+    def first_of_each(self, table: str, where: str, group: str, column: str) -> str:
+        # It hops along the index, where GROUP BY would read every row.
+        def first(after: str) -> str:
+            rows = f"SELECT {group}, {column} FROM {table} WHERE {where} {after}"
+            return f"({rows} ORDER BY {group}, {column} LIMIT 1)"
+
+        previous = ", ".join(f"hops.{name.strip()}" for name in group.split(","))
+        return f"""
+            WITH RECURSIVE hops AS ({first("")} UNION ALL
+                SELECT next.* FROM hops, LATERAL {first(f"AND ({group}) > ({previous})")} next
+            ) SELECT {group}, {self.selected_time(column)} AS least FROM hops
+        """
+
+    def private_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+        options = super().private_options(options)
+        options["isolation_level"] = IsolationLevel.READ_COMMITTED  # each driver has its own number
+        options.pop("pool", None)
+        # psycopg cannot prepare `_SESSION`, and after a rollback would deallocate our statements.
+        options.pop("prepare_threshold", None)
+        return options
+
+    def set_up_private(self, connection: Any) -> None:
+        connection.reliable_private = True
+        connection.init_connection_state = partial(_tune_session, connection)
+
+    def execute(self, connection: Any, sql: str, params: Sequence[object], *, once: bool) -> Any:
+        if once and hasattr(connection.Database, "RawCursor") and not connection.queries_logged:
+            # psycopg is slow to find thousands of "%s".
+            connection.cursor()
+            cursor = connection._prepare_cursor(
+                connection.Database.RawCursor(connection.connection)
+            )
+            cursor.execute(numbered(sql), params)
+            return cursor
+        if once or not _worth_preparing(connection):
+            return super().execute(connection, sql, params, once=once)
+        raw = connection.connection
+        cursor = connection._prepare_cursor(connection.Database.Cursor(raw))
+        threshold, raw.prepare_threshold = raw.prepare_threshold, 0  # Django leaves preparing off
+        try:
+            cursor.execute(sql, params)
+        finally:
+            raw.prepare_threshold = threshold
+        return cursor
+
+    def execute_hot(self, connection: Any, sql: str, params: Sequence[object]) -> Any:
+        raw = connection.connection
+        if not hasattr(raw, "reliable_statements"):
+            green = socket.socket.__module__ != "socket"  # libpq would block every greenlet
+            if green or not (_is_private(connection) and _is_direct(connection)):
+                return self.execute(connection, sql, params, once=False)
+            raw.reliable_statements = Statements(raw)
+        return raw.reliable_statements.execute(connection, sql, params)
+
+    def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
+        if outermost:
+            self.limit_idle_time(connection)
+
+    def limit_idle_time(self, connection: Any) -> None:
+        if not (_is_private(connection) and _is_direct(connection)):  # which has it already
+            limit = IDLE_TIMEOUT * 1000
+            run(connection, f"SET LOCAL idle_in_transaction_session_timeout = {limit}")
+
+    def is_missing_table(self, error: Exception) -> bool:
+        cause = error.__cause__
+        return "42P01" in (getattr(cause, "sqlstate", None), getattr(cause, "pgcode", None))
+
+
+def _is_private(connection: Any) -> bool:
+    return hasattr(connection, "reliable_private")
+
+
+def _is_direct(connection: Any) -> bool:
+    """Whether a connection has a session to itself, with psycopg 3 and no pooler."""
+    raw = connection.connection
+    if not hasattr(raw, "pgconn"):
+        return False
+    if not hasattr(raw, "reliable_direct"):
+        raw.reliable_direct = _has_own_session(connection)
+    return bool(raw.reliable_direct)
+
+
+def _has_own_session(connection: Any) -> bool:
+    raw = connection.connection
+    with connection.wrap_database_errors, raw.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return bool(cursor.fetchone()[0] == raw.info.backend_pid)  # a pooler makes one up
+
+
+def _tune_session(connection: Any) -> None:
+    type(connection).init_connection_state(connection)
+    if _has_own_session(connection):
+        with connection.wrap_database_errors:
+            # With a level of its own, psycopg2 resets the session's at every transaction.
+            connection.connection.isolation_level = None
+            connection.connection.cursor().execute(_SESSION)
+
+
+def _worth_preparing(connection: Any) -> bool:
+    # Not on a private connection, where psycopg's DEALLOCATE ALL would undo what `libpq` prepared.
+    if _is_private(connection) or connection.queries_logged:
+        return False
+    connection.close_if_health_check_failed()
+    raw = connection.connection
+    if not hasattr(raw, "pgconn") or raw.closed:
+        return False
+    raw.reliable_uses = getattr(raw, "reliable_uses", 0) + 1
+    return raw.reliable_uses >= _PREPARE_AFTER and _is_direct(connection)

@@ -1,0 +1,23 @@
+from typing import Any
+
+from .base import Dialect, run
+
+
+class SQLite(Dialect):
+    clock = "'now'"
+    literal = "'{}'"
+    now = "(strftime('%%Y-%%m-%%d %%H:%%M:%%f', {}) || '000')"
+    later = "(strftime('%%Y-%%m-%%d %%H:%%M:%%f', {}, printf('%%f seconds', %s)) || '000')"
+    # A child inherits SQLite's record of this process's file locks, but not the locks.
+    survives_fork = False
+
+    def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
+        if outermost or not private:
+            self.lock_for_writing(connection)
+
+    def lock_for_writing(self, connection: Any) -> None:
+        # A transaction that reads first fails instead of waiting.
+        run(connection, "UPDATE celery_reliable_tally SET count = count WHERE 0")
+
+    def is_missing_table(self, error: Exception) -> bool:
+        return str(error).startswith("no such table")

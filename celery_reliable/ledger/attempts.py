@@ -1,0 +1,146 @@
+"""Recording how an attempt ended."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any
+
+from ..db.transactions import transaction
+from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
+from ..policy.text import Failure
+from . import endings, erasure, events, gates, insert, states
+from .claims import Claim
+from .endings import Ending
+from .gates import breaker, original
+from .gates.base import Verdict
+from .rows import lock, lock_claimed
+from .states import CLAIMED, Event
+
+
+@dataclass(frozen=True)
+class Success:
+    claim: Claim
+    result: bytes | None = None
+    reason: str = ""
+    #: From `endings.follow_up`, with the claim's token.
+    follow_up: FollowUp | None = None
+    #: The result is kept only for the follow-up, and for duplicates that are waiting.
+    brief: bool = False
+
+
+@dataclass(frozen=True)
+class AttemptResult:
+    """How an attempt ended, if not in success."""
+
+    outcome: Outcome
+    failure: Failure
+    #: Seconds until the next attempt. None gives up, for `reason`.
+    wait: float | None
+    reason: Reason = Reason.EXHAUSTED
+    counts_against_breaker: bool = False
+    #: Columns that `self.retry` or `Reject` changed.
+    revised: dict[str, Any] = field(default_factory=dict)
+    #: The call of a `self.retry` whose new arguments decide its breaker.
+    new_call: insert.NewJob | None = None
+
+
+def succeed(successes: Sequence[Success]) -> set[int]:
+    """Returns the jobs whose success it recorded: not those that were cancelled or taken over."""
+    unread = [each.claim.number for each in successes if each.brief and not each.follow_up]
+    dropped = set(unread) - original.awaited(unread) if unread else set()
+    more = [each for each in successes if each.claim.asked or _erases(each)]
+    with transaction() if more else nullcontext():
+        done = endings.end([_ending(each, each.claim.number in dropped) for each in successes])
+        for each in more:
+            if each.claim.number in done and _erases(each):
+                erasure.erase_message(each.claim.number)
+            if each.claim.number in done and each.claim.asked and (job := lock(each.claim.number)):
+                _tell_gates(job, Verdict.WORKS)
+    return done
+
+
+def _erases(success: Success) -> bool:
+    return success.claim.rules.secrets and not success.follow_up
+
+
+def _ending(success: Success, drop_result: bool) -> Ending:
+    claim = success.claim
+    columns = {"error": "", "reason": success.reason, "result": success.result}
+    if drop_result:
+        columns["result"] = None
+    if success.brief:
+        columns["stored_rules"] = replace(claim.rules, brief_result=True).stored
+    if success.follow_up:
+        columns["token"] = None  # it passes to the follow-up
+    fence = (claim.number, claim.kinds, claim.token)
+    return Ending(Event.SUCCEED, *fence, columns, claim.rules.key_ttl, success.follow_up, claim.lease)
+
+
+def _tell_gates(job: Job, verdict: Verdict) -> None:
+    for gate in gates.among(job.kinds):
+        gate.after_attempt(job, verdict)
+
+
+def state_under(claim: Claim) -> str | None:
+    """The job's state, or None if the claim has passed to someone else."""
+    rows = Job.objects.filter(number=claim.number).values_list("state", "token", "follow_up__token")
+    return next((state for state, *tokens in rows if claim.token in tokens), None)
+
+
+def record(job_id: str, token: str, result: AttemptResult, *, keep_claim: bool = False) -> Job | None:
+    """Record an attempt that did not succeed. Returns None if the claim is lost."""
+    with transaction():
+        job = lock_claimed(job_id, token)
+        if job is None or job.phase not in CLAIMED:
+            return None
+        return record_locked(job, result, keep_claim=keep_claim)
+
+
+def record_locked(job: Job, result: AttemptResult, *, keep_claim: bool = False) -> Job:
+    stopping = job.state == State.CANCELLED
+    _add_to_history(job, Outcome.CANCELLED if stopping else result.outcome, result.failure)
+    blamed = result.counts_against_breaker and not stopping
+    _tell_gates(job, Verdict.FAILS if blamed else Verdict.NONE)
+    if job.phase == Phase.STOPPING:
+        return endings.cancel(job, job.reason)
+    if result.wait is None:
+        return endings.give_up(job, result.reason, result.failure, keep_claim=keep_claim)
+    due = job.now + timedelta(seconds=result.wait)
+    columns = {"due_at": due, "wake_at": due, "token": None, "error": result.failure.error}
+    if result.outcome in (Outcome.SNOOZED, Outcome.HANDED_BACK):
+        columns["attempts"] = job.attempts - 1
+    if "message" in result.revised:
+        columns["revision"] = job.revision + 1
+    if result.new_call:
+        columns["kinds"] = _change_breaker(job, result.new_call)
+    states.move(Event.BACK_OFF, job, **columns, **result.revised)
+    if result.outcome == Outcome.FAILED:
+        events.retrying(job, result.wait)
+    return job
+
+
+def _change_breaker(job: Job, call: insert.NewJob) -> int:
+    """Returns the job's new `kinds`."""
+    if old := job.key(Kind.BREAKER):
+        old.delete()
+        breaker.call_for_look(old.gate)
+    keys = [key for key in call.keys() if key.kind == Kind.BREAKER]
+    insert.add_keys([(job.number, key) for key in keys])
+    return int(job.kinds & ~Kind.BREAKER | (Kind.BREAKER if keys else 0))
+
+
+def _add_to_history(job: Job, outcome: Outcome, failure: Failure) -> None:
+    if outcome == Outcome.SNOOZED:  # a job may snooze without end, so keep only the latest
+        Attempt.objects.filter(job=job.number, number=job.attempts, outcome=outcome).delete()
+    Attempt.objects.create(
+        job_id=job.number,
+        task=job.task,
+        number=job.attempts,
+        worker=job.worker,
+        started_at=job.started_at,
+        finished_at=job.now,
+        outcome=outcome,
+        error=failure.error,
+        traceback=failure.traceback,
+    )

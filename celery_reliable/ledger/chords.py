@@ -1,0 +1,118 @@
+"""Counting the chords of reliable tasks.
+
+Each member records its result, and after that has committed looks for members that have not. So the
+last always finds none, and only then is the chord's own row locked.
+"""
+
+import json
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from django.db.models import QuerySet
+
+from ..db.clock import Now
+from ..db.statements import dialect, execute
+from ..db.transactions import transaction
+from ..models import Chord, Member, State
+from ..policy.keys import digest
+
+#: Members' task ids, in lists that nest as the callback's argument does.
+Shape = list[Any]
+
+
+class NewChord(NamedTuple):
+    group_id: str
+    shape: Shape
+
+
+class Complete(NamedTuple):
+    """A chord that waits for no member."""
+
+    #: A member that did not succeed, if there is one.
+    failure: Member | None
+    retried: bool
+
+
+def _leaves(shape: Shape) -> Iterator[str]:
+    for part in shape:
+        yield from _leaves(part) if isinstance(part, list) else [part]
+
+
+def _mapped(shape: Shape, change: Any) -> Shape:
+    return [_mapped(part, change) if isinstance(part, list) else change(part) for part in shape]
+
+
+def start(new: NewChord) -> None:
+    """In the transaction that stores its members' jobs. A second start changes nothing."""
+    chord, shape = digest(new.group_id), _mapped(new.shape, lambda each: digest(new.group_id, each))
+    into = "INTO celery_reliable_chord (id, shape) VALUES (%s, %s)"
+    if execute(dialect().insert_ignoring(into), [chord, json.dumps(shape)]).rowcount:
+        members = (Member(chord_id=chord, digest=each, state=State.PENDING) for each in _leaves(shape))
+        Member.objects.bulk_create(members, 1000)
+
+
+def add_member(group_id: str, task_id: str) -> None:
+    Member.objects.create(chord_id=digest(group_id), digest=digest(group_id, task_id))
+
+
+def record(
+    group_id: str, task_ids: Collection[str], state: State, result: bytes | None, job: int | None
+) -> None:
+    """`job` is the number of the job that has ended. A success is never overwritten."""
+    members = Member.objects.filter(digest__in=[digest(group_id, each) for each in task_ids])
+    failed_job = None if state == State.SUCCEEDED else job
+    members.exclude(state=State.SUCCEEDED).update(state=state, result=result, failed_job=failed_job)
+
+
+def _first_in(chord: str, state: State) -> Member | None:
+    return next(iter(Member.objects.filter(chord=chord, state=state).order_by("state")[:1]), None)
+
+
+def close(group_id: str, closer: str) -> Complete | None:
+    """Make `closer` the one to send the callback or to fail it, if that is due and nobody is."""
+    chord_id = digest(group_id)
+    if _first_in(chord_id, State.PENDING):
+        return None
+    with transaction():
+        chord = Chord.objects.select_for_update().defer("shape").filter(pk=chord_id).first()
+        if chord is None or _first_in(chord_id, State.PENDING):
+            return None
+        failure = _first_in(chord_id, State.GAVE_UP)
+        if (failure and chord.failed_at) or chord.closer not in (None, digest(closer)):
+            return None
+        Chord.objects.filter(pk=chord_id).update(closer=digest(closer))
+        return Complete(failure, chord.retried)
+
+
+def results(group_id: str) -> Shape:
+    """The stored results of a complete chord. Those that were added to it come last."""
+    chord = digest(group_id)
+    shapes = Chord.objects.filter(pk=chord).values_list("shape", flat=True)
+    rows = sorted(Member.objects.filter(chord=chord).values_list("id", "digest", "result"))
+    stored, shape = {key: result for _, key, result in rows}, json.loads(shapes.first() or "[]")
+    listed = set(_leaves(shape))
+    return _mapped(shape + [key for key in stored if key not in listed], stored.get)
+
+
+def _closed_by(group_id: str, closer: str) -> QuerySet[Chord]:
+    return Chord.objects.filter(pk=digest(group_id), closer=digest(closer))
+
+
+def finish(group_id: str, closer: str) -> bool:
+    """In the transaction that stores the callback. False if that has been done already."""
+    if not list(_closed_by(group_id, closer).select_for_update().values_list("pk")):
+        return False
+    return bool(Chord.objects.filter(pk=digest(group_id)).only("pk").delete()[0])
+
+
+def mark_failed(group_id: str, closer: str) -> bool:
+    """Its callback has been told. It stays, because the members that failed may be retried."""
+    return bool(_closed_by(group_id, closer).update(closer=None, failed_at=Now(), retried=True))
+
+
+def take_back_failures(job: int) -> None:
+    """A job that failed its chords is retried, so they wait for it again."""
+    members = Member.objects.filter(failed_job=job)
+    if ids := sorted(set(members.values_list("chord", flat=True))):
+        Chord.objects.filter(pk__in=ids).update(closer=None, failed_at=None, retried=True)
+        members.update(state=State.PENDING, result=None, failed_job=None)

@@ -1,0 +1,231 @@
+"""Which jobs and follow-ups go to the broker now, and what happens when they cannot."""
+
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import QuerySet
+from django.db.models.functions import Length
+
+from ..conf import settings
+from ..db.base import Statement
+from ..db.clock import Now
+from ..db.transactions import transaction
+from ..models import FollowUp, Job, Phase, Reason
+from ..policy.backoff import growing
+from ..policy.rules import NewerRules, Rules
+from ..policy.text import MAX_ERROR, Failure, storable
+from . import admission, endings, erasure, states
+from .insert import NewJob
+from .rows import lock, rules_or_safest, without_payload
+from .states import NOW, PENDING, Event, later
+
+BATCH = 500
+BATCH_BYTES = 32 * 2**20
+LONGEST_WAIT = 600
+#: With waits that double from a second to ten minutes, this is three days.
+MOST_SENDS = 443
+
+_ONE_MORE = Statement("sends + 1")
+
+
+@dataclass
+class Outgoing:
+    """A job whose message, or whose follow-up's, is to be published."""
+
+    id: str
+    task: str
+    queue: str
+    priority: int
+    message: bytes
+    revision: int = 0
+    kinds: int = 0
+    number: int = 0
+    retried: bool = False
+    #: None for a first message, which was stamped as its job was enqueued.
+    sent_at: datetime | None = None
+    plain: bool = False
+    secrets: bool = False
+    follow_up: bool = False
+    #: The broker did not take this follow-up last time.
+    refused: bool = False
+
+    @classmethod
+    def first(cls, job: NewJob) -> "Outgoing":
+        address = (job.id, job.task, job.queue, job.priority)
+        return cls(*address, job.message, job.revision, job.kinds, job.number, job.retried)
+
+    @classmethod
+    def of(cls, job: Job, **more: Any) -> "Outgoing":
+        rules, address = rules_or_safest(job), (job.id, job.task, job.queue, job.priority)
+        about = (job.revision, job.kinds, job.number, rules.retried, job.now)
+        return cls(*address, b"", *about, secrets=rules.secrets, **more)
+
+
+def take_due(phase: Phase) -> tuple[int, list[Outgoing]]:
+    """A batch of the jobs whose `wake_at` has come: how many, and those that are to be sent."""
+    return _take(without_payload().filter(phase=phase, wake_at__lte=Now()).order_by("wake_at"))
+
+
+def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
+    """Those of these jobs, by id or by number, that are to be sent now."""
+    by = "id" if any(isinstance(job, str) for job in jobs) else "number"
+    rows = without_payload().filter(**{f"{by}__in": jobs})
+    return _take(rows.defer(None).defer("result") if len(jobs) == 1 else rows)[1]
+
+
+def _take(rows: QuerySet[Job]) -> tuple[int, list[Outgoing]]:
+    """The mark as sent commits before the message is published: see `lost`."""
+    with transaction():
+        locked = rows.select_for_update(skip_locked=True).annotate(size=Length("message"))[:BATCH]
+        due = _within_budget([job for job in locked if _is_due(job)])
+        admitted = admission.admit([job for job in due if readable_rules(job)])
+        outgoing = [Outgoing.of(job, plain=job.rules.plain) for job in admitted]
+        reliable = [job.number for job in outgoing if not job.plain]
+        states.move_all(Event.SEND, reliable, wake_at=due and due[0].now, sends=_ONE_MORE)
+        # A plain task is never claimed, so it is simply offered again after a lease.
+        plain = [job.number for job in outgoing if job.plain]
+        states.move_all(Event.WAKE, plain, wake_at=later(settings().lease), sends=_ONE_MORE)
+        _add_messages(outgoing, admitted)
+    return len(due), outgoing
+
+
+def _is_due(job: Job) -> bool:
+    waits = job.phase in (Phase.WAITING, Phase.POSTPONED, Phase.HELD)
+    return bool(waits and job.wake_at and job.wake_at <= job.now)
+
+
+def _within_budget(due: list[Any]) -> list[Any]:
+    size = 0
+    for index, row in enumerate(due):
+        size += row.size or 0
+        if index and size > BATCH_BYTES:
+            return due[:index]
+    return due
+
+
+def _add_messages(outgoing: list[Outgoing], jobs: list[Job]) -> None:
+    messages = {job.number: job.message for job in jobs if "message" in vars(job)}
+    unread = Job.objects.filter(number__in=[job.number for job in jobs if job.number not in messages])
+    messages.update(unread.values_list("number", "message"))
+    for job in outgoing:
+        job.message = messages[job.number]
+
+
+def readable_rules(job: Job) -> Rules | None:
+    """Of a locked, pending job. Without them it waits for a later release, or gives up."""
+    try:
+        return job.rules
+    except NewerRules as error:
+        _postpone(job, str(error), job.sends + 1)
+    except ValueError as error:
+        endings.give_up(job, Reason.CORRUPT, Failure(storable(str(error), MAX_ERROR)))
+    return None
+
+
+def take_follow_ups(numbers: Collection[int] | None = None) -> tuple[int, list[Outgoing]]:
+    with transaction():
+        rows = FollowUp.objects.select_for_update(skip_locked=True).annotate(now=Now())
+        if numbers is None:
+            rows = rows.filter(phase=Phase.WAITING, wake_at__lte=Now()).order_by("wake_at")
+        else:
+            rows = rows.filter(job__in=numbers)
+        found = rows.values_list("job", "refused", "phase", "wake_at", "now")[:BATCH]
+        refused = {n: no for n, no, phase, at, now in found if phase == Phase.WAITING and at <= now}
+        rest = without_payload().filter(number__in=refused).annotate(size=Length("message"))
+        jobs = _within_budget(list(rest))
+        outgoing = [Outgoing.of(job, follow_up=True, refused=refused[job.number]) for job in jobs]
+        sent = [job.number for job in jobs]
+        states.move_all(Event.SEND, sent, FollowUp, wake_at=jobs and jobs[0].now, sends=_ONE_MORE)
+        _add_messages(outgoing, jobs)
+    return len(jobs), outgoing
+
+
+def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoing]:
+    """Of new jobs that were stored as sent, those whose messages may go out.
+
+    If it is `late`, they are stamped again, and those that were sent meanwhile are left out.
+    """
+    doubtful = {job.id for job in jobs if late}
+    if not late and (gated := [job for job in jobs if job.kinds & admission.ASKED_AT_CALL]):
+        kinds = 0
+        for job in gated:
+            kinds |= job.kinds
+        closed = admission.maybe_closed([job.number for job in gated], kinds)
+        doubtful = {job.id for job in gated if job.number in closed}
+    if not doubtful:
+        return list(jobs)
+    with transaction():
+        rows = without_payload().filter(id__in=doubtful).select_for_update(skip_locked=True)
+        untouched = [j for j in rows if (j.phase, j.sends, j.attempts) == (Phase.SENT, 1, 0)]
+        stamps = {job.id: job.now for job in admission.admit(untouched)}
+        admitted = [job for job in untouched if job.id in stamps]
+        states.move_all(Event.SEND, [job.number for job in admitted], wake_at=admitted and admitted[0].now)
+    for job in jobs:
+        job.sent_at = stamps.get(job.id)
+    return [job for job in jobs if job.sent_at or job.id not in doubtful]
+
+
+def unsent(jobs: Sequence[Outgoing]) -> None:
+    """The broker could not be reached, so offer these again as soon as it can."""
+    plain = {job.id for job in jobs if job.plain}
+    with transaction():
+        bodies = Job.objects.filter(id__in=[job.id for job in jobs if not job.follow_up])
+        rows = bodies.select_for_update(skip_locked=True).values_list("number", "id", "phase")
+        numbers = [n for n, job_id, phase in rows if phase == Phase.SENT or job_id in plain]
+        states.move_all(Event.WAKE, numbers, wake_at=NOW, sends=0)
+        owed = [job.number for job in jobs if job.follow_up]
+        states.move_all(Event.WAKE, owed, FollowUp, wake_at=NOW, sends=0)
+
+
+def forwarded(jobs: Collection[Outgoing]) -> None:
+    """Plain tasks' messages are on the broker, which is where their jobs end."""
+    columns = {"reason": Reason.SENT, "error": ""}
+    with transaction() if any(job.secrets for job in jobs) else nullcontext():
+        done = endings.end([endings.Ending(Event.FORWARD, j.number, 0, None, columns) for j in jobs])
+        for job in jobs:
+            if job.secrets and job.number in done:
+                erasure.erase_message(job.number)
+
+
+def postpone(job_id: str, reason: Reason, error: str) -> Job | None:
+    """Nobody can take this message yet. Offer it again later, without using an attempt."""
+    error = storable(error, MAX_ERROR)
+    with transaction():
+        job = lock(job_id)
+        if job is None or not (job.phase == Phase.SENT or _is_plain_in_flight(job)):
+            return None
+        if job.sends >= MOST_SENDS:
+            return endings.give_up(job, reason, Failure(error))
+        return _postpone(job, error, job.sends)
+
+
+def _postpone(job: Job, error: str, sends: int) -> Job:
+    again = job.now + timedelta(seconds=growing(sends, first=1, cap=LONGEST_WAIT))
+    return states.move(Event.POSTPONE, job, wake_at=again, error=error, sends=sends)
+
+
+def _is_plain_in_flight(job: Job) -> bool:
+    return job.phase == Phase.WAITING and rules_or_safest(job).plain
+
+
+def corrupt(job_id: str, error: str) -> Job | None:
+    with transaction():
+        job = lock(job_id)
+        if job is None or job.phase not in PENDING:
+            return None
+        return endings.give_up(job, Reason.CORRUPT, Failure(storable(error, MAX_ERROR)))
+
+
+def expiring() -> QuerySet[Job]:
+    return Job.objects.filter(expires_at__isnull=False, state="pending")
+
+
+def expire(number: int) -> Job | None:
+    with transaction():
+        job = lock(number, skip_locked=True)
+        if job and job.phase in PENDING and job.expires_at and job.expires_at <= job.now:
+            return endings.expire(job)
+        return None

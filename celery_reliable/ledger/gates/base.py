@@ -1,0 +1,129 @@
+"""The questions that every gate answers.
+
+No job is stranded at a gate, because of one rule: a change that may let a job go on leaves a mark,
+`Key.look_at`, and so does holding a job. The gate is looked at after that has committed. So of a
+job that starts to wait and a job that gets out of its way, the later look sees both.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from enum import Enum, auto
+from typing import ClassVar, NamedTuple
+
+from django.db.models import QuerySet
+
+from ...db.base import Statement
+from ...models import Job, Key, Kind, Phase, Reason
+
+#: Jobs that one look lets go.
+BATCH = 500
+#: Seconds until a look is repeated that found a row locked.
+SOON = 0.25
+
+
+class Wait(NamedTuple):
+    """Why a job may not start."""
+
+    #: When to ask again, even if the gate has not let it go.
+    until: datetime | None = None
+    #: It will never start, and gives up for this reason, with this error.
+    gives_up: tuple[Reason, str] | None = None
+
+
+class Look(NamedTuple):
+    #: The numbers of the jobs that may go on, if they are held.
+    wake: Sequence[int] = ()
+    #: Seconds until the next look, if nothing else would call for one.
+    again: float | None = None
+
+
+class Verdict(Enum):
+    """What an attempt says of the thing that its task calls."""
+
+    WORKS = auto()
+    FAILS = auto()
+    NONE = auto()
+
+
+class Words(NamedTuple):
+    """How a reader is to be told."""
+
+    #: False if a key's text must not be shown.
+    show_data: bool
+    when: Callable[[datetime], str]
+    relative: Callable[[datetime], str]
+
+
+class Why(NamedTuple):
+    text: str
+    #: The id of the job that it waits for, if any.
+    other: str | None = None
+
+
+class Gate:
+    """An instance admits one batch of locked jobs, whose keys of this kind it is made with."""
+
+    kind: ClassVar[Kind]
+    #: SQL that is false of a key `k` if its job may start without `wait` being asked.
+    maybe_closed: ClassVar[str]
+    #: Every end of a job leaves a mark on its key.
+    marks_each_end: ClassVar[bool] = False
+
+    def __init__(self, keys: Sequence[Key]) -> None:
+        pass
+
+    def wait(self, job: Job, key: Key) -> Wait | None:
+        raise NotImplementedError
+
+    def decided(self, job: Job, key: Key, *, admitted: bool, held_here: bool) -> None:
+        """Called once all of the job's gates have answered, so that it takes all or none."""
+
+    def save(self) -> None:
+        """Called after the batch's last job."""
+
+    @classmethod
+    def on_start(cls) -> list[Statement]:
+        """Run with a claim, for the jobs in ``{numbers}``."""
+        return []
+
+    @classmethod
+    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+        """Run with an end, for the jobs in ``{numbers}``. Only a success has a `key_ttl`."""
+        return []
+
+    @classmethod
+    def after_attempt(cls, job: Job, verdict: Verdict) -> None:
+        """For a locked job. Not after the success of one that never had to ask."""
+
+    @classmethod
+    def look(cls, gate: str, now: datetime) -> Look:
+        """In a transaction that must wait for no lock."""
+        raise NotImplementedError
+
+    @classmethod
+    def why(cls, job: Job, key: Key, words: Words) -> Why | None:
+        """Why this gate keeps a pending job waiting, if it does."""
+        raise NotImplementedError
+
+    @classmethod
+    def update(cls, assignments: str, *params: object) -> Statement:
+        own = f"job IN ({{numbers}}) AND kind = {cls.kind.value}"
+        return Statement(f"UPDATE celery_reliable_key SET {assignments} WHERE {own}", params)
+
+
+def queue(gate: str) -> QuerySet[Key]:
+    return Key.objects.filter(gate=gate, position__gte=0).order_by("position", "job_id")
+
+
+def held_at(gate: str) -> QuerySet[Key]:
+    return queue(gate).filter(job__phase=Phase.HELD)
+
+
+def first_held(gate: str) -> Look:
+    """Let a batch of the gate's jobs go."""
+    numbers = list(held_at(gate).values_list("job_id", flat=True)[:BATCH])
+    return Look(numbers, 0 if len(numbers) == BATCH else None)
+
+
+def id_of(number: int | None) -> str | None:
+    return Job.objects.filter(number=number).values_list("id", flat=True).first()

@@ -1,0 +1,83 @@
+"""Idempotency keys. A call from the job that holds its key inherits the key, and waits until then.
+
+So does a call that is made while a cancelled job holds it. Meanwhile it holds the key's `next_key`.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from django.db import IntegrityError
+
+from ...db.base import Statement
+from ...db.transactions import transaction
+from ...models import Job, Key, Kind, Phase, Reason
+from .base import SOON, Gate, Look, Wait, Why, Words, id_of, queue
+
+
+class Idempotency(Gate):
+    kind = Kind.IDEMPOTENCY
+    maybe_closed = "k.position IS NOT NULL"
+    marks_each_end = True
+
+    def wait(self, job: Job, key: Key) -> Wait | None:
+        return None if key.position is None or _inherit(key) else Wait()
+
+    @classmethod
+    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+        # A key that came from a replaced job has its time already.
+        if key_ttl:
+            return [cls.update("look_at = {now}, held_until = COALESCE(held_until, {later})", key_ttl)]
+        held = "NULL" if key_ttl is None else "CASE WHEN held_until IS NOT NULL THEN held END"
+        return [cls.update(f"look_at = {{now}}, position = NULL, held = {held}")]
+
+    @classmethod
+    def look(cls, gate: str, now: datetime) -> Look:
+        for waiting in queue(gate)[:1]:
+            key = Key.objects.select_for_update(skip_locked=True).filter(pk=waiting.pk).first()
+            if key and key.position is not None and _inherit(key):
+                return Look([key.job_id])
+            holder = _holder(gate)
+            # The end of a holder that is still to come leaves a mark of its own.
+            return Look(again=None if holder and holder.job.phase < Phase.SUCCEEDED else SOON * 4)
+        return Look()
+
+    @classmethod
+    def why(cls, job: Job, key: Key, words: Words) -> Why | None:
+        if key.position is None or (holder := _holder(key.gate)) is None:
+            return None
+        other = id_of(holder.job_id)
+        return Why(f"It runs after job {other}, which has its idempotency key.", other)
+
+
+def _holder(gate: str) -> Key | None:
+    rows = Key.objects.filter(held=gate).select_related("job").defer("job__message", "job__result")
+    return next(iter(rows), None)
+
+
+def _inherit(key: Key) -> bool:
+    if holder := _holder(key.gate):
+        if _is_busy(holder.job) and not _is_behind(holder.job, key.job_id):
+            return False
+        if not Key.objects.select_for_update(skip_locked=True).filter(pk=holder.pk):
+            return False
+        Key.objects.filter(pk=holder.pk).update(held=None, held_until=None)
+    try:
+        with transaction(savepoint=True):
+            return bool(Key.objects.filter(pk=key.pk).update(held=key.gate, position=None))
+    except IntegrityError:
+        return False
+
+
+def _is_busy(holder: Job) -> bool:
+    if holder.reason == Reason.REPLACED:
+        return bool(holder.owed and holder.owed.next_owed)
+    return holder.phase < Phase.SUCCEEDED
+
+
+def _is_behind(holder: Job, number: int) -> bool:
+    """One that is behind a job on their ordering key could never end first."""
+    theirs = holder.key(Kind.ORDERING)
+    if theirs is None or theirs.position is None or theirs.held:
+        return False
+    ahead = queue(theirs.gate).filter(job=number, position__lt=theirs.position)
+    return ahead.exists()

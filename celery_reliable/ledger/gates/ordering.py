@@ -1,0 +1,57 @@
+"""Ordering keys. A job is in its key's queue from its call to its end.
+
+The front of the queue takes the key's lock as it starts, so that a job which commits late, or is
+retried, never goes ahead of one that has started.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from ...db.base import Statement
+from ...db.statements import execute, marks
+from ...models import Job, Key, Kind
+from .base import Gate, Look, Wait, Why, Words, id_of
+
+_FRONT = """COALESCE(
+    (SELECT o.job FROM celery_reliable_key o WHERE o.held = {0}),
+    (SELECT o.job FROM celery_reliable_key o WHERE o.gate = {0} AND o.position >= 0
+     ORDER BY o.position, o.job LIMIT 1))"""
+
+
+def front(gate: str) -> int | None:
+    number: int | None = execute(f"SELECT {_FRONT.format('%s')}", [gate, gate]).fetchall()[0][0]
+    return number
+
+
+class Ordering(Gate):
+    kind = Kind.ORDERING
+    maybe_closed = f"k.job <> {_FRONT.format('k.gate')}"
+    marks_each_end = True
+
+    def __init__(self, keys: Sequence[Key]) -> None:
+        ids = list({key.gate: key.id for key in keys}.values())
+        fronts = f"SELECT k.gate, {_FRONT.format('k.gate')} FROM celery_reliable_key k"
+        self.fronts = dict(execute(f"{fronts} WHERE k.id IN ({marks(ids)})", ids).fetchall())
+
+    def wait(self, job: Job, key: Key) -> Wait | None:
+        return None if self.fronts[key.gate] == job.number else Wait()
+
+    @classmethod
+    def on_start(cls) -> list[Statement]:
+        return [cls.update("held = gate")]
+
+    @classmethod
+    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+        return [cls.update("position = NULL, held = NULL, look_at = {now}")]
+
+    @classmethod
+    def look(cls, gate: str, now: datetime) -> Look:
+        return Look([number] if (number := front(gate)) else [])
+
+    @classmethod
+    def why(cls, job: Job, key: Key, words: Words) -> Why | None:
+        if (number := front(key.gate)) in (None, job.number):
+            return None
+        named = f"the ordering key {key.text}" if words.show_data else "the same ordering key"
+        other = id_of(number)
+        return Why(f"Behind job {other}, which has {named}.", other)

@@ -1,0 +1,61 @@
+"""A duplicate inside a canvas runs no body, and waits here for the end of the original job."""
+
+from datetime import datetime
+
+from collections.abc import Collection, Sequence
+
+from ...db.base import Statement
+from ...models import FormerId, Job, Key, Kind, Phase, Reason
+from ..rows import without_payload
+from .base import Gate, Look, Wait, Why, Words, first_held, queue
+
+#: Seconds between looks at an original that has no idempotency key, and so leaves no mark.
+_UNMARKED = 1.0
+
+
+def awaited(numbers: Collection[int]) -> set[int]:
+    """Those of these jobs whose duplicates have not all ended."""
+    waiting = Key.objects.filter(gate__in=[str(number) for number in numbers], position__gte=0)
+    return {int(gate) for gate in waiting.values_list("gate", flat=True).distinct()}
+
+
+def original_of(key: Key) -> Job | None:
+    """The job whose outcome stands for a duplicate's, through any number of replacements."""
+    job = without_payload().filter(number=key.original).first()
+    while job and job.reason == Reason.REPLACED:
+        link = FormerId.objects.filter(job=job.number).values_list("replacement", flat=True).first()
+        if link is None:
+            break
+        job = without_payload().filter(number=link).first()
+    return job
+
+
+class Original(Gate):
+    kind = Kind.ORIGINAL
+    maybe_closed = "1 = 1"
+
+    def wait(self, job: Job, key: Key) -> Wait | None:
+        original = original_of(key)
+        if original and original.number != key.original:
+            key.gate = str(original.number)
+            Key.objects.filter(pk=key.pk).update(gate=key.gate)
+        return Wait() if original and original.phase < Phase.SUCCEEDED else None
+
+    @classmethod
+    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+        marked = "CASE WHEN look_at IS NOT NULL THEN {now} END"  # others may rely on this mark
+        return [cls.update(f"position = NULL, look_at = {marked}")]
+
+    @classmethod
+    def look(cls, gate: str, now: datetime) -> Look:
+        if not queue(gate)[:1]:
+            return Look()
+        for phase, kinds in Job.objects.filter(number=int(gate)).values_list("phase", "kinds"):
+            if phase < Phase.SUCCEEDED:
+                return Look(again=None if kinds & Kind.IDEMPOTENCY else _UNMARKED)
+        return first_held(gate)
+
+    @classmethod
+    def why(cls, job: Job, key: Key, words: Words) -> Why | None:
+        other = original.id if (original := original_of(key)) else key.text
+        return Why(f"A duplicate, waiting for the outcome of job {other}.", other)

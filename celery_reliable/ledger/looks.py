@@ -1,0 +1,86 @@
+"""Looking at the gates whose keys are marked, and waking the jobs that may go on."""
+
+from collections import defaultdict
+from typing import Any
+
+from django.db.models import QuerySet
+
+from ..db.clock import Now
+from ..db.statements import dialect, execute
+from ..db.connections import connection
+from ..db.transactions import transaction
+from ..models import Job, Key, Kind, Phase
+from . import gates, states
+from .gates.base import SOON, Look, queue
+from .states import Event
+
+BATCH = 100
+_NOBODY_WAITS = """
+    UPDATE celery_reliable_key SET look_at = NULL
+    WHERE job = %s AND look_at IS NOT NULL AND COALESCE(
+        (SELECT o.job FROM celery_reliable_key o
+         WHERE o.gate = celery_reliable_key.gate AND o.position >= 0 ORDER BY o.position LIMIT 1),
+        (SELECT o.job FROM celery_reliable_key o
+         WHERE o.gate = %s AND o.position >= 0 ORDER BY o.position LIMIT 1)
+    ) IS NULL
+"""
+
+
+def marked() -> QuerySet[Key]:
+    return Key.objects.filter(look_at__isnull=False)
+
+
+def after_end(number: int, kinds: int) -> list[int]:
+    """Once a job's end has committed. Returns the jobs that this wakes."""
+    expected = sum(gate.marks_each_end for gate in gates.among(kinds))
+    if expected and dialect().updates_from_own_table(connection()):
+        if execute(_NOBODY_WAITS, [number, str(number)]).rowcount == len(gates.among(kinds)):
+            return []
+    return _look(Key.objects.filter(job=number))[1]
+
+
+def look_at_due() -> tuple[int, list[int]]:
+    """One batch. Returns how many marks it dealt with, and the jobs that it woke."""
+    return _look(marked().filter(look_at__lte=Now()).order_by("look_at"))
+
+
+def _look(keys: QuerySet[Key]) -> tuple[int, list[int]]:
+    with transaction():
+        rows = keys.select_for_update(skip_locked=True).annotate(now=Now())
+        names = ("pk", "job", "kind", "gate", "position", "look_at", "now")
+        found = [key for key in rows.values_list(*names, named=True)[:BATCH] if key.look_at]
+        by_gate = defaultdict(list)
+        for key in found:
+            by_gate[key.kind, key.gate].append(key)
+            if key.kind == Kind.IDEMPOTENCY:  # its duplicates wait for its job
+                by_gate[Kind.ORIGINAL.value, str(key.job)].append(key)
+        looks = {
+            (kind, gate): gates.GATES[Kind(kind)].look(gate, found[0].now)
+            for kind, gate in sorted(by_gate)
+        }
+        woken, locked = _wake([number for look in looks.values() for number in look.wake])
+        Key.objects.filter(pk__in=[key.pk for key in found]).update(look_at=None)
+        for (kind, gate), look in looks.items():
+            if (again := _again(look, locked)) is not None:
+                _mark_again(gate, by_gate[kind, gate], again)
+    return len(found), woken
+
+
+def _wake(numbers: list[int]) -> tuple[list[int], set[int]]:
+    """Returns the jobs that were held, and those that are locked."""
+    rows = Job.objects.filter(number__in=numbers).select_for_update(skip_locked=True)
+    phases = dict(rows.values_list("number", "phase"))
+    held = [number for number, phase in phases.items() if phase == Phase.HELD]
+    states.move_all(Event.WAKE, held, wake_at=states.NOW)
+    return held, set(numbers) - phases.keys()
+
+
+def _again(look: Look, locked: set[int]) -> float | None:
+    return SOON if not locked.isdisjoint(look.wake) else look.again
+
+
+def _mark_again(gate: str, ours: list[Any], seconds: float) -> None:
+    """On a key that is in the queue if possible, as a marked job cannot be deleted."""
+    free = queue(gate).select_for_update(skip_locked=True).values_list("pk", flat=True)
+    key = Key.objects.filter(pk=next(iter(free[:1]), ours[0].pk))
+    key.exclude(look_at__lt=Now(seconds)).update(look_at=Now(seconds))
