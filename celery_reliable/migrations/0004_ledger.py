@@ -474,7 +474,7 @@ MODELS = [
             "default_permissions": (),
             "base_manager_name": "objects",
             "indexes": [
-                models.Index(fields=["chord", "digest"], name="reliable_member_digest"),
+                models.Index(fields=["digest"], name="reliable_member_digest"),
                 models.Index(fields=["chord", "state"], name="reliable_member_state"),
                 SparseIndex(fields=["failed_job"], name="reliable_member_failed"),
             ],
