@@ -99,6 +99,12 @@ def rename_table(editor: Any, old: str, new: str) -> None:
             editor.execute(f"ALTER {what} {quote(name)} RENAME TO {quote(new + name[len(old) :])}")
 
 
+def rename_column(editor: Any, table: str, old: str, new: str) -> None:
+    if has_column(editor, table, old):
+        table, old, new = map(editor.quote_name, (table, old, new))
+        editor.execute(f"ALTER TABLE {table} RENAME COLUMN {old} TO {new}")
+
+
 def continue_numbering(editor: Any, model: Any) -> None:
     """After rows were inserted with ids of their own."""
     for sql in editor.connection.ops.sequence_reset_sql(no_style(), [model]):

@@ -24,6 +24,9 @@ REBUILT = {"Job": "policy", "Attempt": "job_id", "BreakerState": "probe"}
 ADDED = ("Key", "FormerId", "FollowUp", "Chord", "Member")
 BUSY = ("Job", "Key", "FollowUp", "Member")
 CALL_ORDER = models.Index(fields=["enqueued_at", "position", "id"], name="reliable_old_job_order")
+#: A beat of version 0.1.0 reads this column before it writes any schedule, and so fails there.
+RENAMED = (f"{APP}_schedule", "declared_digest", "digest")
+DIGEST = models.CharField(max_length=32, null=True, editable=False, db_column="digest")
 
 MODELS = [
     migrations.CreateModel(
@@ -494,6 +497,7 @@ class RebuildLedger(Operation):
             state.remove_model(app_label, name)
         for operation in MODELS:
             operation.state_forwards(app_label, state)
+        state.alter_field(app_label, "schedule", "declared_digest", DIGEST, preserve_default=True)
 
     def database_forwards(self, app_label, editor, from_state, to_state):
         if not self.allow_migrate_model(
@@ -513,6 +517,7 @@ class RebuildLedger(Operation):
         for name, column in REBUILT.items():
             if schema.has_column(editor, f"{APP}_{name.lower()}", column):
                 schema.rename_table(editor, f"{APP}_{name.lower()}", aside[name])
+        schema.rename_column(editor, *RENAMED)
         if schema.has_table(editor, aside["Job"]):
             fill(editor, old, new)
         for table in aside.values():
@@ -528,6 +533,8 @@ class RebuildLedger(Operation):
                 "celery_reliable cannot take jobs back to the tables of an earlier version. "
                 f"Restore a backup from before the upgrade, or delete every row of {JOBS} first."
             )
+        table, old, new = RENAMED
+        schema.rename_column(editor, table, new, old)
         for name in (*REBUILT, *ADDED):
             schema.drop_table(editor, f"{APP}_{name.lower()}")
         for name in REBUILT:

@@ -334,7 +334,7 @@ class Rows:
         for key in self.keys.filter(job=record.number, kind=IDEMPOTENCY):
             # The failure of its replacement freed the key, and a retry of that takes it again.
             if key.held or (key.held_until and replacement.phase in (GAVE_UP, CANCELLED)):
-                self.keys.filter(pk=key.pk).update(held=None)
+                self.keys.filter(pk=key.pk).update(held=None, held_until=None)
                 key.pk, key.job_id = None, replacement.number
                 self.keys.bulk_create([key])
                 self._add_kind([replacement.number], IDEMPOTENCY)

@@ -47,7 +47,7 @@ class Schedule(ScheduleDefinition):
 
     #: For a row from `beat_schedule`: what the code said when it was last applied.
     declared = AnyTextField(null=True, editable=False)
-    declared_digest = models.CharField(max_length=32, null=True, editable=False)
+    declared_digest = models.CharField(max_length=32, null=True, editable=False, db_column="digest")
     #: It came from code that no living beat runs.
     retired = models.BooleanField(default=False, db_default=False, editable=False)
 

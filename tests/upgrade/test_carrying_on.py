@@ -3,7 +3,7 @@
 import pytest
 
 from celery_reliable import operations
-from celery_reliable.models import Job
+from celery_reliable.models import Job, Schedule
 
 from ..harness.waiting import wait_for
 from ..project.shop import journal, tasks
@@ -15,7 +15,7 @@ OLD_CALLS = """
 import django
 from tests.project.celery import app
 django.setup()
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import DatabaseError
 from celery_reliable import operations
 from celery_reliable.models import Schedule
@@ -35,7 +35,8 @@ for step in (
 ):
     try:
         step()
-    except DatabaseError:
+    except (CommandError, DatabaseError) as error:
+        assert isinstance(error, DatabaseError) or "database failed" in str(error), error
         continue
     raise SystemExit(f"line {{step.__code__.co_firstlineno}} did not fail")
 """
@@ -132,3 +133,14 @@ def test_the_old_version_fails_loudly_and_changes_nothing(site, ids):
         del before[table], after[table]
     assert after == before
     assert {note["name"] for note in journal.notes()[len(ran) :]} <= {"sent_plain"}
+
+
+@pytest.mark.databases
+def test_an_old_beat_with_nothing_to_fire_changes_no_schedule(site):
+    migrate()
+    Schedule.objects.create(name="new", task="shop.echo", cron="0 9 * * *")
+    before = tables.read("schedule")
+    site.configure(CELERY_BEAT_SCHEDULE={"code": {"task": "shop.echo", "schedule": 3600}})
+    beat = site.old("-m", "celery", "-A", "tests.project.celery", "beat")
+    wait_for(lambda: "Beat is waiting" in beat.output or tables.read("schedule") != before)
+    assert tables.read("schedule") == before
