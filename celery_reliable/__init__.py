@@ -1,12 +1,12 @@
 """Celery tasks that survive killed workers and flushed brokers."""
 
 from . import hooks as _hooks
+from .calls.give_up_hook import GivenUpJob
 from .exceptions import GiveUp, IdempotencyConflict, MessageTooLarge, RetryAfter, Snooze
 from .policy.backoff import Backoff
 from .policy.breaker import Breaker
-from .task.base import AtomicTask, IdempotentTask, ReliableTask
-from .task.decorator import reliable_task
-from .task.give_up_hook import GivenUpJob
+from .tasks.base import AtomicTask, IdempotentTask, ReliableTask
+from .tasks.decorator import reliable_task
 
 __all__ = [
     "AtomicTask",

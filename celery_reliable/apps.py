@@ -9,8 +9,8 @@ class CeleryReliableConfig(AppConfig):
     def ready(self) -> None:
         from .checks import check_scheduler, check_stack
         from .conf import settings
+        from .enqueue import lineage
         from .project_checks import check_task_class, check_tenant_apps
-        from .task import lineage
 
         config = settings()  # a wrong setting stops every kind of process at start-up
         if config.key_scope or config.schemas_as_scopes:

@@ -11,10 +11,10 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 from .broker.message import HEIR
-from .task.base import ReliableTask
-from .task.canvas import mark_heir
-from .task.redaction import filter_logs
-from .task.reuse import apply_copies
+from .calls.canvas import mark_heir
+from .calls.kinds import is_reliable
+from .calls.redaction import filter_logs
+from .calls.reuse import apply_copies
 
 
 class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -26,8 +26,8 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, worker: Any) -> None:
         from .broker.transports import require_supported_broker
         from .checks import SCHEDULERS, has_database, require_ready
+        from .enqueue.lineage import stamp_messages
         from .scheduling.entries import read_entries
-        from .task.lineage import stamp_messages
         from .worker.runtime import Runtime
         from .worker.without_database import require_only_plain_tasks
 
@@ -49,7 +49,7 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def include_if(self, worker: Any) -> bool:
         if _installed():
             return True
-        if names := [n for n, task in worker.app.tasks.items() if isinstance(task, ReliableTask)]:
+        if names := [n for n, task in worker.app.tasks.items() if is_reliable(task)]:
             raise ImproperlyConfigured(
                 f'{names[0]} is a reliable task. Add "celery_reliable" to INSTALLED_APPS, '
                 "and set DJANGO_SETTINGS_MODULE before the Celery app is created."
@@ -145,7 +145,7 @@ def _cancel_on_revoke() -> None:
     def revoke(self: Any, task_id: Any, *args: Any, **kwargs: Any) -> Any:
         # A broadcast reaches only the workers that are up, so the ledger must hear it first.
         if _installed():
-            from .task.revoking import revoke_from_caller
+            from .execution.revoking import revoke_from_caller
 
             revoke_from_caller(self.app, task_id)
         return broadcast(self, task_id, *args, **kwargs)

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from .db.clock import database_now
-from .db.connections import insist, shared
+from .db.connections import retry_while_down, shared
 from .models import BreakerState, Process, Tally
 from .reports import overview, schedules
 
@@ -21,7 +21,7 @@ class LedgerCollector(Collector):
 
     def collect(self) -> list[Metric]:
         # On a kept connection, because Django never tidies the threads of a metrics server.
-        return insist(lambda: list(_metrics()), patience=0)
+        return retry_while_down(lambda: list(_metrics()), patience=0)
 
 
 def _gauge(name: str, text: str, values: Mapping[str, float] | float, label: str = "") -> Metric:

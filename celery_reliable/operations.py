@@ -19,12 +19,12 @@ from .broker import dispatch
 from .db.clock import database_now
 from .db.connections import alias, connection
 from .db.transactions import transaction
+from .enqueue import old_results
 from .ledger import breakers, interventions
 from .ledger.interventions import Refused
 from .models import Job, Schedule, State
 from .policy.keys import digest
 from .scheduling import checking, fires, switching
-from .task import old_results
 
 __all__ = [
     "Refused",

@@ -6,7 +6,7 @@ from celery import current_app
 from django.conf import settings as django_settings
 from django.core import checks
 
-from .task.base import ReliableTask
+from .tasks.base import ReliableTask
 
 _W002 = "celery_reliable.W002"
 

@@ -25,6 +25,6 @@ def sabotage(**_):
 
         Sweeper.sweep = lambda self: 1
     elif os.environ.get("CHAOS_WITHOUT") == "retries":
-        from celery_reliable.task.retrying import Retries
+        from celery_reliable.execution.retrying import Retries
 
         Retries.further = lambda self, **_: []

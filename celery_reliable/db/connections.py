@@ -296,7 +296,7 @@ def after_commit(callback: Callable[[], object]) -> None:
         connection().on_commit(callback)
 
 
-def insist(step: Callable[[], T], *, patience: float = math.inf) -> T:
+def retry_while_down(step: Callable[[], T], *, patience: float = math.inf) -> T:
     """Run `step` on a private connection, again and again while the database is away."""
     deadline = time.monotonic() + patience
     failures = 0

@@ -6,12 +6,12 @@ from typing import Any
 from celery import current_app
 
 from ..broker.message import Message, NewerFormat
+from ..calls.secrets import REPRS, masker_for
 from ..ledger.rows import rules_or_safest
 from ..models import Job
 from ..policy.reprs import mask_repr
 from ..policy.secrets import Secrets
 from ..scheduling.checking import load_tasks
-from ..task.secrets import REPRS, masker_for
 
 
 def of_job(job: Job) -> tuple[str, str]:

@@ -9,13 +9,13 @@ from typing import Any
 from celery.fixups.django import DjangoWorkerFixup
 from django.core.exceptions import ValidationError
 
+from ..calls.kinds import is_reliable
+from ..calls.secrets import cut_secrets
 from ..models import Schedule
 from ..models.schedule_definition import blame
 from ..models.schedule_fields import from_json
 from ..policy import parameters
 from ..policy.durations import to_seconds
-from ..task.base import ReliableTask
-from ..task.secrets import cut_secrets
 from . import code_values
 
 _VALIDATE_MODELS = DjangoWorkerFixup.validate_models
@@ -64,7 +64,7 @@ def check_call(app: Any, schedule: Schedule) -> None:
     task = app.tasks.get(schedule.task.strip())
     if task is None:
         return
-    if schedule.overlap == "skip" and not isinstance(task, ReliableTask):
+    if schedule.overlap == "skip" and not is_reliable(task):
         raise ValidationError({"overlap": "only a reliable task's jobs can be seen to overlap"})
     if task.typing:
         try:

@@ -8,10 +8,11 @@ from typing import Any
 from celery.beat import ScheduleEntry
 
 from ..broker.message import SCHEDULED_FOR
+from ..calls.collector import Collector
+from ..calls.kinds import is_reliable
 from ..db.clock import database_now
+from ..enqueue import calls, enqueuing
 from ..models import Schedule
-from ..task import calls, enqueuing
-from ..task.base import Collector, ReliableTask
 from . import code_values
 from .celery_rules import as_celery_rule
 from .checking import check_call, load_tasks, masked_name
@@ -81,7 +82,7 @@ class Fire(ScheduleEntry):  # type: ignore[misc]
     def _build(self) -> calls.Call:
         app, task = self.app, self.app.tasks.get(self.task)
         call: calls.Call | None
-        if isinstance(task, ReliableTask):
+        if is_reliable(task):
             with Collector() as collected:
                 task.apply_async(self.args, self.kwargs, producer=collected, **self.options)
             call = collected[0] if collected else None

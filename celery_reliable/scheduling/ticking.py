@@ -12,13 +12,13 @@ from django.core.exceptions import ValidationError
 from ..broker.recording import settled_config
 from ..db.connections import UNAVAILABLE, after_commit
 from ..db.transactions import transaction
+from ..enqueue import enqueuing
+from ..enqueue.calls import Call
 from ..ledger import events, schedules
 from ..models import Schedule, Skip
 from ..policy.ids import fire_id
 from ..policy.text import MAX_ERROR, printable, storable
 from ..policy.timing import due_occurrences, jitter_offset
-from ..task import enqueuing
-from ..task.calls import Call
 from .checking import check_call, explain_call
 from .entries import Entry
 from .fires import Fire

@@ -1,6 +1,6 @@
 """For your own tests, under pytest or Django's ``TestCase``. Needs no broker and no worker."""
 
-from ..task import lineage
+from ..enqueue import lineage
 from . import frozen_clocks
 from .assertions import Enqueued, assert_enqueued, assert_not_enqueued, enqueued
 from .delivering import Crash

@@ -6,11 +6,11 @@ from datetime import datetime
 from typing import Any
 
 from ..broker.message import Message, round_trip
+from ..calls.kinds import is_reliable
 from ..models import Job, State
 from ..policy.keys import typed_text
 from ..policy.values import same_value
 from ..scheduling.checking import load_tasks
-from ..task.base import ReliableTask
 from .delivering import the_app
 
 
@@ -60,7 +60,7 @@ def assert_not_enqueued(task: Any) -> None:
 def _reliable(task: Any) -> Any:
     """An assertion about any other task could never tell right from wrong."""
     name = getattr(task, "name", task)
-    if not isinstance(found := load_tasks(the_app()).get(name), ReliableTask):
+    if not is_reliable(found := load_tasks(the_app()).get(name)):
         raise TypeError(f"{name!r} is not a reliable task, nor the full name of one")
     return found
 

@@ -10,11 +10,11 @@ from celery.app.trace import build_tracer
 
 from ..broker import dispatch
 from ..broker.message import MARK, Message
+from ..calls.kinds import is_reliable
 from ..db.connections import connection
+from ..execution.tracing import trace
 from ..ledger import due, recovery
 from ..policy.text import Failure
-from ..task.base import ReliableTask
-from ..task.tracing import trace
 
 
 class Crash(BaseException):
@@ -43,7 +43,7 @@ def deliver(app: Any, job: due.Outgoing) -> Any:
         if task:
             task.apply(args, kwargs, task_id=job.id)
         return None
-    if not isinstance(task, ReliableTask):
+    if not is_reliable(task):
         raise AssertionError(f"{job.task} is not a registered reliable task")
     token = os.urandom(16).hex()
     request[MARK] = dispatch.mark(job) | {"token": token, "worker": "drain"}

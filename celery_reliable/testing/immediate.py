@@ -16,12 +16,12 @@ from django.test.utils import TestContextDecorator
 
 from ..broker.message import Message
 from ..broker.recording import Recorder
+from ..calls.kinds import is_reliable
 from ..db.connections import is_shared, shared
+from ..enqueue import adoption, enqueuing
 from ..exceptions import RetryAfter, Snooze
+from ..follow_ups.continuations import counts_chords_in_database
 from ..ledger import due, interventions
-from ..task import adoption, enqueuing
-from ..task.base import ReliableTask
-from ..task.continuations import counts_chords_in_database
 from .delivering import as_received, deliver, running_commit_hooks, the_app
 from .draining import LIMIT, no_broker, run_due
 
@@ -73,7 +73,7 @@ class _Runner:
         own = {"producer": recorder, "connection": None, "retry": False, "compression": None}
         result = send(app, name, *args, **options | own)
         if message := recorder.message:
-            if isinstance(app.tasks[name], ReliableTask):
+            if is_reliable(app.tasks[name]):
                 self._adopt(app.tasks[name], message)
             else:
                 self.plain.append(message)

@@ -12,10 +12,10 @@ from kombu.utils.imports import symbol_by_name
 
 from ..broker import dispatch
 from ..broker.message import FORMAT, MARK
+from ..calls.kinds import is_reliable
 from ..db.connections import UNAVAILABLE
+from ..enqueue import adoption
 from ..ledger.due import Outgoing
-from ..task import adoption
-from ..task.base import ReliableTask
 from .redis_acks import acknowledge_jobs_in_memory
 from .request import ReliableRequest
 
@@ -113,7 +113,7 @@ def intercept(runtime: Any, consumer: Any) -> None:
         if consumer.connection and consumer.connection.transport.driver_type == "redis":
             acknowledge_jobs_in_memory(consumer.connection.default_channel)
         for name, task in consumer.app.tasks.items():
-            if not isinstance(task, ReliableTask):
+            if not is_reliable(task):
                 consumer.strategies[name] = partial(guarded, consumer.strategies[name])
 
     def connection_lost(error: Any) -> None:

@@ -10,7 +10,7 @@ from celery.worker import state
 from celery.worker.request import Request
 
 from ..broker.message import MARK
-from ..task.tracing import ticket_for
+from ..execution.tracing import ticket_for
 
 
 class ReliableRequest(Request):  # type: ignore[misc]

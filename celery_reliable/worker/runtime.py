@@ -15,20 +15,22 @@ from celery.utils.functional import maybe_list
 from celery.worker import state
 from celery.worker.control import Panel
 
+from ..broker.after_commit import move_on
 from ..broker.publisher import publisher
+from ..calls import redaction, secrets
+from ..calls.errors import describe
+from ..calls.kinds import is_reliable
 from ..conf import settings
-from ..db.connections import close_djangos, close_private, insist
+from ..db.connections import close_djangos, close_private, retry_while_down
+from ..execution import revoking
+from ..execution.verdicts import judge
+from ..follow_ups.replay import replay
 from ..ledger import claims, due, follow_ups, recovery
 from ..ledger.claims import Ticket
 from ..ledger.rows import light, rules_or_safest
 from ..models import Job, Reason
 from ..models.job import MAX_NAME
-from ..task import redaction, revoking, secrets
-from ..task.base import ReliableTask
-from ..task.moving_on import move_on
-from ..task.replay import replay
-from ..task.verdicts import describe, judge
-from .chores import Chores
+from .background import BackgroundTasks
 from .heartbeat import Heartbeat, Holdings
 from .receiving import intercept, mark_of
 from .sweeper import Sweeper
@@ -48,11 +50,11 @@ class Runtime:
         self.closing = threading.Lock()
 
     def start(self) -> None:
-        tasks = [task for task in self.app.tasks.values() if isinstance(task, ReliableTask)]
+        tasks = [task for task in self.app.tasks.values() if is_reliable(task)]
         leases = [settings().lease, *(task.reliable.lease for task in tasks)]
         self.heartbeat = Heartbeat(self.holdings, min(leases))
         self.heartbeat.start()
-        self.chores = Chores("reliable-chores")
+        self.background = BackgroundTasks("reliable-background")
         self.sweeper = Sweeper(self.app, self.name, lambda: [r.id for r in self.holdings.started()])
         self.sweeper.start()
         self.running = True
@@ -85,7 +87,7 @@ class Runtime:
             self.running, self.stopping = False, True
             for request in self.holdings.started():
                 request._abandon(SystemExit())
-            self.chores.finish(_SHUTDOWN_PATIENCE)
+            self.background.finish(_SHUTDOWN_PATIENCE)
             self.sweeper.stop()
             self.heartbeat.stop()
             publisher(self.app).close()
@@ -114,14 +116,14 @@ class Runtime:
             if killed and pid and _is_alive(pid):
                 return True
             try:
-                job = insist(partial(self._record, request, error, told_to_stop))
+                job = retry_while_down(partial(self._record, request, error, told_to_stop))
             finally:
                 del self.holdings.lingering[token]
             move_on(self.app, job)
             self.sweeper.crashed(job)
             return False
 
-        self.chores.add(record)
+        self.background.add(record)
 
     def _record(self, request: Any, error: BaseException, told_to_stop: bool) -> Job | None:
         job_id, token = request.id, request.ticket.token
@@ -137,7 +139,9 @@ class Runtime:
         return recovery.record_crash(job_id, token, failure)
 
     def revoke(self, task_ids: Any, revision: int | None = None) -> None:
-        self.chores.add(lambda: insist(lambda: revoking.revoke(self.app, task_ids, revision)))
+        self.background.add(
+            lambda: retry_while_down(lambda: revoking.revoke(self.app, task_ids, revision))
+        )
 
     def postpone(self, message: Any, why: str) -> None:
         job_id, mark = message.headers["id"], mark_of(message) or {}
@@ -145,11 +149,11 @@ class Runtime:
             self.sweeper.backend_chores.add(partial(self._follow_up_unknown, job_id))
         else:
             later = partial(due.postpone, job_id, Reason.UNKNOWN_TASK, why)
-            self.chores.add(lambda: move_on(self.app, insist(later)))
+            self.background.add(lambda: move_on(self.app, retry_while_down(later)))
 
     def _follow_up_unknown(self, job_id: str) -> None:
         ticket = Ticket(job_id, 0, next(self.tokens), self.name, settings().lease)
-        if job := insist(lambda: follow_ups.claim(ticket)):
+        if job := retry_while_down(lambda: follow_ups.claim(ticket)):
             replay(self.app, None, job)
 
 
@@ -177,7 +181,7 @@ def _hear_revokes() -> None:
 def _revoke_command(original: Any, panel: Any, **arguments: Any) -> Any:
     if runtime := getattr(panel.consumer.controller, "reliable", None):
         ids = maybe_list(arguments.get("task_id")) or []
-        runtime.revoke(ids)  # chores keep their order, so this comes before the kill's
+        runtime.revoke(ids)  # background tasks run in order, so this precedes the kill's
         for request in runtime.holdings.started():
             if request.id in ids:
                 state.requests[request.id] = request  # a duplicate may have removed this entry

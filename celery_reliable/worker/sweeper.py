@@ -16,13 +16,13 @@ from ..broker.publisher import BrokerAway
 from ..conf import settings
 from ..db.clock import Now
 from ..db.connections import UNAVAILABLE, close_djangos, close_stale, private
+from ..enqueue import calls
 from ..ledger import agenda, breakers, due, lines, processes, recovery, retention
 from ..ledger.agenda import BATCH, Agenda
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Process, State
 from ..policy.grace import Grace
-from ..task import calls
-from .chores import Chores
+from .background import BackgroundTasks as Chores
 from .lost import LostSearch
 
 logger = logging.getLogger("celery_reliable")

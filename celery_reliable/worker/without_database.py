@@ -10,9 +10,9 @@ from django.core.exceptions import ImproperlyConfigured
 from ..broker.message import MARK
 from ..broker.publisher import publisher
 from ..broker.recording import destination
+from ..calls.kinds import is_reliable
 from ..conf import settings
-from ..task.adoption import as_message
-from ..task.base import ReliableTask
+from ..enqueue.adoption import as_message
 
 logger = logging.getLogger("celery_reliable")
 
@@ -34,7 +34,7 @@ def _routes(app: Any) -> Iterator[tuple[str, str]]:
     scheduled = [(e.get("task"), e.get("options") or {}) for e in app.conf.beat_schedule.values()]
     for name, options in (*((name, {}) for name in app.tasks), *scheduled):
         task = app.tasks.get(name)
-        if not isinstance(task, ReliableTask):
+        if not is_reliable(task):
             continue
         try:
             route = router.route(task._get_exec_options() | options, name, (), {}, task)
@@ -66,7 +66,7 @@ def turn_away_reliable_calls(consumer: Any) -> None:
         if MARK in (message.headers or {}):
             _leave_to_the_ledger(message)
             acknowledge()
-        elif isinstance(consumer.app.tasks[name], ReliableTask):
+        elif is_reliable(consumer.app.tasks[name]):
             logger.error(
                 "This worker has no database, so a call of %s goes back to its queue", name
             )

@@ -1,7 +1,7 @@
 from kombu.exceptions import OperationalError
 
 from celery_reliable import testing
-from celery_reliable.task import follow_up
+from celery_reliable.follow_ups import follow_up
 from tests.project.shop.journal import notes
 
 

@@ -14,11 +14,11 @@ from django_celery_results.models import TaskResult
 
 from celery_reliable import operations, reliable_task, testing
 from celery_reliable.broker.message import Message
+from celery_reliable.calls.collector import Collector
+from celery_reliable.calls.secrets import cut_secrets
+from celery_reliable.follow_ups import follow_up
 from celery_reliable.models import Attempt, BreakerState, Job, Schedule
 from celery_reliable.reports import arguments
-from celery_reliable.task import follow_up
-from celery_reliable.task.base import Collector
-from celery_reliable.task.secrets import cut_secrets
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
 from tests.project.shop.payments import link_to, pay, pay_in_public, pay_once, pay_or_refund

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from celery_reliable import operations, testing
+from celery_reliable.enqueue.next_steps import running_attempt
 from celery_reliable.ledger import (
     agenda,
     breakers,
@@ -21,7 +22,6 @@ from celery_reliable.ledger import (
 from celery_reliable.ledger.claims import Claim, Setback, Ticket
 from celery_reliable.models import Job, Outcome, Phase
 from celery_reliable.policy.text import Failure
-from celery_reliable.task.next_steps import running_attempt
 from tests.project.shop import tasks
 
 ENDED = ("succeeded", "gave_up", "cancelled")

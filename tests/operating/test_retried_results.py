@@ -7,7 +7,7 @@ from celery import chord, group
 from django_celery_results.backends import DatabaseBackend
 
 from celery_reliable import operations, testing
-from celery_reliable.task import old_results
+from celery_reliable.enqueue import old_results
 from tests.operating.commands import run
 from tests.project.shop import tasks
 from tests.site import job

@@ -9,9 +9,9 @@ from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from django.db import connection, transaction
 
 from celery_reliable import ReliableTask, testing
+from celery_reliable.calls import event_loops
+from celery_reliable.calls.secrets import parameters_of
 from celery_reliable.models import Job, Schedule
-from celery_reliable.task import event_loops
-from celery_reliable.task.secrets import parameters_of
 from tests.project.shop import tasks
 from tests.site import job
 

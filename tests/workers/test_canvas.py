@@ -108,7 +108,7 @@ def test_a_chord_fails_when_a_member_gives_up(site, backend, script):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_worker_killed_around_sending_the_next_step(site, backend, when):
-    first = doomed_worker(site, "celery_reliable.task.continuations:successors", when)
+    first = doomed_worker(site, "celery_reliable.follow_ups.continuations:successors", when)
     step = atomic_add.s(0, 1, "write").set(link=add.s(7))
     result = (step | group(add.s(2), add.s(3)) | add.s(4))()
     first.popen.wait(30)
@@ -125,7 +125,7 @@ def test_a_worker_killed_around_sending_the_next_step(site, backend, when):
     [
         ("celery.backends.base:Backend.mark_as_done", "before"),
         ("celery.backends.base:Backend.mark_as_done", "after"),
-        ("celery_reliable.task.enqueuing:enqueue", "before"),
+        ("celery_reliable.enqueue.enqueuing:enqueue", "before"),
     ],
 )
 def test_a_worker_killed_around_counting_a_chord_part(site, backend, target, when):
@@ -168,7 +168,7 @@ def test_replace(site, backend, kind):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_worker_killed_around_sending_a_replacement(site, backend, when):
-    first = doomed_worker(site, "celery_reliable.task.follow_up:FollowUp._send", when)
+    first = doomed_worker(site, "celery_reliable.follow_ups.follow_up:FollowUp._send", when)
     result = replacing.delay(1, "chain")
     first.popen.wait(30)
     site.worker()

@@ -7,12 +7,12 @@ from celery import chain, chord
 from django.db import transaction
 
 from celery_reliable import operations, testing
+from celery_reliable.enqueue import conflicts
+from celery_reliable.follow_ups.follow_up import FollowUp
 from celery_reliable.ledger import replacements, retention
 from celery_reliable.ledger.enqueue import NewJob
 from celery_reliable.models import Job, Phase
 from celery_reliable.policy.rules import Rules
-from celery_reliable.task import rivals
-from celery_reliable.task.follow_up import FollowUp
 from tests.project.shop import tasks
 from tests.project.shop.models import Entry
 from tests.project.shop.tasks import add, plain_replacing, posting
@@ -153,7 +153,7 @@ def test_a_crash_while_a_replacement_becomes_a_duplicate_loses_nothing(db, monke
     with testing.no_broker():
         tasks.keyed.delay("first", key=1)
         chain(posting.si(1, tasks.keyed.si("second", key=1)), tasks.work.si("last"))()
-        fail_once(monkeypatch, rivals, "as_follower", testing.Crash)
+        fail_once(monkeypatch, conflicts, "as_follower", testing.Crash)
         testing.drain(skip_waits=True)
     assert (runs("second"), runs("last"), Job.objects.filter(follow_ups=1).count()) == (0, 1, 1)
 

@@ -12,17 +12,18 @@ from celery.canvas import maybe_signature
 from django.db.transaction import atomic
 from kombu.exceptions import EncodeError
 
-from ..db.connections import alias, insist
+from ..calls.errors import describe
+from ..calls.give_up_hook import run_hook
+from ..calls.user_code import autocommitting, guarded
+from ..db.connections import alias, retry_while_down
 from ..db.transactions import lock_sqlite
+from ..enqueue import calls, next_steps
 from ..exceptions import GiveUp
 from ..ledger import follow_ups
 from ..ledger.rows import claimed_id
 from ..models import Hook, Job, Reason
-from . import calls, continuations, next_steps
-from .give_up_hook import run_hook
-from .kept_results import outline
-from .user_code import autocommitting, guarded
-from .verdicts import describe
+from . import continuations
+from .results import outline
 
 logger = logging.getLogger("celery_reliable")
 
@@ -88,7 +89,9 @@ class FollowUp:
 
     def _finish(self, *, hook_ran: bool) -> None:
         job_id = self.request.id
-        insist(lambda: follow_ups.finish(job_id, self.token, hook_ran=hook_ran, error=self.error))
+        retry_while_down(
+            lambda: follow_ups.finish(job_id, self.token, hook_ran=hook_ran, error=self.error)
+        )
 
     @contextmanager
     def _once(self, *, hook_next: bool = False) -> Iterator[None]:
@@ -112,7 +115,7 @@ class FollowUp:
                     raise GiveUp("the follow-up has passed to another worker")
         else:
             yield
-            insist(done)
+            retry_while_down(done)
 
     def _continue_success(self, value: Any, replaced: bool) -> None:
         app, request = self.app, self.request
@@ -192,7 +195,7 @@ class FollowUp:
         job_id: str = self.request.id
         if self.request.chord:
             return job_id
-        return insist(lambda: claimed_id(job_id, self.token)) or job_id
+        return retry_while_down(lambda: claimed_id(job_id, self.token)) or job_id
 
     def _stores(self, *, errors: bool = False) -> bool:
         if self.task is None:

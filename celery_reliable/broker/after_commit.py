@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..broker import dispatch
 from ..db.connections import private
 from ..models import Job
+from . import dispatch
 
 logger = logging.getLogger("celery_reliable")
 

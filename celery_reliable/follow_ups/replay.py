@@ -14,13 +14,15 @@ from celery.exceptions import WorkerLostError
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from ..broker.message import SCHEDULED_FOR, Message, NewerFormat, blank
-from ..db.connections import UNAVAILABLE, alias, close_stale, insist
+from ..calls import redaction, secrets
+from ..calls.project_class import override
+from ..db.connections import UNAVAILABLE, alias, close_stale, retry_while_down
+from ..enqueue import next_steps
 from ..exceptions import GiveUp
 from ..ledger.replacements import is_moved_aside
 from ..models import Attempt, Job, Reason, State
-from . import continuations, next_steps, redaction, secrets
+from . import continuations
 from .follow_up import FollowUp
-from .project_class import override
 from .results import load_result
 
 logger = logging.getLogger("celery_reliable")
@@ -31,7 +33,7 @@ _TRIES_FOR_OWNER = 5
 
 def replay(app: Any, task: Any, job: Job) -> None:
     """Run a claimed follow-up without the attempt that ended the job."""
-    stored = insist(lambda: _stored(job))
+    stored = retry_while_down(lambda: _stored(job))
     if stored is None:  # a later call has just taken its id, and its lease will bring it back
         return
     request = _rebuild_request(app, job, stored[0])
@@ -67,7 +69,9 @@ def _replay(follow_up: FollowUp, job: Job, result: bytes | None) -> None:
             follow_up.cancelled(job)
     else:
         attempts = Attempt.objects.filter(job_id=job.pk).order_by("-id")
-        trace = insist(lambda: attempts.using(alias()).values_list("traceback", flat=True).first())
+        trace = retry_while_down(
+            lambda: attempts.using(alias()).values_list("traceback", flat=True).first()
+        )
         error = _rebuild_error(backend, job, result)
         with _signalled(follow_up, job, states.FAILURE, error):
             follow_up.gave_up(job, error, trace or "", replay=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from celery._state import get_current_task
 
-from .canvas import step_with_id, task_names
+from ..calls.canvas import step_with_id, task_names
 
 
 class _Sending(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a call means whose id or key belongs to another job, its rival."""
+"""What a call means whose id or key belongs to an existing job."""
 
 import logging
 from contextlib import nullcontext
@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..broker.message import CALLER
+from ..calls.canvas import derived_id, step_with_id
+from ..calls.errors import describe
 from ..db.transactions import transaction
 from ..exceptions import IdempotencyConflict
 from ..ledger import endings, replacements
@@ -16,63 +18,67 @@ from ..models import Job, Reason, State
 from ..policy.text import printable
 from . import old_results, repeats
 from .calls import Call, stores
-from .canvas import derived_id, step_with_id
 from .next_steps import running_attempt
-from .verdicts import describe
 
 logger = logging.getLogger("celery_reliable")
 
 
 def add(call: Call) -> Job | None:
-    """Store the call's job, or return its rival."""
+    """Store the call's job, or return the existing job."""
     if call.failure is None:
         return ledger.add(call.job)
     with transaction(savepoint=True):
-        rival = ledger.add(call.job)
-        if rival is None and (job := lock(call.job.id)):
+        existing = ledger.add(call.job)
+        if existing is None and (job := lock(call.job.id)):
             endings.give_up(job, Reason.BAD_CALL, call.failure)
-        return rival
+        return existing
 
 
-def settle(app: Any, call: Call, rival: Job | None) -> str | None:
-    """Store the call if its rival gives way. Else returns the job that the call is merged into."""
-    if rival is None:
+def settle(app: Any, call: Call, existing: Job | None) -> str | None:
+    """Store the call if the existing job gives way. Else returns the job that the call is merged into."""
+    if existing is None:
         return None
     # One transaction, so that no job is moved aside for a call that is then not stored.
-    may_move = replacements.stands_in(rival) or replacements.has_failed(rival)
+    may_move = replacements.stands_in(existing) or replacements.has_failed(existing)
     with transaction(savepoint=True) if may_move else nullcontext():
-        return _settle(app, call, rival)
+        return _settle(app, call, existing)
 
 
-def _settle(app: Any, call: Call, rival: Job | None) -> str | None:
-    if rival and rival.pk == call.job.id and repeats.is_further_retry(call, rival):
+def _settle(app: Any, call: Call, existing: Job | None) -> str | None:
+    if existing and existing.pk == call.job.id and repeats.is_further_retry(call, existing):
         _rename(call, repeats.content(call.message))
         call.job.idempotency_key, call.job.sent = None, False
-        rival = add(call)
-    if rival and rival.pk == call.job.id and _takes_id(call, rival):
+        existing = add(call)
+    if existing and existing.pk == call.job.id and _takes_id(call, existing):
         # A chord may yet have to read its member's failure.
-        call.hides_failure = replacements.has_failed(rival) and not repeats.was_in_group(rival)
-        replacements.move_aside(rival, call.job)
-        rival = add(call)
-    if rival and _waits_for(rival, call):
-        replacements.yield_key(rival)
-        rival = add(call)
-    if rival and rival.pk != call.job.id and _runs_after(rival, call):
+        call.hides_failure = replacements.has_failed(existing) and not repeats.was_in_group(
+            existing
+        )
+        replacements.move_aside(existing, call.job)
+        existing = add(call)
+    if existing and _waits_for(existing, call):
+        replacements.yield_key(existing)
+        existing = add(call)
+    if existing and existing.pk != call.job.id and _runs_after(existing, call):
         call.job.rules, call.job.sent = replace(call.job.rules, inherits_key=True), False
-        rival = add(call)
-    if rival is None:
+        existing = add(call)
+    if existing is None:
         return None
     call.job.sent = False
-    return _merge_by_id(app, call, rival) if rival.pk == call.job.id else _merge_by_key(call, rival)
+    return (
+        _merge_by_id(app, call, existing)
+        if existing.pk == call.job.id
+        else _merge_by_key(call, existing)
+    )
 
 
-def _takes_id(call: Call, rival: Job) -> bool:
+def _takes_id(call: Call, existing: Job) -> bool:
     if call.job.rules.plain:
         return False
-    if replacements.stands_in(rival):
-        return repeats.is_heir(call, rival)
-    failed = replacements.has_failed(rival)
-    return call.chose_id and failed and not repeats.was_sent_before(call, rival)
+    if replacements.stands_in(existing):
+        return repeats.is_heir(call, existing)
+    failed = replacements.has_failed(existing)
+    return call.chose_id and failed and not repeats.was_sent_before(call, existing)
 
 
 def forget_failure(app: Any, call: Call) -> None:
@@ -83,11 +89,11 @@ def forget_failure(app: Any, call: Call) -> None:
             old_results.forget(task.backend, job_id)
 
 
-def _waits_for(rival: Job, call: Call) -> bool:
+def _waits_for(existing: Job, call: Call) -> bool:
     """Whether the call is part of what replaced the holder of its key, so cannot wait for that."""
-    if rival.pk == call.job.id or rival.reason != Reason.REPLACED:
+    if existing.pk == call.job.id or existing.reason != Reason.REPLACED:
         return False
-    holder = rival.duplicate_of or rival.pk
+    holder = existing.duplicate_of or existing.pk
     return holder == call.job.id or step_with_id(call.ahead, holder) is not None
 
 
@@ -100,9 +106,9 @@ def _runs_after(holder: Job, call: Call) -> bool:
     )
 
 
-def _merge_by_key(call: Call, rival: Job) -> str:
-    job, first = call.job, rival.duplicate_of or rival.pk
-    if call.literal_key and _has_other_arguments(job, rival):
+def _merge_by_key(call: Call, existing: Job) -> str:
+    job, first = call.job, existing.duplicate_of or existing.pk
+    if call.literal_key and _has_other_arguments(job, existing):
         _refuse(call, f"idempotency key {job.idempotency_key!r}", first, "with other arguments")
     elif call.in_canvas or call.unattended:  # its canvas or its sender is waiting on this id
         call.job = as_follower(job, first)
@@ -110,9 +116,9 @@ def _merge_by_key(call: Call, rival: Job) -> str:
     return first
 
 
-def _merge_by_id(app: Any, call: Call, rival: Job) -> str:
-    job, theirs, attempt = call.job, rules_or_safest(rival).scope, running_attempt.get()
-    tasks = {rival.task, *replacements.records(rival).values_list("task", flat=True)}
+def _merge_by_id(app: Any, call: Call, existing: Job) -> str:
+    job, theirs, attempt = call.job, rules_or_safest(existing).scope, running_attempt.get()
+    tasks = {existing.task, *replacements.records(existing).values_list("task", flat=True)}
     what = f"id {job.id!r}"
     if attempt and attempt.claim.job_id == job.id and not call.unattended:
         _refuse(call, what, job.id, "which cannot enqueue its own id: use self.retry()")
@@ -120,26 +126,26 @@ def _merge_by_id(app: Any, call: Call, rival: Job) -> str:
         _refuse(call, what, job.id, "of another task")
     elif None not in (job.rules.scope, theirs) and job.rules.scope != theirs:
         _refuse(call, what, job.id, "of another tenant")
-    elif not (call.in_canvas or call.unattended) and _has_other_arguments(job, rival):
+    elif not (call.in_canvas or call.unattended) and _has_other_arguments(job, existing):
         _refuse(call, what, job.id, "with other arguments")
     else:
-        _drop(app, call, rival)
+        _drop(app, call, existing)
     return job.id
 
 
-def _drop(app: Any, call: Call, rival: Job) -> None:
-    expected = repeats.was_sent_before(call, rival) and not call.redelivered
+def _drop(app: Any, call: Call, existing: Job) -> None:
+    expected = repeats.was_sent_before(call, existing) and not call.redelivered
     line = "A call of %s is dropped, because its id belongs to job %s (%s)"
-    about = (printable(call.job.task), printable(rival.pk), rival.status)
+    about = (printable(call.job.task), printable(existing.pk), existing.status)
     logger.log(logging.DEBUG if expected else logging.WARNING, line, *about)
-    if canvas := repeats.waiting_canvas(app, call, rival):
-        _rename(call, canvas, rival.enqueued_at.isoformat())
-        call.job = as_follower(call.job, rival.pk)
+    if canvas := repeats.waiting_canvas(app, call, existing):
+        _rename(call, canvas, existing.enqueued_at.isoformat())
+        call.job = as_follower(call.job, existing.pk)
         add(call)
 
 
-def _has_other_arguments(job: NewJob, rival: Job) -> bool:
-    return len({job.arguments_digest, rival.arguments_digest} - {None}) > 1
+def _has_other_arguments(job: NewJob, existing: Job) -> bool:
+    return len({job.arguments_digest, existing.arguments_digest} - {None}) > 1
 
 
 def _refuse(call: Call, what: str, holder: str, how: str) -> None:

@@ -20,23 +20,23 @@ from celery.exceptions import (
 from django.db import Error
 from django.db.transaction import atomic
 
-from ..db.connections import UNAVAILABLE, alias, connection, insist, is_shared
+from ..broker.after_commit import move_on, pass_turn, send_now
+from ..calls.canvas import as_data, heir_mark, mark_heir, with_ids
+from ..calls.user_code import autocommitting, guarded
+from ..db.connections import UNAVAILABLE, alias, connection, is_shared, retry_while_down
 from ..db.transactions import lift_idle_limit, limit_idle_time, lock_sqlite, transaction
+from ..enqueue import calls
+from ..enqueue.enqueuing import store_all
 from ..exceptions import GiveUp
+from ..follow_ups.follow_up import FollowUp
+from ..follow_ups.results import dump_result
 from ..ledger import claims, follow_ups, inherited_keys
 from ..ledger.claims import Claim, Setback
 from ..ledger.replacements import record_id
 from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
-from . import calls
-from .canvas import as_data, heir_mark, mark_heir, with_ids
-from .enqueuing import store_all
-from .follow_up import FollowUp
 from .kept_results import keep
-from .moving_on import move_on, pass_turn, send_now
-from .results import dump_result
 from .retrying import Retries
-from .user_code import autocommitting, guarded
 from .verdicts import judge
 
 logger = logging.getLogger("celery_reliable")
@@ -87,7 +87,7 @@ class Attempt:
         except BaseException as error:
             self._fail(_as_error(error))
         recorded = self.task.runs_atomically
-        if not (recorded or insist(lambda: self._succeed(success) or self._succeeded())):
+        if not (recorded or retry_while_down(lambda: self._succeed(success) or self._succeeded())):
             self._stand_down()
         return self._follow_success(success)
 
@@ -120,7 +120,7 @@ class Attempt:
                 success = finished
         except Exception:
             # The commit may have gone through, with its answer lost or an on_commit hook failing.
-            if success is None or not insist(self._succeeded):
+            if success is None or not retry_while_down(self._succeeded):
                 raise
             logger.exception("Job %r committed, but this followed", self.claim.job_id)
         finally:
@@ -161,7 +161,7 @@ class Attempt:
             except Exception as error:
                 logger.warning("The result of job %r will be stored later: %r", claim.job_id, error)
                 if success.stored:
-                    insist(lambda: follow_ups.owe_result(claim.job_id, claim.token))
+                    retry_while_down(lambda: follow_ups.owe_result(claim.job_id, claim.token))
         if success.reason:
             raise Ignore(success.reason)
         self._leave_celery_nothing_to_send()
@@ -179,7 +179,7 @@ class Attempt:
             self.further = self.retries.further(job_retries=False) if setback.wait is None else []
         if setback.wait is None:
             self._give_up(self._set_back(setback, keep_claim=True), error, setback.failure)
-        if insist(lambda: claims.state_under(claim)) != State.RUNNING:
+        if retry_while_down(lambda: claims.state_under(claim)) != State.RUNNING:
             self._stand_down()
         self.setback = setback
         self._leave_celery_nothing_to_send()
@@ -202,7 +202,7 @@ class Attempt:
                 return job
 
         claim = self.claim
-        return insist(record)
+        return retry_while_down(record)
 
     def _give_up(self, job: Job | None, error: BaseException, failure: Failure) -> NoReturn:
         if job is None or job.state != State.GAVE_UP:
@@ -220,7 +220,7 @@ class Attempt:
         self.request.ignore_result = True
         # Celery may store the failure once more, and the hook or an errback may have taken the id.
         record = record_id(job.pk, job.revision)
-        if job.revision and insist(lambda: Job.objects.filter(pk=record).exists()):
+        if job.revision and retry_while_down(lambda: Job.objects.filter(pk=record).exists()):
             self.request.id = record
         raise error
 
@@ -229,7 +229,10 @@ class Attempt:
         claim = self.claim
         logger.info("Job %r was taken over or cancelled, so this attempt is void", claim.job_id)
         stopped = Setback(Outcome.HANDED_BACK, Failure(""), 0)
-        move_on(self.task.app, insist(lambda: claims.set_back(claim.job_id, claim.token, stopped)))
+        move_on(
+            self.task.app,
+            retry_while_down(lambda: claims.set_back(claim.job_id, claim.token, stopped)),
+        )
         raise Ignore("the job is no longer this worker's") from None
 
     def _follow_up(self) -> FollowUp:

@@ -6,47 +6,49 @@ from contextlib import suppress
 from typing import Any
 
 from ..broker.message import HEIR, Message, NewerFormat
+from ..calls.canvas import heir_mark, place_of, step_ids
 from ..ledger import replacements
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Reason
 from ..policy.keys import digest
 from .calls import Call
-from .canvas import heir_mark, place_of, step_ids
 
 
-def is_heir(call: Call, rival: Job) -> bool:
-    """Whether the call is what its rival stands in for, and not some call sent twice."""
+def is_heir(call: Call, existing: Job) -> bool:
+    """Whether the call is what the existing job stands in for, and not some call sent twice."""
     headers = call.message.headers
-    if rival.reason != Reason.REPLACED:
+    if existing.reason != Reason.REPLACED:
         return True
     if HEIR in headers:
-        return heir_mark(rival.pk, rival.revision) in headers[HEIR]
+        return heir_mark(existing.pk, existing.revision) in headers[HEIR]
     # A plain heir that replaces itself on a worker without this package passes no mark on.
-    return _replacements_before(headers) > _replacements_before(Message.load(rival.message).headers)
+    return _replacements_before(headers) > _replacements_before(
+        Message.load(existing.message).headers
+    )
 
 
 def _replacements_before(headers: dict[str, Any]) -> int:
     return int(headers.get("replaced_task_nesting") or 0)
 
 
-def is_further_retry(call: Call, rival: Job) -> bool:
+def is_further_retry(call: Call, existing: Job) -> bool:
     """A plain task sends all of its retries under its one id, which nobody chose."""
     job = call.job
     return (
         job.rules.is_retry
-        and job.task == rival.task
-        and job.arguments_digest != rival.arguments_digest
+        and job.task == existing.task
+        and job.arguments_digest != existing.arguments_digest
     )
 
 
-def was_sent_before(call: Call, rival: Job) -> bool:
-    """Whether this is the very call that made its rival, sent again after a crash."""
+def was_sent_before(call: Call, existing: Job) -> bool:
+    """Whether this is the very call that made the existing job, sent again after a crash."""
     if not call.unattended:
         return False
-    if call.redelivered or rival.schedule_id:
+    if call.redelivered or existing.schedule_id:
         return True
     parent = call.message.headers.get("parent_id")
-    return bool(parent) and any(m.headers.get("parent_id") == parent for m in _messages(rival))
+    return bool(parent) and any(m.headers.get("parent_id") == parent for m in _messages(existing))
 
 
 def was_in_group(job: Job) -> bool:
@@ -58,15 +60,15 @@ def content(message: Message) -> str:
     return digest(hashlib.sha256(message.body).hexdigest(), *sender)
 
 
-def waiting_canvas(app: Any, call: Call, rival: Job) -> str | None:
-    """Names the canvas that waits on a dropped call, unless the rival itself tells that one."""
+def waiting_canvas(app: Any, call: Call, existing: Job) -> str | None:
+    """Names the canvas that waits on a dropped call, unless the existing job itself tells that one."""
     canvas = call.message.canvas([call.message.content_type])
     place = place_of(call.message.headers, canvas)
     if place is None:
         return None
-    if place not in list(_places(app, rival)):
+    if place not in list(_places(app, existing)):
         return place
-    failures = None if was_sent_before(call, rival) else _failures_ahead(app, canvas)
+    failures = None if was_sent_before(call, existing) else _failures_ahead(app, canvas)
     return digest(place, *failures) if failures else None
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from celery.exceptions import Ignore, Reject, Retry
 from django.db.transaction import atomic
 
+from ..calls.eager_throw import eager_throw
+from ..calls.give_up_hook import run_hook
 from ..conf import settings
 from ..exceptions import RetryAfter
 from ..models import Outcome
-from .base import eager_throw
-from .give_up_hook import run_hook
 from .retrying import call_retry
 from .verdicts import judge
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from celery.exceptions import MaxRetriesExceededError, Reject, Retry
 
 from ..broker.message import SCHEDULED_FOR
+from ..calls.collector import Collector
+from ..calls.errors import describe
+from ..enqueue.calls import Call, moment, new_id
 from ..exceptions import GiveUp
 from ..ledger.claims import Claim, Setback
 from ..models import Outcome, Reason
 from ..policy.keys import digest
-from .base import Collector, ReliableTask
-from .calls import Call, moment, new_id
-from .verdicts import describe, mark_final, steers
+from .verdicts import mark_final, steers
 
 
 def call_retry(task: Any, celery_retry: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -82,7 +83,7 @@ class Retries:
             )
             if not collected:  # an override has put the call off, until a commit that may not come
                 call = retry.sig
-                ReliableTask.apply_async(task, call.args, call.kwargs, **call.options)
+                task.apply_async_without_overrides(call.args, call.kwargs, **call.options)
                 collected.made_up_for = True
         if collected:
             self._note(_Asked(collected[0], options))

@@ -11,18 +11,18 @@ from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 from django.db import Error
 
+from ..broker.after_commit import move_on
 from ..broker.message import ETA, HEIR, MARK, SCHEDULED_FOR
-from ..db.connections import insist, is_shared
+from ..calls import redaction, secrets
+from ..calls.errors import describe
+from ..calls.user_code import leave_earlier_tasks_blocks
+from ..db.connections import is_shared, retry_while_down
+from ..enqueue.next_steps import running_attempt
+from ..follow_ups.replay import replay
 from ..ledger import claims, follow_ups, recovery
 from ..ledger.claims import Claim, Ticket
-from . import redaction, secrets
 from .attempt import Attempt
 from .duplicates import follow_first
-from .moving_on import move_on
-from .next_steps import running_attempt
-from .replay import replay
-from .user_code import leave_earlier_tasks_blocks
-from .verdicts import describe
 
 logger = logging.getLogger("celery_reliable")
 
@@ -55,7 +55,7 @@ def _claim_and_run(
     follow_up = request[MARK].get("follow_up")
     take = follow_ups.claim if follow_up else claims.claim
     try:
-        claimed = insist(lambda: take(ticket), patience=ticket.lease)
+        claimed = retry_while_down(lambda: take(ticket), patience=ticket.lease)
     except Error as error:
         if is_shared():
             raise
@@ -101,9 +101,9 @@ def _attempt(
 def _abandon(task: Any, ticket: Ticket, error: BaseException) -> None:
     job_id, token = ticket.job_id, ticket.token
     if isinstance(error, Exception):
-        job = insist(lambda: recovery.record_crash(job_id, token, describe(error)))
+        job = retry_while_down(lambda: recovery.record_crash(job_id, token, describe(error)))
     else:
-        job = insist(lambda: recovery.hand_back(job_id, token), patience=ticket.lease)
+        job = retry_while_down(lambda: recovery.hand_back(job_id, token), patience=ticket.lease)
     move_on(task.app, job)
 
 

@@ -14,6 +14,9 @@ from kombu.serialization import registry
 
 from ..broker.message import ETA, SCOPE, Message, round_trip
 from ..broker.recording import Recorder
+from ..calls import redaction
+from ..calls.canvas import ahead_of, place_of
+from ..calls.secrets import REPRS, mask_headers
 from ..conf import settings
 from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
@@ -25,9 +28,7 @@ from ..policy.keys import Renderer, digest, typed_text
 from ..policy.rules import Rules
 from ..policy.text import Failure, storable
 from ..policy.values import plain_text
-from . import redaction, scopes
-from .canvas import ahead_of, place_of
-from .secrets import REPRS, mask_headers
+from . import scopes
 
 _CANVAS = ("link", "link_error", "chain", "chord", "group_id")
 _PLAIN = Rules(plain=True)

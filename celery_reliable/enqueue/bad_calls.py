@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from ..calls import redaction, secrets
+from ..calls.errors import describe
 from ..db.connections import UNAVAILABLE
-from . import calls, redaction, secrets
+from . import calls
 from .calls import Call
-from .rivals import without_keys
-from .verdicts import describe
+from .conflicts import without_keys
 
 #: What ties a call to its canvas.
 _PLACE = (

@@ -1,17 +1,16 @@
 """What an error from a body means for its job."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
 from celery.exceptions import Reject, Retry
 
+from ..calls.errors import describe
 from ..exceptions import GiveUp, RetryAfter, Snooze
 from ..ledger.claims import Setback
 from ..models import Outcome, Reason
 from ..policy.rules import Rules
-from ..policy.text import MAX_ERROR, Failure
-from . import redaction
+from ..policy.text import Failure
 
 _REQUEUE_WAIT = 1.0
 _FINAL = "reliable_final"
@@ -50,19 +49,3 @@ def judge(task: Any, rules: Rules, attempts: int, error: BaseException) -> Setba
         if isinstance(error, options.give_up_on) or not isinstance(error, options.retry_on):
             return end(Reason.NOT_RETRYABLE)
     return Setback(Outcome.FAILED, failure, wait, counts_against_breaker=True)
-
-
-def describe(error: BaseException) -> Failure:
-    """The error as text, and in the JSON form from which Celery's backends rebuild one.
-
-    Neither has the secrets of the job at hand.
-    """
-    kind, cut = type(error), redaction.hidden().cut
-    failure = Failure.of(error, cut)
-    try:
-        text = cut(json.dumps(error.args, default=repr))
-        arguments = json.loads(text) if len(text) <= MAX_ERROR else [failure.error]
-    except Exception:  # circular, user code in a __repr__, or a number that was cut
-        arguments = [failure.error]
-    stored = {"exc_type": kind.__qualname__, "exc_module": kind.__module__}
-    return replace(failure, exception=json.dumps(stored | {"exc_message": arguments}).encode())

@@ -7,14 +7,15 @@ from typing import Any
 
 from ..broker.message import ETA, Message, blank, round_trip
 from ..broker.recording import destination
-from ..db.connections import UNAVAILABLE, insist
+from ..calls import redaction, secrets
+from ..calls.canvas import ahead_of, derived_id
+from ..db.connections import UNAVAILABLE, retry_while_down
 from ..db.statements import require_room
 from ..ledger.enqueue import NewJob
 from ..models.job import MAX_ID
 from ..policy.ids import first_revision
-from . import bad_calls, calls, redaction, repeats, rivals, secrets
+from . import bad_calls, calls, conflicts, repeats
 from .calls import Call
-from .canvas import ahead_of, derived_id
 
 _PROPERTIES = ("priority", "reply_to", "correlation_id", "delivery_mode")
 
@@ -43,9 +44,9 @@ def _adopt(
         bare = [partial(_bare_call, task, message, kept) for kept in (payload, None)]
         call = bad_calls.first_that_works([*whole, *bare], error)
     call.redelivered = bool(received.delivery_info.get("redelivered"))
-    insist(lambda: rivals.settle(task.app, call, rivals.add(call)), patience=0)
+    retry_while_down(lambda: conflicts.settle(task.app, call, conflicts.add(call)), patience=0)
     if call.hides_failure:
-        rivals.forget_failure(task.app, call)
+        conflicts.forget_failure(task.app, call)
     return call.job if call.job.sent else None
 
 
@@ -65,7 +66,7 @@ def _call(task: Any, message: Message, payload: Any) -> Call:
     canvas = payload[2] or {}
     in_canvas = any(canvas.values())
     job = calls.new_job(task.app, task, message, payload, message.routing_key, in_canvas=in_canvas)
-    insist(lambda: require_room(job.message), patience=0)
+    retry_while_down(lambda: require_room(job.message), patience=0)
     job.revision = first_revision()
     return Call(job, message, None, [], in_canvas, False, True, ahead_of(canvas), unattended=True)
 

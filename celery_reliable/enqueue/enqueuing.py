@@ -17,15 +17,23 @@ from django.db import DatabaseError
 from ..broker import dispatch
 from ..broker.publisher import BrokerAway, Link, publisher
 from ..broker.recording import settled_config
+from ..calls import redaction
+from ..calls.collector import Collector
 from ..conf import settings
 from ..db import missing_tables
-from ..db.connections import UNAVAILABLE, after_commit, connection, insist, is_private, private
+from ..db.connections import (
+    UNAVAILABLE,
+    after_commit,
+    connection,
+    is_private,
+    private,
+    retry_while_down,
+)
 from ..db.transactions import transaction
 from ..ledger import due
 from ..ledger import enqueue as ledger
 from ..models import Job
-from . import bad_calls, next_steps, redaction, rivals
-from .base import Collector
+from . import bad_calls, conflicts, next_steps
 from .calls import Call, build
 
 logger = logging.getLogger("celery_reliable")
@@ -67,13 +75,13 @@ def apply_async(
     # On a connection of our own, which commits. And Celery would fail a chord for an outage.
     # A plain task's own open transaction may be what it waits for, on SQLite.
     patience = math.inf if next_steps.in_follow_up() else settings().lease
-    return insist(partial(enqueue, app, call), patience=patience)
+    return retry_while_down(partial(enqueue, app, call), patience=patience)
 
 
 def enqueue(app: Any, call: Call) -> Any:
     started = _prepare(app, [call])
     try:
-        _resolve(app, call, rivals.add(call))
+        _resolve(app, call, conflicts.add(call))
     except DatabaseError as error:
         _explain(error)
         raise
@@ -102,7 +110,7 @@ def store_all(app: Any, calls: Sequence[Call]) -> None:
         with transaction(savepoint=True):
             if any(call.chose_id for call in calls):
                 for call in calls:
-                    _resolve(app, call, rivals.add(call))
+                    _resolve(app, call, conflicts.add(call))
             else:
                 by_id = ledger.add_many([call.job for call in calls])
                 for call in calls:
@@ -144,12 +152,12 @@ def _will_hear_of_commit() -> bool:
     return bool(current.get_autocommit() or (current.in_atomic_block and current.commit_on_exit))
 
 
-def _resolve(app: Any, call: Call, rival: Job | None) -> None:
+def _resolve(app: Any, call: Call, existing: Job | None) -> None:
     built = call.job
-    if rival is None:
+    if existing is None:
         return
     with redaction.hiding(lambda: built.secrets):  # a conflict's text has the key
-        first = rivals.settle(app, call, rival)
+        first = conflicts.settle(app, call, existing)
     if first is None:
         return
     call.dropped = call.job is built
@@ -166,7 +174,7 @@ def _publish_on_commit(app: Any, calls: Sequence[Call], started: float) -> None:
     elif fresh and _will_hear_of_commit():
         for call in fresh:
             if call.hides_failure:
-                after_commit(partial(rivals.forget_failure, app, call))
+                after_commit(partial(conflicts.forget_failure, app, call))
         after_commit(partial(_publish, app, fresh, started, is_private()))
 
 

@@ -11,17 +11,17 @@ from ..db.connections import close_djangos
 logger = logging.getLogger("celery_reliable")
 
 #: Returns true to be called again shortly.
-Chore = Callable[[], object]
+BackgroundTask = Callable[[], object]
 
 
-class Chores:
+class BackgroundTasks:
     def __init__(self, name: str) -> None:
-        self.queue: SimpleQueue[Chore | None] = SimpleQueue()  # safe in a signal handler
+        self.queue: SimpleQueue[BackgroundTask | None] = SimpleQueue()  # safe in a signal handler
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
         self.thread.start()
 
-    def add(self, chore: Chore) -> None:
-        self.queue.put(chore)
+    def add(self, work: BackgroundTask) -> None:
+        self.queue.put(work)
 
     def finish(self, timeout: float) -> None:
         self.queue.put(None)
@@ -30,14 +30,14 @@ class Chores:
     def _run(self) -> None:
         closing = False
         while not (closing and self.queue.empty()):
-            chore = self.queue.get()
-            if chore is None:
+            work = self.queue.get()
+            if work is None:
                 closing = True
                 continue
             try:
-                if chore() is True:
+                if work() is True:
                     time.sleep(0.01)
-                    self.queue.put(chore)
+                    self.queue.put(work)
             except Exception as error:
                 logger.warning("Leaving this to the sweeper: %r", error, exc_info=True)
         close_djangos()

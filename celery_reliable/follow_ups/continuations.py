@@ -13,9 +13,9 @@ from django.apps import apps
 from django.db import router
 from kombu.exceptions import OperationalError
 
+from ..calls.canvas import steps, with_ids
+from ..calls.kinds import is_reliable
 from ..db.connections import UNAVAILABLE
-from .base import ReliableTask
-from .canvas import steps, with_ids
 
 logger = logging.getLogger("celery_reliable")
 
@@ -85,7 +85,7 @@ def takes_value(request: Any) -> bool:
 
 
 def all_reliable(app: Any, signatures: list[Any]) -> bool:
-    return all(isinstance(app.tasks.get(name), ReliableTask) for name in _names(signatures))
+    return all(is_reliable(app.tasks.get(name)) for name in _names(signatures))
 
 
 def _names(signatures: Any) -> Iterator[str]:

@@ -5,8 +5,9 @@ from typing import Any
 from kombu import serialization
 
 from ..broker.message import encode
+from ..calls.canvas import step_with_id
 from ..conf import settings
-from ..db.connections import insist
+from ..db.connections import retry_while_down
 from ..db.statements import LARGE, require_room
 from ..exceptions import MessageTooLarge
 
@@ -19,7 +20,7 @@ def dump_result(value: Any, serializer: str) -> bytes:
         )
     stored = f"{content_type} {encoding}\n".encode() + data
     if len(stored) > LARGE:
-        insist(lambda: require_room(stored))
+        retry_while_down(lambda: require_room(stored))
     return stored
 
 
@@ -31,3 +32,10 @@ def load_result(app: Any, stored: bytes | memoryview | None) -> Any:
     accepted = {"json", *app.conf.accept_content, *(app.conf.result_accept_content or ())}
     accept = serialization.prepare_accept_content(accepted)
     return serialization.loads(data, content_type, encoding, accept=accept)
+
+
+def outline(replacement: Any, job_id: str) -> bytes:
+    """All that a duplicate needs of a replacement that has been sent, which has no arguments."""
+    heir = step_with_id(replacement, job_id) or {"task": None, "options": {}}
+    options = {"task_id": job_id, "ignore_result": heir["options"].get("ignore_result")}
+    return dump_result({"task": heir["task"], "options": options}, "json")

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 from celery.backends.rpc import RPCBackend
 from kombu.exceptions import EncodeError
 
-from ..db.connections import insist
+from ..calls import redaction, secrets
+from ..db.connections import retry_while_down
+from ..enqueue import calls
 from ..exceptions import MessageTooLarge
+from ..follow_ups.continuations import takes_value
+from ..follow_ups.results import dump_result
 from ..ledger.claims import Claim
 from ..models import Job, Reason
-from . import calls, redaction, secrets
-from .canvas import step_with_id
-from .continuations import takes_value
-from .results import dump_result
 from .verdicts import mark_final
 
 
@@ -53,11 +53,4 @@ def keep(task: Any, request: Any, claim: Claim, value: Any) -> Kept:
 def _leaves_a_key(claim: Claim) -> bool:
     """Whether a later call may be a duplicate of this job, or of one that it has replaced."""
     replaced = Job.objects.filter(duplicate_of=claim.job_id, reason=Reason.REPLACED)
-    return bool(claim.key) or insist(replaced.filter(held_key__isnull=False).exists)
-
-
-def outline(replacement: Any, job_id: str) -> bytes:
-    """All that a duplicate needs of a replacement that has been sent, which has no arguments."""
-    heir = step_with_id(replacement, job_id) or {"task": None, "options": {}}
-    options = {"task_id": job_id, "ignore_result": heir["options"].get("ignore_result")}
-    return dump_result({"task": heir["task"], "options": options}, "json")
+    return bool(claim.key) or retry_while_down(replaced.filter(held_key__isnull=False).exists)

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 from celery import Task
@@ -14,13 +13,15 @@ from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, transaction
 
+from ..calls import project_class, redaction, secrets
+from ..calls.canvas import copied
+from ..calls.collector import Collector
+from ..calls.eager_throw import eager_throw
+from ..calls.event_loops import blocking, in_event_loop
 from ..conf import settings
 from ..policy.backoff import DEFAULT_BACKOFF, Backoff
 from ..policy.breaker import Breaker
 from ..policy.durations import Duration
-from . import project_class, redaction, secrets
-from .canvas import copied
-from .event_loops import blocking, in_event_loop
 from .options import STRATEGY, Options, read_options
 
 P = ParamSpec("P")
@@ -31,9 +32,6 @@ Context.scheduled_for = None
 Context.reliable_attempt = None
 Context.reliable_scope = None
 Context.reliable_caller = None
-
-#: What the innermost ``apply()`` was given as ``throw``.
-eager_throw: ContextVar[bool | None] = ContextVar("eager_throw", default=None)
 
 
 class _DefaultMaxRetries:
@@ -60,6 +58,8 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     Strategy = STRATEGY
 
     reliable: ClassVar[Options]
+    #: What `is_reliable` looks for.
+    makes_jobs: ClassVar[bool] = True
     keyed_by_arguments: ClassVar[bool] = False
     runs_atomically: ClassVar[bool] = False
     #: Reliable only because the app's ``task_cls`` is, so errors mean what they do in Celery.
@@ -89,7 +89,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     @__trace__.setter
     def __trace__(self, tracer: Any) -> None:
-        from .tracing import trace
+        from ..execution.tracing import trace
 
         self._tracer = tracer and functools.partial(trace, self, tracer)
 
@@ -138,7 +138,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
             return result
         if not apps.is_installed("celery_reliable"):
             raise ImproperlyConfigured(f'{self.name} needs "celery_reliable" in INSTALLED_APPS')
-        from . import enqueuing
+        from ..enqueue import enqueuing
 
         send = None if eager else super().apply_async
         call = (self, send, args or (), kwargs or {}, options, collector)
@@ -146,12 +146,15 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
             return blocking(lambda: enqueuing.apply_async(*call))
         return enqueuing.apply_async(*call)
 
+    #: For a retry, which must be built even if an override of ``apply_async`` puts it off.
+    apply_async_without_overrides = apply_async
+
     def delay_many(self, calls: Iterable[Any], **options: Any) -> list[AsyncResult]:
         """Enqueue many jobs in one transaction, all of them or none.
 
         Each item is a tuple of arguments, a dict of keyword arguments, or a signature of this task.
         """
-        from . import enqueuing
+        from ..enqueue import enqueuing
 
         if in_event_loop():
             return blocking(lambda: enqueuing.enqueue_many(self, calls, options))
@@ -168,7 +171,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     def apply_async_on_commit(self, *args: Any, **options: Any) -> None:
         """As on Celery's ``DjangoTask``. A job in the same transaction needs no deferring."""
-        from . import enqueuing
+        from ..enqueue import enqueuing
 
         runs_at_once = self.app.conf.task_always_eager or enqueuing.after_storing
         if settings().database == DEFAULT_DB_ALIAS and not runs_at_once:
@@ -216,23 +219,6 @@ class AtomicTask(ReliableTask[P, R]):
     runs_atomically = True
 
 
-class Collector(list[Any]):
-    """Given as ``producer``, it receives the built call, and nothing is stored."""
-
-    #: Off for a retry of the same call, whose job has its keys already.
-    with_keys = True
-    #: An override of ``apply_async`` may put the call off until nobody would read it here.
-    is_open = True
-    #: The call that was put off has been collected some other way, so it must not be stored too.
-    made_up_for = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.is_open = False
-
-
 def _set_up(cls: Any) -> None:
     cls.reliable = read_options(cls)
     for name in ("delay_on_commit", "apply_async_on_commit"):
@@ -249,7 +235,7 @@ def _conducted(call: Callable[..., Any]) -> Callable[..., Any]:
     def conducted(task: Any, /, *args: Any, **kwargs: Any) -> Any:
         request = task.request
         if request.is_eager and request.reliable_attempt is None:
-            from .eager import EagerAttempts
+            from ..execution.eager import EagerAttempts
 
             request.reliable_attempt = EagerAttempts(task, request)
         attempt = request.reliable_attempt

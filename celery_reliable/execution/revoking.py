@@ -8,11 +8,11 @@ from typing import Any
 from celery.utils.functional import maybe_list
 
 from ..broker import dispatch
+from ..calls.event_loops import blocking, in_event_loop
 from ..db.connections import connection
 from ..ledger import interventions
 from ..ledger.rows import UNFINISHED
 from ..models import Job, Reason
-from .event_loops import blocking, in_event_loop
 
 logger = logging.getLogger("celery_reliable")
 

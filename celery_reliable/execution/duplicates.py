@@ -7,20 +7,20 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from django.db.models import Subquery
 
+from ..broker.after_commit import move_on
 from ..broker.message import Message
-from ..db.connections import insist
+from ..calls.canvas import step_with_id
+from ..calls.kinds import is_reliable
+from ..db.connections import retry_while_down
+from ..enqueue import calls
+from ..follow_ups.continuations import takes_value
+from ..follow_ups.replay import replay
+from ..follow_ups.results import dump_result, load_result
 from ..ledger import claims
 from ..ledger.claims import Claim, Setback
 from ..ledger.rows import UNFINISHED, light, rules_or_safest
 from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
-from . import calls
-from .base import ReliableTask
-from .canvas import step_with_id
-from .continuations import takes_value
-from .moving_on import move_on
-from .replay import replay
-from .results import dump_result, load_result
 
 _NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret in it"
 
@@ -28,7 +28,7 @@ _NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret 
 def follow_first(task: Any, claim: Claim) -> None:
     # Read again, in case the first job has been moved aside since the claim.
     first_id = Job.objects.filter(pk=claim.job_id).values("duplicate_of")[:1].query
-    first = insist(
+    first = retry_while_down(
         lambda: light().defer(None).defer("message").filter(pk=Subquery(first_id)).first()
     )
     state = first.state if first else None
@@ -39,10 +39,10 @@ def follow_first(task: Any, claim: Claim) -> None:
     if first and brief and not result:
         state, result = _outcome_in_backend(task, first)
     lost = first and state == State.SUCCEEDED and not result and (brief or not first.reason)
-    if lost and insist(lambda: _needs_value(task, claim, or_stores=brief)):
+    if lost and retry_while_down(lambda: _needs_value(task, claim, or_stores=brief)):
         state = None
     if state == State.SUCCEEDED:
-        insist(
+        retry_while_down(
             lambda: claims.succeed(claim, result, owed=True, reason=Reason.DUPLICATE, brief=brief)
         )
     else:
@@ -56,13 +56,17 @@ def follow_first(task: Any, claim: Claim) -> None:
             what = _NOT_KEPT if lost else "was cancelled or removed"
             gone = Failure(f"job {claim.duplicate_of}, which held its key or id, {what}")
             setback = Setback(Outcome.FAILED, gone, None, Reason.DUPLICATE)
-        insist(lambda: claims.set_back(claim.job_id, claim.token, setback, keep_claim=True))
-    job = insist(lambda: light().filter(pk=claim.job_id).first())
+        retry_while_down(
+            lambda: claims.set_back(claim.job_id, claim.token, setback, keep_claim=True)
+        )
+    job = retry_while_down(lambda: light().filter(pk=claim.job_id).first())
     if job and job.token == claim.token and job.state not in (*UNFINISHED, State.CANCELLED):
         replay(task.app, task, job)
     elif job and job.token == claim.token:
         stopped = Setback(Outcome.HANDED_BACK, Failure(""), 0)
-        move_on(task.app, insist(lambda: claims.set_back(claim.job_id, claim.token, stopped)))
+        move_on(
+            task.app, retry_while_down(lambda: claims.set_back(claim.job_id, claim.token, stopped))
+        )
 
 
 def _outcome_in_backend(task: Any, first: Job) -> tuple[str, bytes | None]:
@@ -88,7 +92,7 @@ def _outcome_of_replacement(task: Any, first: Job) -> tuple[str, bytes | None]:
     step = step_with_id(load_result(task.app, first.result), first.pk) or {"options": {}}
     heir = task.app.tasks.get(step.get("task"))
     stores = calls.stores(heir or task, step["options"].get("ignore_result"))
-    if not (stores or isinstance(heir, ReliableTask)):
+    if not (stores or is_reliable(heir)):
         return State.SUCCEEDED, None  # nobody will ever say more
     if isinstance(task.backend, DisabledBackend):
         return State.PENDING, None

@@ -10,8 +10,8 @@ from typing import Any
 
 from celery import Task, canvas
 
-from .base import ReliableTask
 from .canvas import copied, is_lazy, parts_and_links
+from .kinds import is_reliable
 
 
 def apply_copies() -> None:
@@ -41,6 +41,7 @@ def _may_make_jobs(app: Any, part: Any) -> bool:
     if not isinstance(part, dict):
         return is_lazy(part) or any(_may_make_jobs(app, each) for each in part or ())
     # A task that is not known here may be a reliable one where it runs.
-    if isinstance(app.tasks.get(part["task"]), ReliableTask | None):
+    task = app.tasks.get(part["task"])
+    if task is None or is_reliable(task):
         return True
     return _may_make_jobs(app, parts_and_links(part))

@@ -11,6 +11,8 @@ from typing import Any
 from celery import Task
 from django.core.exceptions import ImproperlyConfigured
 
+from ..calls.give_up_hook import GivenUpJob
+from ..calls.project_class import OUR_RETRYING
 from ..conf import parse_lease, settings
 from ..policy.backoff import Backoff
 from ..policy.breaker import Breaker
@@ -18,8 +20,6 @@ from ..policy.durations import to_seconds
 from ..policy.keys import Renderer, arguments_key, compile_key
 from ..policy.parameters import signature_of
 from ..policy.rules import BreakerRules, Rules
-from .give_up_hook import GivenUpJob
-from .project_class import OUR_RETRYING
 
 OURS = (
     *OUR_RETRYING,

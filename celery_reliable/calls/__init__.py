@@ -1,0 +1,1 @@
+"""Helpers for calls and bodies. None imports a model, so they work before Django is set up."""

@@ -1,0 +1,23 @@
+"""Errors as we store them."""
+
+import json
+from dataclasses import replace
+
+from ..policy.text import MAX_ERROR, Failure
+from . import redaction
+
+
+def describe(error: BaseException) -> Failure:
+    """The error as text, and in the JSON form from which Celery's backends rebuild one.
+
+    Neither has the secrets of the job at hand.
+    """
+    kind, cut = type(error), redaction.hidden().cut
+    failure = Failure.of(error, cut)
+    try:
+        text = cut(json.dumps(error.args, default=repr))
+        arguments = json.loads(text) if len(text) <= MAX_ERROR else [failure.error]
+    except Exception:  # circular, user code in a __repr__, or a number that was cut
+        arguments = [failure.error]
+    stored = {"exc_type": kind.__qualname__, "exc_module": kind.__module__}
+    return replace(failure, exception=json.dumps(stored | {"exc_message": arguments}).encode())

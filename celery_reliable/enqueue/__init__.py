@@ -1,0 +1,1 @@
+"""Building a call, storing it as a job, and resolving conflicts with existing jobs."""

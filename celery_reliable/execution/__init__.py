@@ -1,0 +1,1 @@
+"""One attempt: its claim, its body, its outcome and its retries."""
