@@ -10,9 +10,11 @@ class CeleryReliableConfig(AppConfig):
         from .checks import check_scheduler, check_stack
         from .conf import settings
         from .enqueue import lineage
+        from .hooks import patch_celery
         from .project_checks import check_task_class, check_tenant_apps
 
         config = settings()  # a wrong setting stops every kind of process at start-up
+        patch_celery()
         if config.key_scope or config.schemas_as_scopes:
             lineage.stamp_messages()
         for check in (check_stack, check_task_class, check_tenant_apps):

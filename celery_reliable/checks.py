@@ -15,6 +15,7 @@ from .broker.transports import require_supported_broker
 from .conf import settings
 from .db.connections import UNAVAILABLE
 from .db.support import VENDORS, is_configured, require_supported_vendor, require_supported_version
+from .integrations.private_names import require_private_names
 from .ledger import processes
 from .models import Process, Schedule
 
@@ -36,6 +37,7 @@ def require_ready(app: Any = current_app) -> None:
     """
     alias = settings().database
     connection = connections[alias]
+    require_private_names()
     require_supported_broker(app)
     require_supported_vendor(connection)
     try:
@@ -71,6 +73,10 @@ def check_stack(databases: Sequence[str] | None = None, **_: Any) -> list[checks
         require_supported_broker(current_app)
     except ImproperlyConfigured as error:
         errors.append(checks.Error(str(error), id="celery_reliable.E003"))
+    try:
+        require_private_names()
+    except ImproperlyConfigured as error:
+        errors.append(checks.Error(str(error), id="celery_reliable.E005"))
     return errors
 
 

@@ -1,20 +1,21 @@
 """Where the package attaches itself to Celery, so that users configure nothing."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-from celery import Task, bootsteps, signals
-from celery.app.control import Control
+from celery import bootsteps, signals
 from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
-from .broker.message import HEIR
-from .calls.canvas import mark_heir
+from .calls.canvas import pass_on_heirs_marks
 from .calls.kinds import is_reliable
-from .calls.redaction import filter_logs
-from .calls.reuse import apply_copies
+from .calls.redaction import cut_record
+from .calls.reuse import copy_if_it_makes_jobs
+from .integrations.canvas import before_replacement_is_sent, substitute_canvases
+from .integrations.private_names import require_private_names
+from .integrations.tasks import add_request_attributes, filter_task_logs
+from .integrations.worker import after_last_step, before_revoke_is_sent
 
 
 class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -36,6 +37,7 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         # An embedded beat that fails would leave the worker running, so we check for it here.
         has_beat = worker.options.get("beat") and scheduler in SCHEDULERS
         if not (has_beat or has_database()):
+            require_private_names()
             require_supported_broker(worker.app)
             require_only_plain_tasks(worker.app)
             worker.reliable = None
@@ -44,7 +46,7 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if has_beat:
             read_entries(worker.app)
         worker.reliable = Runtime(worker)
-        _after_last_step(worker.blueprint, worker.reliable.pool_stopped)
+        after_last_step(worker.blueprint, worker.reliable.pool_stopped)
 
     def include_if(self, worker: Any) -> bool:
         if _installed():
@@ -68,19 +70,6 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         # Not stopped here: this step stops while the pool is still draining.
         if worker.reliable:
             worker.reliable.stopping = True
-
-
-def _after_last_step(blueprint: Any, callback: Callable[[], None]) -> None:
-    """A cold shutdown, which is how ``start_worker()`` ends, sends no ``worker_shutdown``."""
-    on_stopped = blueprint.on_stopped
-
-    def stopped() -> None:
-        try:
-            on_stopped()
-        finally:
-            callback()
-
-    blueprint.on_stopped = stopped
 
 
 def _on_worker_init(sender: Any, **_: object) -> None:
@@ -115,39 +104,29 @@ def _check_installed(**_: object) -> list[checks.CheckMessage]:
 
 
 def connect() -> None:
+    """At import, so that a worker or a check can say that the app is not installed."""
     checks.register(_check_installed)
     signals.beat_init.connect(_on_beat_init)
     signals.worker_init.connect(_on_worker_init)
     signals.worker_shutdown.connect(_on_worker_shutdown)
-    apply_copies()
-    filter_logs()
-    _pass_on_heirs_marks()
-    _cancel_on_revoke()
 
 
-def _pass_on_heirs_marks() -> None:
-    """A plain task that replaced a job may replace itself too, and Celery drops its headers."""
-    send = Task.on_replace
+@functools.cache  # Django calls ready() again when a test changes INSTALLED_APPS
+def patch_celery() -> None:
+    add_request_attributes("scheduled_for", "reliable_attempt", "reliable_scope", "reliable_caller")
+    filter_task_logs(cut_record)
+    try:
+        substitute_canvases(copy_if_it_makes_jobs)
+        before_replacement_is_sent(pass_on_heirs_marks)
+        before_revoke_is_sent(_cancel_jobs)
+    except AttributeError:
+        require_private_names()  # for its clearer error
+        raise
 
-    @functools.wraps(send)
-    def on_replace(self: Any, sig: Any) -> Any:
-        if marks := self.request.get(HEIR):
-            mark_heir(sig, self.request.id, marks)
-        return send(self, sig)
 
-    Task.on_replace = on_replace
+def _cancel_jobs(app: Any, task_ids: Any) -> None:
+    """A broadcast reaches only the workers that are up, so the ledger must hear a revoke first."""
+    if _installed():
+        from .execution.revoking import revoke_from_caller
 
-
-def _cancel_on_revoke() -> None:
-    broadcast = Control.revoke
-
-    @functools.wraps(broadcast)
-    def revoke(self: Any, task_id: Any, *args: Any, **kwargs: Any) -> Any:
-        # A broadcast reaches only the workers that are up, so the ledger must hear it first.
-        if _installed():
-            from .execution.revoking import revoke_from_caller
-
-            revoke_from_caller(self.app, task_id)
-        return broadcast(self, task_id, *args, **kwargs)
-
-    Control.revoke = revoke
+        revoke_from_caller(app, task_ids)

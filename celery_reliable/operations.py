@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from celery import current_app
 from celery.exceptions import QueueNotFound
 from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
@@ -20,6 +19,7 @@ from .db.clock import database_now
 from .db.connections import alias, connection
 from .db.transactions import transaction
 from .enqueue import old_results
+from .integrations.state import get_current_app
 from .ledger import breakers, interventions
 from .ledger.interventions import Refused
 from .models import Job, Schedule, State
@@ -51,7 +51,7 @@ def retry(job_id: str) -> Job:
 
 
 def _forget_result(job: Job) -> None:
-    app = current_app._get_current_object()
+    app = get_current_app()
     with old_results.or_warn(job.pk):
         if not old_results.is_read_by_chord(job):
             task = app.tasks.get(job.task) or checking.load_tasks(app).get(job.task)
@@ -84,9 +84,7 @@ _STARTING = (retry, run_now)
 
 
 def _then_publish(job: Job) -> Job:
-    connection().on_commit(
-        lambda: dispatch.after_change(current_app._get_current_object(), job), robust=True
-    )
+    connection().on_commit(lambda: dispatch.after_change(get_current_app(), job), robust=True)
     return job
 
 
@@ -169,7 +167,7 @@ def run_schedule(schedule: Schedule, *, job_id: str | None = None) -> Any:
 
     Calls with the same `job_id` give one job.
     """
-    app = current_app._get_current_object()
+    app = get_current_app()
     try:
         return fires.run_now(app, schedule, job_id)
     except (ValidationError, ValueError, TypeError, KombuError, QueueNotFound) as error:

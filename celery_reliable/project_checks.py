@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from celery import current_app
 from django.conf import settings as django_settings
 from django.core import checks
 
+from .integrations.state import get_current_app
 from .tasks.base import ReliableTask
 
 _W002 = "celery_reliable.W002"
 
 
 def check_task_class(**_: Any) -> list[checks.CheckMessage]:
-    app = current_app._get_current_object()
+    app = get_current_app()
     if not (app.autofinalize or app.finalized) or not issubclass(app.Task, ReliableTask):
         return []
     from .scheduling.checking import load_tasks

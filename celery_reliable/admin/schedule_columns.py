@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from celery import current_app
 from django.contrib import admin
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest
@@ -12,6 +11,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.text import Truncator
 
 from ..db.clock import database_now
+from ..integrations.state import get_current_app
 from ..models import Schedule, Skip
 from ..reports import arguments
 from ..reports import schedules as reports
@@ -66,7 +66,7 @@ class ScheduleColumns(LedgerAdmin):
         faults = []
         if hasattr(row, "shown"):
             row = row.shown
-            faults.append(unknown_task(current_app._get_current_object(), row.task.strip()))
+            faults.append(unknown_task(get_current_app(), row.task.strip()))
         else:
             faults.append(Truncator(row.last_error).chars(100))
             faults.append("unknown task" if reports.has_unknown_task(row) else "")

@@ -1,9 +1,9 @@
 from typing import Any
 
-from celery import current_app
 from django.contrib import admin
 from django.db.models import Q, QuerySet
 
+from ..integrations.state import get_current_app
 from ..models import Schedule
 from ..scheduling.checking import load_tasks
 
@@ -15,7 +15,7 @@ class HealthFilter(admin.SimpleListFilter):
         return [("broken", "broken"), ("unknown", "unknown task"), ("sound", "sound")]
 
     def queryset(self, request: Any, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
-        known = Q(task__in=list(load_tasks(current_app._get_current_object())))
+        known = Q(task__in=list(load_tasks(get_current_app())))
         choices = {
             "unknown": queryset.exclude(known),
             "broken": queryset.exclude(last_error=""),

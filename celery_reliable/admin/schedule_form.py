@@ -4,13 +4,13 @@ from copy import copy
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from celery import current_app
 from django import forms
 from django.core.exceptions import ValidationError
 from django.http import QueryDict
 from django.utils.html import format_html, format_html_join
 
 from ..db.clock import database_now, to_utc
+from ..integrations.state import get_current_app
 from ..models import Schedule
 from ..models.schedule import OFF
 from ..models.schedule_definition import DEFINITION
@@ -81,7 +81,7 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.app = current_app._get_current_object()
+        self.app = get_current_app()
         self.stored = copy(self.instance) if self.instance.pk else None
         self.now = database_now()
         #: The fields that this person changed.

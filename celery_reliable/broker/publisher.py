@@ -5,13 +5,15 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 from amqp.exceptions import ChannelError, FrameError, FrameSyntaxError, MessageNacked
 from kombu import Exchange, Producer, Queue
 
+from ..integrations import redis
+from ..integrations.messages import queue_size
 from .message import Message
 from .transports import bounded_options, require_supported_broker
 
@@ -45,9 +47,8 @@ class Link:
         self.channel = connection.default_channel
         self.producer = Producer(self.channel, auto_declare=False)
         if self.kind == "redis":
-            # kombu would build a client for each message, and cannot pipeline before 5.7.
-            self.client = self.target = self.channel._create_client()
-            self.channel.conn_or_acquire = lambda client=None: nullcontext(client or self.target)
+            self.client = self.target = redis.create_client(self.channel)
+            redis.send_through(self.channel, lambda: self.target)
 
     def publish(self, messages: Sequence[Message]) -> None:
         for message in messages:
@@ -94,10 +95,9 @@ class Link:
     def depth(self, queue: str, priority: int) -> int:
         """Messages that wait in a queue: on Redis of that priority, elsewhere of any."""
         if self.kind == "redis":
-            step = self.channel._get_message_priority({"properties": {"priority": priority}})
-            return int(self.client.llen(self.channel._q_for_pri(queue, step)))
+            return int(self.client.llen(redis.list_name(self.channel, queue, priority)))
         if self.kind != "amqp":
-            return int(self.channel._size(queue))
+            return queue_size(self.channel, queue)
         try:
             return int(self.channel.queue_declare(queue, passive=True).message_count)
         except ChannelError as error:
@@ -108,7 +108,7 @@ class Link:
     def close(self) -> None:
         with suppress(Exception):
             if self.kind == "redis":
-                self.channel._disconnect_pools()
+                redis.disconnect(self.channel)
             self.connection.collect(socket_timeout=0.01)  # no goodbye: the peer may be silent
 
 
@@ -274,11 +274,11 @@ _inherited: list[Publisher] = []
 
 
 def publisher(app: Any) -> Publisher:
-    found: Publisher | None = getattr(app, "_reliable_publisher", None)
+    found: Publisher | None = getattr(app, "reliable_publisher", None)
     if found is None or found.pid != os.getpid():
         if found:
             _inherited.append(found)  # collecting it would shut down the parent's sockets
-        found = app._reliable_publisher = Publisher(app)
+        found = app.reliable_publisher = Publisher(app)
     return found
 
 

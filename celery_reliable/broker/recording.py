@@ -12,6 +12,7 @@ from typing import Any
 from kombu import Queue, compression
 from kombu.entity import maybe_delivery_mode
 
+from ..integrations.backends import skip_subscription
 from .message import MARK, Message, encode
 
 # The ledger sees to expiry, and the publisher to retries and timeouts.
@@ -40,7 +41,7 @@ class Recorder:
         self.connection = self
         #: Celery's task-sent event, as arguments for a real producer.
         self.events: list[tuple[Any, dict[str, Any]]] = []
-        _skip_subscription(app.backend)
+        skip_subscription(app.backend, Recorder)
 
     def _reraise_as_library_errors(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -124,15 +125,3 @@ def settled_config(app: Any) -> Iterator[None]:
     finally:
         for name in values:
             pinned.pop(name, None)
-
-
-def _skip_subscription(backend: Any) -> None:
-    """Celery subscribes to a result as it sends, and blocks if the backend is down.
-
-    ``get()`` subscribes by itself, so nothing is lost.
-    """
-    if "on_task_call" not in vars(backend):
-        original = backend.on_task_call
-        backend.on_task_call = lambda producer, task_id: (
-            None if isinstance(producer, Recorder) else original(producer, task_id)
-        )

@@ -8,9 +8,10 @@ from typing import Any
 from uuid import UUID
 
 from celery.canvas import maybe_signature
-from celery.utils.functional import _regen, regen
+from celery.utils.functional import regen
 
 from ..broker.message import HEIR
+from ..integrations.canvas import is_lazy
 from ..policy.keys import digest
 from ..policy.values import typed
 
@@ -87,6 +88,12 @@ def mark_heir(replacement: Any, job_id: str, marks: list[str]) -> None:
             signature["options"]["headers"] = {**headers, HEIR: every}
 
 
+def pass_on_heirs_marks(request: Any, replacement: Any) -> None:
+    """A plain task that replaced a job may replace itself too, and Celery drops its headers."""
+    if marks := request.get(HEIR):
+        mark_heir(replacement, request.id, marks)
+
+
 def as_data(canvas: Any) -> Any:
     """With plain dicts for signatures. msgpack takes a group's length for that of its dict."""
     if not isinstance(canvas, dict):
@@ -120,11 +127,6 @@ def copied(canvas: Any) -> Any:
         fields = canvas["kwargs"]
         copy["kwargs"] = fields | {name: copied(fields[name]) for name in _PARTS if name in fields}
     return copy
-
-
-def is_lazy(parts: Any) -> bool:
-    """Whether these come from a generator, which Celery reads only as it sends them."""
-    return isinstance(parts, _regen)
 
 
 def derived_id(*parts: str) -> str:

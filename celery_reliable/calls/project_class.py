@@ -5,17 +5,18 @@ from typing import Any, Generic
 
 from django.core.exceptions import ImproperlyConfigured
 
+from ..integrations.tasks import app_of_new_class, is_made_by_decorator
+
 OUR_RETRYING = ("backoff", "retry_on", "give_up_on")
 
 
 def join(cls: Any, reliable: type) -> None:
     """Give a new task class the bases that it should have. `reliable` is `ReliableTask`."""
-    app = vars(cls).get("app") or cls._app
-    if app is None or "_app" in vars(cls):  # the second is the app's class itself, being made
+    if (app := app_of_new_class(cls)) is None:
         return
     project = app.Task
     if not issubclass(cls, project):
-        if vars(cls).get("_decorated"):  # a hand-written class has the bases that it names
+        if is_made_by_decorator(cls):  # a hand-written class has the bases that it names
             _build_on(cls, project, reliable)
     elif issubclass(project, reliable):
         if cls.__module__.startswith("celery."):

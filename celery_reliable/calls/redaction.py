@@ -9,9 +9,6 @@ from contextvars import ContextVar
 from ..policy.inline_secrets import MASK
 from ..policy.secrets import Secrets
 
-#: Ours, and those on which Celery reports a task's retry, failure and success, and a chord's.
-_LOGGERS = ("celery_reliable", "celery.app.trace", "celery.backends.base", "celery.backends.redis")
-
 
 class _Scope:
     def __init__(self, find: Callable[[], Secrets], outer: "_Scope | None") -> None:
@@ -53,12 +50,7 @@ def hidden() -> Secrets:
     return scope.secrets() if scope else Secrets()
 
 
-def filter_logs() -> None:
-    for name in _LOGGERS:
-        logging.getLogger(name).addFilter(_cut_record)
-
-
-def _cut_record(record: logging.LogRecord) -> bool:
+def cut_record(record: logging.LogRecord) -> bool:
     scope = _scope.get()
     # Celery logs every success, and a job that is known to have secrets has had them found.
     if scope is None or (scope.find and "return_value" in str(record.msg)):

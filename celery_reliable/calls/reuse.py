@@ -4,37 +4,15 @@ Celery leaves ids on the canvas that it applies, and uses them again the next ti
 runs all the same, but to the ledger that would be one call sent twice. So Celery gets a copy.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-from celery import Task, canvas
-
-from .canvas import copied, is_lazy, parts_and_links
+from ..integrations.canvas import is_lazy
+from .canvas import copied, parts_and_links
 from .kinds import is_reliable
 
 
-def apply_copies() -> None:
-    for kind in (canvas._chain, canvas.group, canvas.chord):
-        kind.apply_async = _on_a_copy(kind.apply_async)
-    replace = Task.replace
-
-    @functools.wraps(replace)
-    def replace_with_a_copy(self: Any, sig: Any) -> Any:
-        return replace(self, copied(sig) if _may_make_jobs(self.app, sig) else sig)
-
-    Task.replace = replace_with_a_copy
-
-
-def _on_a_copy(apply_async: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(apply_async)
-    def on_a_copy(self: Any, *args: Any, **options: Any) -> Any:
-        body = (args[1] or {}).get("body") if args[1:] and isinstance(self, canvas.chord) else None
-        if _may_make_jobs(self.app, [self, body]):
-            self = copied(self)
-        return apply_async(self, *args, **options)
-
-    return on_a_copy
+def copy_if_it_makes_jobs(app: Any, canvas: Any, body: Any) -> Any:
+    return copied(canvas) if _may_make_jobs(app, [canvas, body]) else canvas
 
 
 def _may_make_jobs(app: Any, part: Any) -> bool:

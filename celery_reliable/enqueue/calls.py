@@ -20,6 +20,7 @@ from ..calls.secrets import REPRS, mask_headers
 from ..conf import settings
 from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
+from ..integrations.tasks import celery_checks_arguments
 from ..ledger.enqueue import NewJob
 from ..models.job import MAX_ID, MAX_NAME
 from ..policy.durations import to_seconds
@@ -185,8 +186,7 @@ def set_keys(
     compare: bool = False,
 ) -> None:
     options = task.reliable
-    # Celery checks the arguments of decorated tasks only.
-    unchecked = task.typing and not hasattr(task, "__header__")
+    unchecked = task.typing and not celery_checks_arguments(task)
     if not (options.has_keys or unchecked or compare or literal is not None):
         return
     call = options.bind(args, kwargs)

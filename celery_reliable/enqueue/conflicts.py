@@ -35,7 +35,7 @@ def add(call: Call) -> Job | None:
 
 
 def settle(app: Any, call: Call, existing: Job | None) -> str | None:
-    """Store the call if the existing job gives way. Else returns the job that the call is merged into."""
+    """Store the call if the existing job gives way. Else returns the job it is merged into."""
     if existing is None:
         return None
     # One transaction, so that no job is moved aside for a call that is then not stored.

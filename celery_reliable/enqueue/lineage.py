@@ -6,9 +6,9 @@ Both pass from step to step of a canvas, also through plain tasks and ``send_tas
 from typing import Any
 
 from celery import signals
-from celery._state import get_current_task
 
 from ..broker.message import CALLER, SCOPE
+from ..integrations.state import get_current_task
 from . import next_steps, scopes
 from .next_steps import running_attempt
 

@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from celery._state import get_current_task
-
 from ..calls.canvas import step_with_id, task_names
+from ..integrations.state import get_current_task
 
 
 class _Sending(NamedTuple):

@@ -15,6 +15,7 @@ from celery.backends.rpc import RPCBackend
 
 from ..broker.message import Message
 from ..db.transactions import transaction
+from ..integrations.backends import stored_state
 from ..ledger.rows import UNFINISHED, lock, rules_or_safest
 from ..models import Job
 
@@ -40,8 +41,7 @@ def forget(backend: Any, job_id: str, later: Sequence[str] = ()) -> None:
     if began < _paused.get(type(backend), 0):
         raise ConnectionError("it failed a moment ago")
     try:
-        # Not `get_state`, which `result_backend_always_retry` makes wait for ever.
-        if backend._get_task_meta_for(job_id)["status"] in ("FAILURE", "REVOKED"):
+        if stored_state(backend, job_id) in ("FAILURE", "REVOKED"):
             _forget_unless_ended(backend, job_id, later)
     except Exception:
         # Or a retry of thousands of jobs would wait out a timeout for each.

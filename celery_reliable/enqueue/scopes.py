@@ -3,12 +3,12 @@
 from typing import Any
 from uuid import UUID
 
-from celery._state import get_current_worker_task
 from django.conf import settings as django_settings
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from ..broker.message import SCOPE
 from ..conf import PREFIX, settings
+from ..integrations.state import get_current_worker_task
 from .next_steps import running_attempt
 
 #: Where tenant-schemas-celery puts the schema, also in a service without this package.

@@ -8,7 +8,6 @@ from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from billiard import common as billiard
 from celery.exceptions import (
     Ignore,
     Reject,
@@ -30,6 +29,7 @@ from ..enqueue.enqueuing import store_all
 from ..exceptions import GiveUp
 from ..follow_ups.follow_up import FollowUp
 from ..follow_ups.results import dump_result
+from ..integrations.worker import is_process_told_to_exit
 from ..ledger import claims, follow_ups, inherited_keys
 from ..ledger.claims import Claim, Setback
 from ..ledger.replacements import record_id
@@ -296,7 +296,7 @@ def _as_error(error: BaseException) -> BaseException:
         ordinary: Exception = TimeLimitExceeded(error.seconds)
     elif (
         is_shared()
-        or billiard._should_have_exited[0]
+        or is_process_told_to_exit()
         or isinstance(error, WorkerShutdown | WorkerTerminate)
         or (gevent and isinstance(error, gevent.GreenletExit))
     ):

@@ -2,20 +2,17 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from celery import group
-from celery.app.task import Context
 from celery.backends.redis import RedisBackend
 from celery.canvas import maybe_signature
-from django.apps import apps
-from django.db import router
 from kombu.exceptions import OperationalError
 
 from ..calls.canvas import steps, with_ids
 from ..calls.kinds import is_reliable
 from ..db.connections import UNAVAILABLE
+from ..integrations.backends import call_errback
 
 logger = logging.getLogger("celery_reliable")
 
@@ -37,41 +34,12 @@ def successors(app: Any, request: Any, value: Any, seed: str) -> None:
         step.apply_async((value,), chain=request.chain[:-1], **options)
 
 
-def counts_chords_in_database(backend: Any) -> bool:
-    """django-celery-results counts a chord's parts in a row, and must count each one once."""
-    return any(
-        c.__module__ == "django_celery_results.backends.database" for c in type(backend).__mro__
-    )
-
-
-@contextmanager
-def keeping_chord_counters(backend: Any) -> Iterator[None]:
-    """django-celery-results refuses to start a chord again, as a second sending must."""
-    if not counts_chords_in_database(backend):
-        yield
-        return
-    start = backend.apply_chord
-    counters = apps.get_model("django_celery_results", "ChordCounter")._default_manager
-
-    def start_once(header: Any, *args: Any, **options: Any) -> None:
-        group_id = header.id if hasattr(header, "id") else header[0]
-        primary = counters.using(router.db_for_write(counters.model))
-        if not primary.filter(group_id=group_id).exists():
-            start(header, *args, **options)
-
-    backend.apply_chord = start_once  # each thread has a backend of its own
-    try:
-        yield
-    finally:
-        backend.apply_chord = start
-
-
 def errbacks(backend: Any, request: Any, error: BaseException, trace: str, seed: str) -> None:
     """Call or send each errback. Before Celery 5.7, one that raises would stop all that follows."""
     for index, given in enumerate(request.errbacks or ()):
         try:
             errback = with_ids(backend.app, given, f"{seed} errback {index}")
-            backend._call_task_errbacks(Context(vars(request), errbacks=[errback]), error, trace)
+            call_errback(backend, request, errback, error, trace)
         except (OperationalError, *UNAVAILABLE):
             raise
         except Exception:

@@ -19,6 +19,7 @@ from ..db.connections import alias, retry_while_down
 from ..db.transactions import lock_sqlite
 from ..enqueue import calls, next_steps
 from ..exceptions import GiveUp
+from ..integrations.backends import counts_chords_in_database, keeping_chord_counters
 from ..ledger import follow_ups
 from ..ledger.rows import claimed_id
 from ..models import Hook, Job, Reason
@@ -103,7 +104,7 @@ class FollowUp:
             hook_next=hook_next,
             outline=self.outline,
         )
-        if continuations.counts_chords_in_database(self.backend):
+        if counts_chords_in_database(self.backend):
             with autocommitting(), atomic(alias()):
                 lock_sqlite()
                 with next_steps.sending(self.request, in_transaction=True):
@@ -141,7 +142,7 @@ class FollowUp:
 
     def _send(self, value: Any, replaced: bool) -> None:
         try:
-            with continuations.keeping_chord_counters(self.app.backend):
+            with keeping_chord_counters(self.app.backend):
                 if replaced:
                     maybe_signature(value, app=self.app).delay()
                 else:

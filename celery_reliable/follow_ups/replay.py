@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from celery import signals, states
-from celery._state import _task_stack
 from celery.exceptions import WorkerLostError
 from kombu.exceptions import ContentDisallowed, DecodeError
 
@@ -19,6 +18,7 @@ from ..calls.project_class import override
 from ..db.connections import UNAVAILABLE, alias, close_stale, retry_while_down
 from ..enqueue import next_steps
 from ..exceptions import GiveUp
+from ..integrations.state import as_current_task
 from ..ledger.replacements import is_moved_aside
 from ..models import Attempt, Job, Reason, State
 from . import continuations
@@ -145,8 +145,5 @@ def _as_current(task: Any, request: Any) -> Iterator[None]:
         close_stale()
         stack.callback(close_stale)
         if task:
-            _task_stack.push(task)
-            stack.callback(_task_stack.pop)
-            task.request_stack.push(request)
-            stack.callback(task.request_stack.pop)
+            stack.enter_context(as_current_task(task, request))
         yield

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from celery import current_app
-
 from ..broker.message import Message, NewerFormat
 from ..calls.secrets import REPRS, masker_for
+from ..integrations.state import get_current_app
 from ..ledger.rows import rules_or_safest
 from ..models import Job
 from ..policy.reprs import mask_repr
@@ -45,6 +44,6 @@ def _masked(text: str, task_name: str) -> str:
 
 
 def _app() -> Any:
-    app = current_app._get_current_object()
+    app = get_current_app()
     load_tasks(app)
     return app

@@ -7,11 +7,11 @@ from datetime import datetime, timedelta, tzinfo
 from itertools import islice
 from typing import Any
 
-from celery import current_app
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 
 from ..db.clock import database_now
+from ..integrations.state import get_current_app
 from ..ledger.rows import light
 from ..models import Job, Schedule
 from ..policy.durations import format_duration
@@ -58,7 +58,7 @@ def standing(row: Schedule) -> str:
 
 
 def has_unknown_task(row: Schedule) -> bool:
-    return row.task.strip() not in load_tasks(current_app._get_current_object())
+    return row.task.strip() not in load_tasks(get_current_app())
 
 
 def after_enabling(row: Schedule, now: datetime) -> str:
@@ -110,7 +110,7 @@ def preview_lines(row: Schedule, times: Sequence[datetime]) -> Iterator[str]:
 def summary(row: Schedule, last_job: Job | None) -> dict[str, Any]:
     names = ("task", "enabled", "cron", "at", "next_fire_at", "last_fired_at", "last_error")
     return {
-        "name": masked_name(current_app._get_current_object(), row),
+        "name": masked_name(get_current_app(), row),
         **{name: getattr(row, name) for name in names},
         "every": row.every and format_duration(row.every.total_seconds()),
         "timezone": str(zone_of(row) or row.timezone),

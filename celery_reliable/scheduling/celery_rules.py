@@ -7,6 +7,7 @@ from typing import Any
 from celery import schedules as celery_schedules
 from celery.utils.time import delta_resolution
 
+from ..integrations.beat import crontab_text, set_crontab_text
 from ..models import Schedule
 from ..models.job import MAX_NAME
 from ..policy.cron import split_cron
@@ -55,8 +56,8 @@ def _interval(rule: Any) -> dict[str, Any]:
 def _crontab(rule: Any) -> dict[str, Any]:
     # Celery's expanded sets, because its text means other things in cron.
     days, weekdays = _listed(rule.day_of_month, 31), _listed(rule.day_of_week, 7)
-    minutes = _clock(rule.minute, rule._orig_minute, 60)
-    hours = _clock(rule.hour, rule._orig_hour, 24)
+    minutes = _clock(rule.minute, crontab_text(rule, "minute"), 60)
+    hours = _clock(rule.hour, crontab_text(rule, "hour"), 24)
     return {
         "cron": f"{minutes} {hours} {days} {_listed(rule.month_of_year, 12)} {weekdays}",
         "both_days": "*" not in (days, weekdays),
@@ -106,5 +107,5 @@ def as_celery_rule(app: Any, row: Schedule) -> Any:
     rule.tz = row.planned_timing().zone
     names = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
     for name, text in zip(names, fields, strict=True):
-        setattr(rule, f"_orig_{name}", text.replace("?", "*"))
+        set_crontab_text(rule, name, text.replace("?", "*"))
     return rule

@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from celery.fixups.django import DjangoWorkerFixup
 from django.core.exceptions import ValidationError
 
 from ..calls.kinds import is_reliable
 from ..calls.secrets import cut_secrets
+from ..integrations.tasks import import_task_modules
 from ..models import Schedule
 from ..models.schedule_definition import blame
 from ..models.schedule_fields import from_json
@@ -18,18 +18,11 @@ from ..policy import parameters
 from ..policy.durations import to_seconds
 from . import code_values
 
-_VALIDATE_MODELS = DjangoWorkerFixup.validate_models
-
 
 @cache
 def load_tasks(app: Any) -> Any:
     """Outside workers and beats, Celery imports task modules only when asked."""
-    # Celery would also set Django up again, which disables loggers and resets the script prefix.
-    DjangoWorkerFixup.validate_models = lambda self: None
-    try:
-        app.loader.import_default_modules()
-    finally:
-        DjangoWorkerFixup.validate_models = _VALIDATE_MODELS
+    import_task_modules(app)
     return app.tasks
 
 

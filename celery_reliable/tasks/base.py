@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 from celery import Task
-from celery.app.task import Context
 from celery.contrib.django.task import DjangoTask
 from celery.result import AsyncResult
 from django.apps import apps
@@ -19,6 +18,7 @@ from ..calls.collector import Collector
 from ..calls.eager_throw import eager_throw
 from ..calls.event_loops import blocking, in_event_loop
 from ..conf import settings
+from ..integrations.tasks import wrap_tracers
 from ..policy.backoff import DEFAULT_BACKOFF, Backoff
 from ..policy.breaker import Breaker
 from ..policy.durations import Duration
@@ -26,12 +26,6 @@ from .options import STRATEGY, Options, read_options
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# As class attributes they have a default, and Celery does not take them for custom headers.
-Context.scheduled_for = None
-Context.reliable_attempt = None
-Context.reliable_scope = None
-Context.reliable_caller = None
 
 
 class _DefaultMaxRetries:
@@ -66,7 +60,6 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     converted: ClassVar[bool] = False
     #: The classes that it has from the app's ``task_cls``, and not from its own base.
     borrowed_bases: ClassVar[frozenset[type]] = frozenset()
-    _tracer: Any = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -80,18 +73,6 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         super().annotate()
         if cls.app.annotations:
             _set_up(cls)
-
-    # A worker keeps its tracer here. Wrapping it puts the claim before everything that Celery
-    # does for a task, so a duplicate message sends no signal and stores no state.
-    @property
-    def __trace__(self) -> Any:
-        return self._tracer
-
-    @__trace__.setter
-    def __trace__(self, tracer: Any) -> None:
-        from ..execution.tracing import trace
-
-        self._tracer = tracer and functools.partial(trace, self, tracer)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = super().__call__(*args, **kwargs)
@@ -192,19 +173,29 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     ) -> Any:
         options.update(args=args, kwargs=kwargs, exc=exc, throw=throw, max_retries=max_retries)
         options.update(eta=eta, countdown=countdown)
-        if self.request.reliable_attempt is None:
+        if self.request.get("reliable_attempt") is None:
             return super().retry(**options)
         return self.request.reliable_attempt.retry(super().retry, options)
 
     def replace(self, sig: Any) -> Any:
-        if self.request.reliable_attempt is not None and not self.request.is_eager:
+        if self.request.get("reliable_attempt") is not None and not self.request.is_eager:
             self.request.reliable_attempt.freeze_links()
         return super().replace(copied(sig))
 
     def on_replace(self, sig: Any) -> Any:
-        if self.request.reliable_attempt is None or self.request.is_eager:
+        if self.request.get("reliable_attempt") is None or self.request.is_eager:
             return super().on_replace(sig)
         return self.request.reliable_attempt.replace(sig)
+
+
+def _claiming_tracer(task: Any, tracer: Callable[..., Any]) -> Callable[..., Any]:
+    """The claim comes first, so a duplicate message sends no signal and stores no state."""
+    from ..execution.tracing import trace
+
+    return functools.partial(trace, task, tracer)
+
+
+wrap_tracers(ReliableTask, _claiming_tracer)
 
 
 class IdempotentTask(ReliableTask[P, R]):
@@ -234,11 +225,11 @@ def _conducted(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def conducted(task: Any, /, *args: Any, **kwargs: Any) -> Any:
         request = task.request
-        if request.is_eager and request.reliable_attempt is None:
+        if request.is_eager and request.get("reliable_attempt") is None:
             from ..execution.eager import EagerAttempts
 
             request.reliable_attempt = EagerAttempts(task, request)
-        attempt = request.reliable_attempt
+        attempt = request.get("reliable_attempt")
         if attempt is None or attempt.request_entered:
             return call(task, *args, **kwargs)
         attempt.request_entered = True
@@ -255,7 +246,7 @@ def _deferring_errors(before_start: Callable[..., None]) -> Callable[..., None]:
         try:
             before_start(task, *args, **kwargs)
         except Exception as error:
-            if task.request.reliable_attempt is None:
+            if task.request.get("reliable_attempt") is None:
                 raise
             task.request.reliable_attempt.early_error = error
 

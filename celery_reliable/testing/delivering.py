@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from celery import current_app
 from celery.app.trace import build_tracer
 
 from ..broker import dispatch
@@ -13,6 +12,7 @@ from ..broker.message import MARK, Message
 from ..calls.kinds import is_reliable
 from ..db.connections import connection
 from ..execution.tracing import trace
+from ..integrations.state import get_current_app
 from ..ledger import due, recovery
 from ..policy.text import Failure
 
@@ -22,7 +22,7 @@ class Crash(BaseException):
 
 
 def the_app() -> Any:
-    return current_app._get_current_object()
+    return get_current_app()
 
 
 def as_received(app: Any, message: Message) -> tuple[Any, Any, dict[str, Any]]:

@@ -2,14 +2,11 @@
 
 from collections import deque
 from contextlib import ExitStack, suppress
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from celery import states
 from celery.app.trace import build_tracer
-from celery.backends.cache import CacheBackend
 from celery.exceptions import Retry
 from celery.result import denied_join_result
 from django.test.utils import TestContextDecorator
@@ -20,7 +17,7 @@ from ..calls.kinds import is_reliable
 from ..db.connections import is_shared, shared
 from ..enqueue import adoption, enqueuing
 from ..exceptions import RetryAfter, Snooze
-from ..follow_ups.continuations import counts_chords_in_database
+from ..integrations.testing import running_in_process
 from ..ledger import due, interventions
 from .delivering import as_received, deliver, running_commit_hooks, the_app
 from .draining import LIMIT, no_broker, run_due
@@ -42,15 +39,7 @@ class run_immediately(TestContextDecorator):
         app, runner = the_app(), _Runner(the_app(), self.skip_waits)
         with ExitStack() as stack:
             stack.enter_context(no_broker())
-            stack.enter_context(mock.patch.dict(vars(app.conf), task_always_eager=False))
-            stack.enter_context(mock.patch.object(app, "send_task", runner.send_task))
-            if not counts_chords_in_database(app.backend):
-                # An eager result needs no backend, so a suite has none, or none that is running.
-                memory = CacheBackend(app, url="memory://", backend="memory")
-                stack.enter_context(mock.patch.object(app, "_backend_cache", memory))
-            for name in ("wait_for_pending", "iter_native"):
-                waiting = partial(runner.wait, getattr(app.backend, name))
-                stack.enter_context(mock.patch.object(app.backend, name, waiting))
+            stack.enter_context(running_in_process(app, runner.send_task, runner.wait))
             enqueuing.after_storing.append(runner.run)
             stack.callback(enqueuing.after_storing.remove, runner.run)
             self.stacks.append(stack.pop_all())

@@ -12,6 +12,7 @@ from celery.worker import state
 
 from ..conf import settings
 from ..db.connections import PrivateConnection
+from ..integrations.request import is_in_prefork_pool
 from ..ledger import recovery
 
 logger = logging.getLogger("celery_reliable")
@@ -41,22 +42,11 @@ class Holdings:
             or request in state.reserved_requests
             or request.ticket.token in self.lingering
             or id(request) in limited
-            or _in_prefork_pool(request)
+            or (is_in_prefork_pool(request) and not request.abandoned)
         ]
 
     def started(self) -> list[Any]:
         return [request for request in self.held() if request.time_start]
-
-
-def _in_prefork_pool(request: Any) -> bool:
-    """A child may be running it unheard: the main process is deaf while the broker is away."""
-    job = request._apply_result and request._apply_result()
-    return (
-        hasattr(job, "_cache")
-        and job._job in job._cache
-        and not job.ready()
-        and not request.abandoned
-    )
 
 
 class Heartbeat:

@@ -15,8 +15,10 @@ from ..broker.message import FORMAT, MARK
 from ..calls.kinds import is_reliable
 from ..db.connections import UNAVAILABLE
 from ..enqueue import adoption
+from ..integrations import worker
+from ..integrations.messages import set_payload
+from ..integrations.redis import acknowledge_jobs_in_memory
 from ..ledger.due import Outgoing
-from .redis_acks import acknowledge_jobs_in_memory
 from .request import ReliableRequest
 
 logger = logging.getLogger("celery_reliable")
@@ -65,7 +67,7 @@ def strategy(task: Any, app: Any, consumer: Any, **options: Any) -> Handler:
             acknowledge()
             return
         if mark.get("follow_up"):
-            message._decoded_cache = ([], {}, {})  # whatever accept_content allows
+            set_payload(message, ([], {}, {}))
         try:
             handle(message, body, ack, reject, callbacks)
         except (ContentDisallowed, DecodeError, InvalidTaskError) as error:
@@ -91,35 +93,30 @@ def _adopt(runtime: Any, task: Any, message: Any, body: Any) -> bool:
 
 def intercept(runtime: Any, consumer: Any) -> None:
     """Keep Celery from failing, or running unclaimed, a job whose task it does not know as ours."""
-    on_unknown_task, update_strategies = consumer.on_unknown_task, consumer.update_strategies
-    on_connection_lost = consumer.on_connection_error_after_connected
 
-    def unknown(body: Any, message: Any, error: Any) -> None:
+    def postponed(message: Any) -> bool:
         if mark_of(message) is None:
-            on_unknown_task(body, message, error)
-        else:
-            runtime.postpone(message, "no worker that received it knows its task as a reliable one")
-            message.ack_log_error(logger, consumer.connection_errors)
+            return False
+        runtime.postpone(message, "no worker that received it knows its task as a reliable one")
+        message.ack_log_error(logger, consumer.connection_errors)
+        return True
 
     def guarded(handle: Handler, message: Any, body: Any, *rest: Any) -> None:
-        if mark_of(message) is None:
+        if not postponed(message):
             runtime.sweeper.lost.saw(message.delivery_info.get("routing_key"), message)
             handle(message, body, *rest)
-        else:
-            unknown(body, message, None)
 
-    def update() -> None:
-        update_strategies()
+    def connected() -> None:
         if consumer.connection and consumer.connection.transport.driver_type == "redis":
-            acknowledge_jobs_in_memory(consumer.connection.default_channel)
-        for name, task in consumer.app.tasks.items():
-            if not is_reliable(task):
-                consumer.strategies[name] = partial(guarded, consumer.strategies[name])
+            acknowledge_jobs_in_memory(consumer.connection.default_channel, MARK)
 
-    def connection_lost(error: Any) -> None:
+    def connection_lost() -> None:
         for request in runtime.holdings.started():
             request.acknowledged = True  # or Celery may kill it, expecting a redelivery
-        on_connection_lost(error)
 
-    consumer.on_unknown_task, consumer.update_strategies = unknown, update
-    consumer.on_connection_error_after_connected = connection_lost
+    worker.intercept_unknown_tasks(consumer, postponed)
+    worker.after_strategies_update(consumer, connected)
+    worker.wrap_strategies(
+        consumer, lambda task, handle: handle if is_reliable(task) else partial(guarded, handle)
+    )
+    worker.before_connection_loss_is_handled(consumer, connection_lost)

@@ -4,16 +4,15 @@ import time
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
-from celery import signals
 from celery.exceptions import Terminated, TimeLimitExceeded
 from celery.worker import state
-from celery.worker.request import Request
 
 from ..broker.message import MARK
 from ..execution.tracing import ticket_for
+from ..integrations.request import RequestWithoutResults
 
 
-class ReliableRequest(Request):  # type: ignore[misc]
+class ReliableRequest(RequestWithoutResults):
     runtime: Any
     #: The runtime has taken over what is left to do.
     abandoned = False
@@ -36,26 +35,18 @@ class ReliableRequest(Request):  # type: ignore[misc]
             return False  # a revoke that still applies has reached the row
         return bool(super().revoked())
 
-    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
-        state.task_ready(self)
-        self.acknowledge()
-        self._already_revoked = True
+    def record_revoke(self) -> None:
         self.runtime.revoke([self.id], self.ticket.revision)
-        details = {"terminated": terminated, "signum": signum, "expired": expired}
-        self.send_event("task-revoked", **details)
-        signals.task_revoked.send(self.task, request=self._context, **details)
 
-    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
-        self._already_cancelled = True
-        self.send_event("task-cancelled")
-        self._abandon(Terminated("its worker stopped"))
+    def record_cancellation(self) -> None:
+        self.abandon(Terminated("its worker stopped"))
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
             super().on_timeout(soft, timeout)
         else:
             self.acknowledge()
-            self._abandon(TimeLimitExceeded(timeout))
+            self.abandon(TimeLimitExceeded(timeout))
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
@@ -63,12 +54,12 @@ class ReliableRequest(Request):  # type: ignore[misc]
         if not return_ok:  # the attempt did not get to say how it ended
             error = exc_info.exception
             self.acknowledge()
-            self._abandon(error.exc if isinstance(error, ExceptionWithTraceback) else error)
+            self.abandon(error.exc if isinstance(error, ExceptionWithTraceback) else error)
             return
         super().on_failure(exc_info, send_failed_event, return_ok)
         self.runtime.attempt_failed(self, exc_info)
 
-    def _abandon(self, error: BaseException) -> None:
+    def abandon(self, error: BaseException) -> None:
         if not self.abandoned:
             self.abandoned = True
             self.runtime.abandon(self, error)

@@ -13,7 +13,6 @@ from celery.concurrency.thread import TaskPool as ThreadPool
 from celery.exceptions import Retry, TimeLimitExceeded
 from celery.utils.functional import maybe_list
 from celery.worker import state
-from celery.worker.control import Panel
 
 from ..broker.after_commit import move_on
 from ..broker.publisher import publisher
@@ -25,6 +24,7 @@ from ..db.connections import close_djangos, close_private, retry_while_down
 from ..execution import revoking
 from ..execution.verdicts import judge
 from ..follow_ups.replay import replay
+from ..integrations.worker import before_revoke_is_handled
 from ..ledger import claims, due, follow_ups, recovery
 from ..ledger.claims import Ticket
 from ..ledger.rows import light, rules_or_safest
@@ -59,7 +59,7 @@ class Runtime:
         self.sweeper.start()
         self.running = True
         intercept(self, self.worker.consumer)
-        _hear_revokes()
+        before_revoke_is_handled(_hear_revoke)
         atexit.register(self.close)  # for a worker that ends without stopping its pool
 
     def pool_stopped(self) -> None:
@@ -86,7 +86,7 @@ class Runtime:
                 return
             self.running, self.stopping = False, True
             for request in self.holdings.started():
-                request._abandon(SystemExit())
+                request.abandon(SystemExit())
             self.background.finish(_SHUTDOWN_PATIENCE)
             self.sweeper.stop()
             self.heartbeat.stop()
@@ -107,7 +107,7 @@ class Runtime:
     def abandon(self, request: Any, error: BaseException) -> None:
         """An attempt ended with no word from its body. Record that once the body cannot go on."""
         token = request.ticket.token
-        told_to_stop = self.stopping or request._already_cancelled or _is_shutting_down()
+        told_to_stop = self.stopping or request.was_cancelled or _is_shutting_down()
         pid = request.worker_pid if isinstance(self.worker.pool, PreforkPool) else None
         self.holdings.lingering[token] = request
 
@@ -171,18 +171,11 @@ def _is_alive(pid: int) -> bool:
     return False
 
 
-def _hear_revokes() -> None:
+def _hear_revoke(consumer: Any, task_ids: Any) -> None:
     """Cancel the jobs that others revoke, such as Flower or a service without this package."""
-    for command in ("revoke", "terminate"):
-        if not isinstance(Panel.data[command], partial):
-            Panel.data[command] = partial(_revoke_command, Panel.data[command])
-
-
-def _revoke_command(original: Any, panel: Any, **arguments: Any) -> Any:
-    if runtime := getattr(panel.consumer.controller, "reliable", None):
-        ids = maybe_list(arguments.get("task_id")) or []
+    if runtime := getattr(consumer.controller, "reliable", None):
+        ids = maybe_list(task_ids) or []
         runtime.revoke(ids)  # background tasks run in order, so this precedes the kill's
         for request in runtime.holdings.started():
             if request.id in ids:
                 state.requests[request.id] = request  # a duplicate may have removed this entry
-    return original(panel, **arguments)

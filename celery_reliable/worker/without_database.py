@@ -13,6 +13,8 @@ from ..broker.recording import destination
 from ..calls.kinds import is_reliable
 from ..conf import settings
 from ..enqueue.adoption import as_message
+from ..integrations import worker
+from ..integrations.tasks import routing_options
 
 logger = logging.getLogger("celery_reliable")
 
@@ -37,7 +39,7 @@ def _routes(app: Any) -> Iterator[tuple[str, str]]:
         if not is_reliable(task):
             continue
         try:
-            route = router.route(task._get_exec_options() | options, name, (), {}, task)
+            route = router.route(routing_options(task) | options, name, (), {}, task)
         except Exception as error:  # a router may need the call's arguments
             logger.warning("Cannot tell which queue gets the reliable task %s: %r", name, error)
             continue
@@ -52,34 +54,29 @@ def _routes(app: Any) -> Iterator[tuple[str, str]]:
 
 def turn_away_reliable_calls(consumer: Any) -> None:
     """A caller can name any queue, so such a message may arrive whatever the routes say."""
-    on_unknown_task, update_strategies = consumer.on_unknown_task, consumer.update_strategies
 
-    def unknown(body: Any, message: Any, error: Any) -> None:
-        if MARK in (message.headers or {}):
-            _leave_to_the_ledger(message)
-            message.ack_log_error(logger, consumer.connection_errors)
-        else:
-            on_unknown_task(body, message, error)
+    def left_to_the_ledger(message: Any) -> bool:
+        if MARK not in (message.headers or {}):
+            return False
+        _leave_to_the_ledger(message)
+        message.ack_log_error(logger, consumer.connection_errors)
+        return True
 
-    def receive(name: str, handle: Any, message: Any, body: Any, ack: Any, *rest: Any) -> None:
+    def receive(task: Any, handle: Any, message: Any, body: Any, ack: Any, *rest: Any) -> None:
         acknowledge = partial(ack, logger, consumer.connection_errors)
         if MARK in (message.headers or {}):
             _leave_to_the_ledger(message)
             acknowledge()
-        elif is_reliable(consumer.app.tasks[name]):
+        elif is_reliable(task):
             logger.error(
-                "This worker has no database, so a call of %s goes back to its queue", name
+                "This worker has no database, so a call of %s goes back to its queue", task.name
             )
             _send_back_later(consumer, message, acknowledge)
         else:
             handle(message, body, ack, *rest)
 
-    def update() -> None:
-        update_strategies()
-        for name in consumer.app.tasks:
-            consumer.strategies[name] = partial(receive, name, consumer.strategies[name])
-
-    consumer.on_unknown_task, consumer.update_strategies = unknown, update
+    worker.intercept_unknown_tasks(consumer, left_to_the_ledger)
+    worker.wrap_strategies(consumer, lambda task, handle: partial(receive, task, handle))
 
 
 def _leave_to_the_ledger(message: Any) -> None:

@@ -3,12 +3,12 @@ from collections import Counter
 from datetime import datetime
 from typing import Any
 
-from celery import current_app
 from django.core.management.base import CommandError
 from django.db.models import QuerySet
 
 from ... import operations
 from ...db.clock import database_now
+from ...integrations.state import get_current_app
 from ...models import Schedule
 from ...models.schedule_definition import blame
 from ...models.schedule_fields import from_json
@@ -116,7 +116,7 @@ class Command(base.Command):
             parser.add_argument(f"--{name.replace('_', '-')}", type=read, metavar="TIME", help=text)
 
     def handle(self, *args: Any, action: str, **options: Any) -> None:
-        self.app = current_app._get_current_object()
+        self.app = get_current_app()
         if "names" in options:
             self.change(action, self._named(options["names"]), dry_run=options["dry_run"])
         else:

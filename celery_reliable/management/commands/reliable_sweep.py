@@ -2,13 +2,13 @@ import signal
 import time
 from typing import Any
 
-from celery import current_app
 from django.core.management.base import CommandError
 
 from ...broker.publisher import publisher
 from ...checks import require_ready
 from ...conf import settings
 from ...db.connections import close_private, private
+from ...integrations.state import get_current_app
 from ...ledger import agenda
 from ...scheduling.checking import load_tasks
 from ...worker.sweeper import Sweeper
@@ -29,7 +29,7 @@ class Command(base.Command):
         parser.add_argument("--once", action="store_true", help=text)
 
     def handle(self, *args: Any, once: bool, **options: Any) -> None:
-        app = current_app._get_current_object()
+        app = get_current_app()
         require_ready()
         load_tasks(app)
         sweeper = Sweeper(app, "reliable_sweep")

@@ -1,20 +1,44 @@
-"""Redis has no acknowledgements, so kombu copies each delivery to a hash and deletes it again.
-
-Those two round trips are half the work of a worker's main process, and a message that has a job
-needs neither: if the worker dies, the ledger sends it again.
-"""
+"""kombu's Redis channel."""
 
 import logging
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from kombu.transport import virtual
 
-from ..broker.message import MARK
-
 logger = logging.getLogger("celery_reliable")
 
 
-def acknowledge_jobs_in_memory(channel: Any) -> None:
+def create_client(channel: Any) -> Any:
+    return channel._create_client()
+
+
+def send_through(channel: Any, target: Callable[[], Any]) -> None:
+    """Make the channel use ``target()``, which is a client or a pipeline.
+
+    kombu would build a client for each message, and cannot pipeline before 5.7.
+    """
+    channel.conn_or_acquire = lambda client=None: nullcontext(client or target())
+
+
+def list_name(channel: Any, queue: str, priority: int) -> str:
+    """The Redis list that holds a queue's messages of this priority."""
+    step = channel._get_message_priority({"properties": {"priority": priority}})
+    name: str = channel._q_for_pri(queue, step)
+    return name
+
+
+def disconnect(channel: Any) -> None:
+    channel._disconnect_pools()
+
+
+def acknowledge_jobs_in_memory(channel: Any, job_header: str) -> None:
+    """Redis has no acknowledgements, so kombu copies each delivery to a hash and deletes it again.
+
+    Those two round trips are half the work of a worker's main process, and a message that has a job
+    needs neither: if the worker dies, the ledger sends it again.
+    """
     qos = channel.qos
     if not hasattr(qos, "restore_by_tag") or "append" in vars(qos):
         return
@@ -23,7 +47,7 @@ def acknowledge_jobs_in_memory(channel: Any) -> None:
     ours: dict[str, Any] = {}
 
     def remember(message: Any, tag: str) -> None:
-        if MARK in message.headers:
+        if job_header in message.headers:
             ours[tag] = message
             virtual.QoS.append(qos, message, tag)
         else:

@@ -1,0 +1,64 @@
+"""Result backends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from celery.app.task import Context
+from django.apps import apps
+from django.db import router
+
+from .protocols import Request
+
+
+def counts_chords_in_database(backend: Any) -> bool:
+    """django-celery-results counts a chord's parts in a row, and must count each one once."""
+    return any(
+        c.__module__ == "django_celery_results.backends.database" for c in type(backend).__mro__
+    )
+
+
+@contextmanager
+def keeping_chord_counters(backend: Any) -> Iterator[None]:
+    """django-celery-results refuses to start a chord again, as a second sending must."""
+    if not counts_chords_in_database(backend):
+        yield
+        return
+    start = backend.apply_chord
+    counters = apps.get_model("django_celery_results", "ChordCounter")._default_manager
+
+    def start_once(header: Any, *args: Any, **options: Any) -> None:
+        group_id = header.id if hasattr(header, "id") else header[0]
+        primary = counters.using(router.db_for_write(counters.model))
+        if not primary.filter(group_id=group_id).exists():
+            start(header, *args, **options)
+
+    backend.apply_chord = start_once  # each thread has a backend of its own
+    try:
+        yield
+    finally:
+        backend.apply_chord = start
+
+
+def call_errback(
+    backend: Any, request: Request, errback: Any, error: BaseException, trace: str
+) -> None:
+    backend._call_task_errbacks(Context(vars(request), errbacks=[errback]), error, trace)
+
+
+def stored_state(backend: Any, task_id: str) -> str:
+    """Unlike ``get_state``, which ``result_backend_always_retry`` makes wait for ever."""
+    state: str = backend._get_task_meta_for(task_id)["status"]
+    return state
+
+
+def skip_subscription(backend: Any, producer_class: type) -> None:
+    """Celery subscribes to a result as it sends, and blocks if the backend is down.
+
+    Calls through a `producer_class` skip that. ``get()`` subscribes by itself, so nothing is lost.
+    """
+    if "on_task_call" not in vars(backend):
+        original = backend.on_task_call
+        backend.on_task_call = lambda producer, task_id: (
+            None if isinstance(producer, producer_class) else original(producer, task_id)
+        )

@@ -1,0 +1,86 @@
+"""The undocumented names that we rely on. Any release of their libraries may drop one."""
+
+import inspect
+import re
+from importlib import import_module
+from importlib.metadata import version
+from pkgutil import resolve_name
+
+from django.core.exceptions import ImproperlyConfigured
+
+KNOWN_VERSIONS = "5.5 to 5.7"
+
+#: By the module or class that has them.
+ATTRIBUTES = {
+    "billiard.common": "_should_have_exited",
+    "celery._state": "_task_stack get_current_task get_current_worker_task",
+    "celery.app.base:Celery": "_backend_cache",
+    "celery.app.control:Control": "revoke",
+    "celery.app.task:Task": "__trace__ _app _get_exec_options on_replace replace",
+    "celery.backends.base:BaseKeyValueStoreBackend": "_get_task_meta_for",
+    "celery.backends.base:Backend": "_call_task_errbacks apply_chord on_task_call",
+    "celery.canvas": "_chain",
+    "celery.fixups.django:DjangoWorkerFixup": "validate_models",
+    "celery.local:Proxy": "_get_current_object",
+    "celery.utils.functional": "_regen",
+    "celery.worker.consumer.consumer:Consumer": (
+        "on_connection_error_after_connected on_unknown_task update_strategies"
+    ),
+    "celery.worker.control:Panel": "data",
+    "celery.worker.request:Request": (
+        "_already_cancelled _already_revoked _announce_cancelled _announce_revoked "
+        "_apply_result _context"
+    ),
+    "kombu.transport.redis:Channel": (
+        "_create_client _disconnect_pools _do_restore_message _get_message_priority _q_for_pri "
+        "conn_or_acquire"
+    ),
+    "kombu.transport.redis:QoS": "_delivered restore_by_tag restore_unacked",
+    "kombu.transport.virtual:Channel": "_size",
+}
+
+#: Only instances have these, so we look for them in the source of the module that sets them.
+INSTANCE_ATTRIBUTES = {
+    "billiard.pool": "_cache _job",
+    "celery.app.base": "__header__ _decorated",
+    "celery.bootsteps": "on_stopped",
+    "celery.schedules": (
+        "_orig_minute _orig_hour _orig_day_of_month _orig_month_of_year _orig_day_of_week"
+    ),
+    "kombu.message": "_decoded_cache",
+    "kombu.transport.virtual.base": "_raw",
+}
+
+
+def require_private_names() -> None:
+    missing = [
+        f"{owner.replace(':', '.')}.{name}"
+        for table, exists in ((ATTRIBUTES, _has_attribute), (INSTANCE_ATTRIBUTES, _is_in_source))
+        for owner, names in table.items()
+        for name in names.split()
+        if not exists(owner, name)
+    ]
+    if missing:
+        installed = ", ".join(f"{name} {version(name)}" for name in ("celery", "kombu", "billiard"))
+        raise ImproperlyConfigured(
+            f"celery_reliable needs {', '.join(missing)}, which the installed versions lack "
+            f"({installed}). Celery {KNOWN_VERSIONS} is known to work. Install one of those "
+            "versions, or upgrade celery-reliable."
+        )
+
+
+def _has_attribute(owner: str, name: str) -> bool:
+    try:
+        return hasattr(resolve_name(owner if ":" in owner else f"{owner}:"), name)
+    except (ImportError, AttributeError):
+        return False
+
+
+def _is_in_source(module: str, name: str) -> bool:
+    try:
+        source = inspect.getsource(import_module(module))
+    except ImportError:
+        return False
+    except OSError:  # installed as bytecode only, so we cannot tell
+        return True
+    return bool(re.search(rf"\b{name}\b", source))

@@ -1,0 +1,65 @@
+"""Celery's task classes, their requests, and the import of task modules."""
+
+import logging
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, cast
+
+from celery.app.task import Context
+from celery.fixups.django import DjangoWorkerFixup
+
+from .protocols import App, Task
+
+_VALIDATE_MODELS = DjangoWorkerFixup.validate_models
+#: Ours, and those on which Celery reports a task's retry, failure and success, and a chord's.
+_LOGGERS = ("celery_reliable", "celery.app.trace", "celery.backends.base", "celery.backends.redis")
+
+
+def add_request_attributes(*names: str) -> None:
+    """As class attributes they have a default, and Celery does not take them for custom headers."""
+    for name in names:
+        setattr(Context, name, None)
+
+
+def filter_task_logs(log_filter: Callable[[logging.LogRecord], bool]) -> None:
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(log_filter)
+
+
+def wrap_tracers(cls: Any, wrap: Callable[[Task, Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap the tracer that a worker stores on each task of `cls`, which is a class of ours."""
+
+    def store(task: Task, tracer: Callable[..., Any] | None) -> None:
+        vars(task)["reliable_tracer"] = tracer and wrap(task, tracer)
+
+    cls.reliable_tracer = None
+    cls.__trace__ = property(attrgetter("reliable_tracer"), store)
+
+
+def app_of_new_class(cls: Any) -> App | None:
+    """None if the class has no app yet, or is the app's own task class being made."""
+    app: App | None = vars(cls).get("app") or cls._app
+    return None if "_app" in vars(cls) else app
+
+
+def is_made_by_decorator(cls: type) -> bool:
+    return bool(vars(cls).get("_decorated"))
+
+
+def celery_checks_arguments(task: Task) -> bool:
+    """It does so for decorated tasks only."""
+    return hasattr(task, "__header__")
+
+
+def routing_options(task: Task) -> dict[str, Any]:
+    options: dict[str, Any] = cast(Any, task)._get_exec_options()
+    return options
+
+
+def import_task_modules(app: App) -> None:
+    # Celery would also set Django up again, which disables loggers and resets the script prefix.
+    DjangoWorkerFixup.validate_models = lambda self: None
+    try:
+        app.loader.import_default_modules()
+    finally:
+        DjangoWorkerFixup.validate_models = _VALIDATE_MODELS
