@@ -16,6 +16,7 @@ from .conf import settings
 from .db.connections import UNAVAILABLE
 from .db.support import VENDORS, is_configured, require_supported_vendor, require_supported_version
 from .integrations.private_names import require_private_names
+from .integrations.protocols import App
 from .ledger import processes
 from .models import Process, Schedule
 
@@ -30,7 +31,7 @@ def has_database() -> bool:
     return is_configured(connections[settings().database])
 
 
-def require_ready(app: Any = current_app) -> None:
+def require_ready(app: App = current_app) -> None:
     """Stop a worker or beat whose stack is unsupported, or whose tables are missing.
 
     One that cannot connect may start.

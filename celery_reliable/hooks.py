@@ -14,6 +14,7 @@ from .calls.redaction import cut_record
 from .calls.reuse import copy_if_it_makes_jobs
 from .integrations.canvas import before_replacement_is_sent, substitute_canvases
 from .integrations.private_names import require_private_names
+from .integrations.protocols import App
 from .integrations.tasks import add_request_attributes, filter_task_logs
 from .integrations.worker import after_last_step, before_revoke_is_sent
 
@@ -124,7 +125,7 @@ def patch_celery() -> None:
         raise
 
 
-def _cancel_jobs(app: Any, task_ids: Any) -> None:
+def _cancel_jobs(app: App, task_ids: Any) -> None:
     """A broadcast reaches only the workers that are up, so the ledger must hear a revoke first."""
     if _installed():
         from .execution.revoking import revoke_from_caller

@@ -8,7 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from django.conf import settings
 from django.contrib import messages
@@ -95,7 +94,7 @@ DELETE = Action("remove", "Delete", "deleted", operations.delete, check_delete, 
 ACTIONS = {action.name: action for action in (RETRY, RUN, CANCEL, DELETE)}
 
 
-def _salt(request: Any, action: Action) -> str:
+def _salt(request: HttpRequest, action: Action) -> str:
     return f"celery_reliable.admin {action.name} {request.user.pk}"
 
 

@@ -22,7 +22,7 @@ class LedgerAdmin(ModelAdmin):  # type: ignore[valid-type, misc]
     class Media:
         css = {"all": ["celery_reliable/admin.css"]}
 
-    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         """Only what a declared filter sends.
 
         Django accepts any lookup on any column, which gives a hidden value away letter by letter.
@@ -59,11 +59,12 @@ def _parameters(spec: Any) -> Collection[str]:
     return [field, f"{field}__exact", f"{field}__isnull"]
 
 
-def may(request: Any, permission: str) -> bool:
-    return bool(request.user.has_perm(f"celery_reliable.{permission}"))
+def may(request: HttpRequest, permission: str) -> bool:
+    user: Any = request.user  # any user model that the admin accepts has this method
+    return bool(user.has_perm(f"celery_reliable.{permission}"))
 
 
-def sees_data(request: Any) -> bool:
+def sees_data(request: HttpRequest) -> bool:
     """Whether arguments, results, keys, error messages and tracebacks may be shown."""
     return may(request, "view_job_data")
 

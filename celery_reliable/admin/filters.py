@@ -6,6 +6,7 @@ from typing import Any
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import Q, QuerySet
+from django.http import HttpRequest
 
 from ..models import Job, Phase, Schedule
 from ..reports import jobs as reports
@@ -42,7 +43,7 @@ class _Filter(admin.SimpleListFilter):
                 "display": label,
             }
 
-    def queryset(self, request: Any, queryset: QuerySet[Job]) -> QuerySet[Job]:
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
         if (value := self.value()) is None:
             return queryset
         try:
@@ -50,7 +51,7 @@ class _Filter(admin.SimpleListFilter):
         except (KeyError, ValueError) as error:
             raise IncorrectLookupParameters(error) from None
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         values = list(reports.distinct(self.parameter_name, CHOICES + 1))
         if len(values) > CHOICES:
             self.note = f"Only the first {CHOICES} are listed."
@@ -64,7 +65,7 @@ class _Filter(admin.SimpleListFilter):
 class StateFilter(_Filter):
     title = parameter_name = "state"
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [(state, state.replace("_", " ")) for state in reports.PHASES]
 
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
@@ -75,17 +76,17 @@ class _TimeFilter(_Filter):
     within: Callable[..., Q]
     placeholder = "2027-01-31 09:30, or 2h"
 
-    def __init__(self, request: Any, params: dict[str, Any], *args: Any) -> None:
+    def __init__(self, request: HttpRequest, params: dict[str, Any], *args: Any) -> None:
         super().__init__(request, params, *args)
         self.typed = {name: params.pop(name)[-1] for name in self.inputs if name in params}
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [
             *(("1h", "last hour"), ("1d", "last day"), ("7d", "last week")),
             *(("over-1d", "over a day ago"), ("over-7d", "over a week ago")),
         ]
 
-    def queryset(self, request: Any, queryset: QuerySet[Job]) -> QuerySet[Job]:
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
         texts = {name.rpartition("_")[2]: text for name, text in self.typed.items() if text.strip()}
         try:
             bounds = {bound: periods.past(text)() for bound, text in texts.items()}
@@ -125,7 +126,7 @@ class HeldFilter(_Filter):
 
     title, parameter_name = "breaker that holds it", "held_by"
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         value = self.value()
         self.breaker = breaker_links.find_open(value) if value else None
         if not (value and self.breaker):
@@ -143,7 +144,7 @@ class ScheduleFilter(_Filter):
 
     title = parameter_name = "schedule"
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         value = self.value() or ""
         rows = Schedule.objects.filter(pk=value) if value.isdecimal() else Schedule.objects.none()
         return [(value, str(row)) for row in rows.only("name", "declared")]

@@ -2,6 +2,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.db.models import Q, QuerySet
+from django.http import HttpRequest
 
 from ..integrations.state import get_current_app
 from ..models import Schedule
@@ -11,10 +12,10 @@ from ..scheduling.checking import load_tasks
 class HealthFilter(admin.SimpleListFilter):
     title = parameter_name = "health"
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [("broken", "broken"), ("unknown", "unknown task"), ("sound", "sound")]
 
-    def queryset(self, request: Any, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
         known = Q(task__in=list(load_tasks(get_current_app())))
         choices = {
             "unknown": queryset.exclude(known),
@@ -27,10 +28,10 @@ class HealthFilter(admin.SimpleListFilter):
 class OriginFilter(admin.SimpleListFilter):
     title = parameter_name = "origin"
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [("code", "from code"), ("hand", "made by hand")]
 
-    def queryset(self, request: Any, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
         return (
             queryset.filter(declared__isnull=self.value() == "hand") if self.value() else queryset
         )

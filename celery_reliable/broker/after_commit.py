@@ -3,25 +3,25 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from ..db.connections import private
+from ..integrations.protocols import App
 from ..models import Job
 from . import dispatch
 
 logger = logging.getLogger("celery_reliable")
 
 
-def move_on(app: Any, job: Job | None) -> None:
+def move_on(app: App, job: Job | None) -> None:
     if job:
         _best_effort(partial(dispatch.after_change, app, job))
 
 
-def pass_turn(app: Any, line: str) -> None:
+def pass_turn(app: App, line: str) -> None:
     _best_effort(partial(dispatch.pass_turn, app, line))
 
 
-def send_now(app: Any, job_id: str) -> None:
+def send_now(app: App, job_id: str) -> None:
     _best_effort(partial(dispatch.send_due, app, [job_id]))
 
 

@@ -14,6 +14,7 @@ from kombu import Exchange, Producer, Queue
 
 from ..integrations import redis
 from ..integrations.messages import queue_size
+from ..integrations.protocols import App
 from .message import Message
 from .transports import bounded_options, require_supported_broker
 
@@ -41,7 +42,7 @@ class Receipt(NamedTuple):
 class Link:
     """One open connection."""
 
-    def __init__(self, app: Any, connection: Any, timeout: float) -> None:
+    def __init__(self, app: App, connection: Any, timeout: float) -> None:
         self.app, self.connection, self.timeout = app, connection, timeout
         self.kind = connection.transport.driver_type
         self.channel = connection.default_channel
@@ -117,7 +118,7 @@ class Publisher:
 
     _AWAY = "The broker is away, so jobs wait in the database: %r"
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: App) -> None:
         require_supported_broker(app)
         self.app = app
         self.pid = os.getpid()
@@ -273,7 +274,7 @@ class _ReadSide(Publisher):
 _inherited: list[Publisher] = []
 
 
-def publisher(app: Any) -> Publisher:
+def publisher(app: App) -> Publisher:
     found: Publisher | None = getattr(app, "reliable_publisher", None)
     if found is None or found.pid != os.getpid():
         if found:
@@ -283,7 +284,7 @@ def publisher(app: Any) -> Publisher:
 
 
 @contextmanager
-def switched_off(app: Any) -> Iterator[None]:
+def switched_off(app: App) -> Iterator[None]:
     current = publisher(app)
     before, current.off = current.off, True
     try:

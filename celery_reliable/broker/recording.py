@@ -13,6 +13,7 @@ from kombu import Queue, compression
 from kombu.entity import maybe_delivery_mode
 
 from ..integrations.backends import skip_subscription
+from ..integrations.protocols import App
 from .message import MARK, Message, encode
 
 # The ledger sees to expiry, and the publisher to retries and timeouts.
@@ -36,7 +37,7 @@ class Recorder:
     payload: Any
     closed = False
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: App) -> None:
         self.app = app
         self.connection = self
         #: Celery's task-sent event, as arguments for a real producer.
@@ -90,7 +91,7 @@ class Recorder:
         }
 
 
-def destination(app: Any, exchange: str, routing_key: str, declared: list[Queue]) -> str:
+def destination(app: App, exchange: str, routing_key: str, declared: list[Queue]) -> str:
     """The queue in which a message lands, as far as the app's bindings tell."""
     if not exchange:
         return routing_key
@@ -115,7 +116,7 @@ def _matches(kind: str, pattern: str | None, routing_key: str) -> bool:
 
 
 @contextmanager
-def settled_config(app: Any) -> Iterator[None]:
+def settled_config(app: App) -> Iterator[None]:
     """For a batch of calls. Looking these up in Django's settings is a third of a call's cost."""
     pinned = vars(app.conf)
     values = {name: app.conf.get(name) for name in _READ_PER_CALL if name not in pinned}

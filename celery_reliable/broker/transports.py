@@ -8,11 +8,13 @@ from kombu.transport import get_transport_cls
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from ..integrations.protocols import App
+
 # The search for lost messages needs a queue that keeps its order and tells its exact depth.
 _DRIVER_TYPES = ("redis", "amqp", "memory", "sql")
 
 
-def require_supported_broker(app: Any) -> None:
+def require_supported_broker(app: App) -> None:
     """Connects to nothing, and keeps the URLs, which hold passwords, out of its error."""
     for name in _transport_names(app):
         if not _is_supported(name):
@@ -22,7 +24,7 @@ def require_supported_broker(app: Any) -> None:
             )
 
 
-def _transport_names(app: Any) -> Iterator[Any]:
+def _transport_names(app: App) -> Iterator[Any]:
     for urls in (app.conf.broker_write_url, app.conf.broker_read_url):
         for url in urls.split(";") if isinstance(urls, str) else urls or [""]:
             scheme = url.partition("://")[0] if "://" in url else ""
@@ -39,7 +41,7 @@ def _is_supported(name: Any) -> bool:
         return False
 
 
-def bounded_options(app: Any, kind: str, timeout: float, connect_timeout: float) -> dict[str, Any]:
+def bounded_options(app: App, kind: str, timeout: float, connect_timeout: float) -> dict[str, Any]:
     """What we lay over the project's ``broker_transport_options``."""
     options: dict[str, Any] = {"max_retries": 0}
     if kind == "amqp":

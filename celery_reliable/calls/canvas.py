@@ -12,6 +12,7 @@ from celery.utils.functional import regen
 
 from ..broker.message import HEIR
 from ..integrations.canvas import is_lazy
+from ..integrations.protocols import App, Request
 from ..policy.keys import digest
 from ..policy.values import typed
 
@@ -88,7 +89,7 @@ def mark_heir(replacement: Any, job_id: str, marks: list[str]) -> None:
             signature["options"]["headers"] = {**headers, HEIR: every}
 
 
-def pass_on_heirs_marks(request: Any, replacement: Any) -> None:
+def pass_on_heirs_marks(request: Request, replacement: Any) -> None:
     """A plain task that replaced a job may replace itself too, and Celery drops its headers."""
     if marks := request.get(HEIR):
         mark_heir(replacement, request.id, marks)
@@ -133,7 +134,7 @@ def derived_id(*parts: str) -> str:
     return str(UUID(digest(*parts), version=4))
 
 
-def with_ids(app: Any, canvas: Any, seed: str) -> Any:
+def with_ids(app: App, canvas: Any, seed: str) -> Any:
     """A frozen copy, whose new ids follow from `seed`. Sending it twice makes each job once."""
     frozen = maybe_signature(copied(canvas), app=app)
     ids = {s["options"].get(name) for s in _signatures(frozen) for name in _IDS} | {None}

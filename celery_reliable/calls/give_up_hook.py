@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from ..integrations.protocols import Request, Task
 from .project_class import call_in_place_of_body
 
 
@@ -23,7 +24,7 @@ class GivenUpJob:
     scheduled_for: datetime | None = None
 
 
-def run_hook(task: Any, request: Any, attempts: int, error: str, reason: str) -> None:
+def run_hook(task: Task, request: Request, attempts: int, error: str, reason: str) -> None:
     args, kwargs = tuple(request.args), dict(request.kwargs)
     try:
         arguments = task.reliable.bind(args, kwargs).arguments

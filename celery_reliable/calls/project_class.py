@@ -5,6 +5,7 @@ from typing import Any, Generic
 
 from django.core.exceptions import ImproperlyConfigured
 
+from ..integrations.protocols import Task
 from ..integrations.tasks import app_of_new_class, is_made_by_decorator
 
 OUR_RETRYING = ("backoff", "retry_on", "give_up_on")
@@ -51,7 +52,7 @@ def _keep_plain(cls: Any, reliable: type) -> None:
     )
 
 
-def override(task: Any, name: str) -> Any:
+def override(task: Task, name: str) -> Any:
     """The method `name` as the app's class defines it for this task, or None."""
     for base in task.app.Task.__mro__:
         package = base.__module__.partition(".")[0]
@@ -60,7 +61,7 @@ def override(task: Any, name: str) -> Any:
     return None
 
 
-def call_in_place_of_body(task: Any, action: Callable[[], object], args: Any, kwargs: Any) -> None:
+def call_in_place_of_body(task: Task, action: Callable[[], object], args: Any, kwargs: Any) -> None:
     """Run `action` inside the ``__call__`` of the app's class, which may enter a tenant."""
     if (call := override(task, "__call__")) is None:
         action()

@@ -7,6 +7,7 @@ from typing import Any
 from celery.utils.saferepr import saferepr
 
 from ..broker.message import ETA, MARK, SCHEDULED_FOR
+from ..integrations.protocols import App, Task
 from ..policy.masking import Masker, Parameters
 from ..policy.parameters import signature_of
 from ..policy.reprs import mask_repr
@@ -25,19 +26,21 @@ _AS_LISTS = str.maketrans("()", "[]", ",")
 _UNKNOWN = Parameters()
 
 
-def cut_secrets(text: str, app: Any, task_name: str, args: Any, kwargs: Any, options: Any) -> str:
+def cut_secrets(text: str, app: App, task_name: str, args: Any, kwargs: Any, options: Any) -> str:
     """`text` without the secrets of this call. The call need not be a valid one."""
     return of_call(app, task_name, args, kwargs, options).cut(text)
 
 
-def of_call(app: Any, task_name: str, args: Any, kwargs: Any, options: Any = None) -> Secrets:
+def of_call(app: App, task_name: str, args: Any, kwargs: Any, options: Any = None) -> Secrets:
     masker = masker_for(app)
     masker.call(task_name, args or (), kwargs or {})
     masker.value(options)
     return Secrets(masker.found)
 
 
-def of_request(app: Any, task_name: str, args: Any, kwargs: Any, request: Any) -> Secrets:
+def of_request(
+    app: App, task_name: str, args: Any, kwargs: Any, request: dict[str, Any]
+) -> Secrets:
     """`request` is a dict, with the message's headers among its fields."""
     data = (str, bytes, list, tuple, dict)  # and not the worker's own objects
     fields = {n: v for n, v in request.items() if n not in _PLAIN_HEADERS and isinstance(v, data)}
@@ -46,14 +49,14 @@ def of_request(app: Any, task_name: str, args: Any, kwargs: Any, request: Any) -
     return of_call(app, task_name, args, kwargs, fields)
 
 
-def of_payload(app: Any, headers: dict[str, Any], payload: Any) -> Secrets:
+def of_payload(app: App, headers: dict[str, Any], payload: Any) -> Secrets:
     """Of a message that someone else has sent, which may have any shape."""
     whole = isinstance(payload, list | tuple) and len(payload) == 3
     args, kwargs, canvas = payload if whole else (None, None, payload)
     return of_request(app, str(headers.get("task")), args, kwargs, {**headers, "canvas": canvas})
 
 
-def mask_headers(app: Any, headers: dict[str, Any], payload: Any) -> Secrets | None:
+def mask_headers(app: App, headers: dict[str, Any], payload: Any) -> Secrets | None:
     """Mask the reprs of a new message. Returns its secrets, or None if it has none."""
     (args, kwargs, canvas), name, masker = payload, headers["task"], masker_for(app)
     masked = masker.call(name, args, kwargs)
@@ -84,17 +87,17 @@ def is_in(secrets: Secrets, value: Any) -> bool:
     return secrets.cut(text) != text
 
 
-def masker_for(app: Any) -> Masker:
+def masker_for(app: App) -> Masker:
     return Masker(partial(parameters_of, app))
 
 
-def parameters_of(app: Any, task_name: str) -> Parameters:
+def parameters_of(app: App, task_name: str) -> Parameters:
     task = app.tasks.get(task_name)
     return _UNKNOWN if task is None else _parameters(task)
 
 
 @lru_cache(maxsize=4096)
-def _parameters(task: Any) -> Parameters:
+def _parameters(task: Task) -> Parameters:
     options = getattr(task, "reliable", None)
     try:
         parameters = (options.signature if options else signature_of(task.run)).parameters.values()

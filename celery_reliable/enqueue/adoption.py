@@ -11,6 +11,7 @@ from ..calls import redaction, secrets
 from ..calls.canvas import ahead_of, derived_id
 from ..db.connections import UNAVAILABLE, retry_while_down
 from ..db.statements import require_room
+from ..integrations.protocols import App, Task
 from ..ledger.enqueue import NewJob
 from ..models.job import MAX_ID
 from ..policy.ids import first_revision
@@ -21,7 +22,7 @@ _PROPERTIES = ("priority", "reply_to", "correlation_id", "delivery_mode")
 
 
 def adopt(
-    task: Any, received: Any, headers: dict[str, Any], payload: Any, *, reencode: bool
+    task: Task, received: Any, headers: dict[str, Any], payload: Any, *, reencode: bool
 ) -> NewJob | None:
     """Store the message's job. Returns it, if this very message may go on to run it."""
     with redaction.hiding(lambda: secrets.of_payload(task.app, headers, payload)):
@@ -29,7 +30,7 @@ def adopt(
 
 
 def _adopt(
-    task: Any, received: Any, headers: dict[str, Any], payload: Any, reencode: bool
+    task: Task, received: Any, headers: dict[str, Any], payload: Any, reencode: bool
 ) -> NewJob | None:
     message = as_message(task.app, received, headers)
     message.headers[ETA] = message.headers.pop("eta", None)
@@ -50,7 +51,7 @@ def _adopt(
     return call.job if call.job.sent else None
 
 
-def as_message(app: Any, received: Any, headers: dict[str, Any]) -> Message:
+def as_message(app: App, received: Any, headers: dict[str, Any]) -> Message:
     """What would send a received call to its queue again. kombu has decompressed its body."""
     content_type, encoding, body = received.content_type, received.content_encoding, received.body
     body = body.encode(encoding) if isinstance(body, str) else bytes(body)
@@ -62,7 +63,7 @@ def as_message(app: Any, received: Any, headers: dict[str, Any]) -> Message:
     return Message(body, content_type, encoding, headers, properties, "", queue, [queue])
 
 
-def _call(task: Any, message: Message, payload: Any) -> Call:
+def _call(task: Task, message: Message, payload: Any) -> Call:
     canvas = payload[2] or {}
     in_canvas = any(canvas.values())
     job = calls.new_job(task.app, task, message, payload, message.routing_key, in_canvas=in_canvas)
@@ -71,7 +72,7 @@ def _call(task: Any, message: Message, payload: Any) -> Call:
     return Call(job, message, None, [], in_canvas, False, True, ahead_of(canvas), unattended=True)
 
 
-def _read_options(task: Any, call: Call, payload: Any) -> None:
+def _read_options(task: Task, call: Call, payload: Any) -> None:
     job, headers = call.job, call.message.headers
     job.due = headers[ETA] and calls.moment(task.app, headers[ETA], "its eta")
     job.expires = headers.get("expires") and calls.moment(task.app, headers["expires"], "expires")
@@ -82,7 +83,7 @@ def _read_options(task: Any, call: Call, payload: Any) -> None:
         job.arguments_digest = repeats.content(call.message)
 
 
-def _bare_call(task: Any, message: Message, payload: Any) -> Call:
+def _bare_call(task: Task, message: Message, payload: Any) -> Call:
     """The call without what made it unstorable, under an id that follows from its own."""
     given = message.headers.get("id")
     job_id = str(given) if calls.is_usable(given, MAX_ID) else derived_id(repr(given))
@@ -96,7 +97,7 @@ def _bare_call(task: Any, message: Message, payload: Any) -> Call:
     return _call(task, bare, payload or ((), {}, {}))
 
 
-def queue_of(app: Any, received: Any) -> str:
+def queue_of(app: App, received: Any) -> str:
     info = received.delivery_info
     queue = destination(app, info.get("exchange") or "", info.get("routing_key") or "", [])
     consumed = app.amqp.queues.consume_from

@@ -7,6 +7,7 @@ from typing import Any
 from ..calls import redaction, secrets
 from ..calls.errors import describe
 from ..db.connections import UNAVAILABLE
+from ..integrations.protocols import Task
 from . import calls
 from .calls import Call
 from .conflicts import without_keys
@@ -35,7 +36,7 @@ def first_that_works(builders: Iterable[Callable[[], Call | None]], cause: Excep
 
 
 def for_next_step(
-    task: Any, args: Any, kwargs: Any, options: dict[str, Any], predecessor: Any, cause: Exception
+    task: Task, args: Any, kwargs: Any, options: dict[str, Any], predecessor: Any, cause: Exception
 ) -> Call:
     def builder(args: Any, kwargs: Any, options: dict[str, Any]) -> Callable[[], Call | None]:
         # By name, so that Celery does not check the arguments.

@@ -20,6 +20,7 @@ from ..calls.secrets import REPRS, mask_headers
 from ..conf import settings
 from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
+from ..integrations.protocols import App, Task
 from ..integrations.tasks import celery_checks_arguments
 from ..ledger.enqueue import NewJob
 from ..models.job import MAX_ID, MAX_NAME
@@ -64,8 +65,8 @@ class Call:
 
 
 def build(
-    app: Any,
-    task: Any,
+    app: App,
+    task: Task | str,
     send: Callable[..., Any] | None,
     args: Any,
     kwargs: Any,
@@ -79,8 +80,7 @@ def build(
     Returns the call and Celery's result. There is no call if Celery is patched to send nothing.
     """
     options = dict(options)
-    plain = isinstance(task, str)
-    name = task if plain else task.name
+    name, reliable = (task, None) if isinstance(task, str) else (task.name, task)
     literal = options.pop("idempotency_key", None)
     for unused in ("connection", "publisher"):
         options.pop(unused, None)
@@ -89,12 +89,12 @@ def build(
     # A frozen signature, such as a chain's last step, has an id and a reply_to.
     in_canvas = any(map(options.get, _CANVAS)) or (chose_id and "reply_to" in options)
     options["task_id"] = new_id() if given_id is None else str(given_id)
-    if not plain and (scope := scopes.of_call(predecessor)) is not None:
+    if reliable and (scope := scopes.of_call(predecessor)) is not None:
         options["headers"] = {SCOPE: scope, **(options.get("headers") or {})}
     due = _due(app, name, options.pop("countdown", None), options.pop("eta", None))
     if isinstance(options.get("expires"), timedelta):
         options["expires"] = options["expires"].total_seconds()
-    expires = options.get("expires", None if plain else task.expires)
+    expires = options.get("expires", reliable.expires if reliable else None)
 
     recorder = Recorder(app)
     options["retry"] = False  # or Celery 5.7 would ask the recorder about its connection
@@ -113,7 +113,6 @@ def build(
             f"The call of {name} is {size:,} bytes, and CELERY_RELIABLE_MAX_MESSAGE_BYTES is "
             f"{limit:,}. Pass a reference to the data instead."
         )
-    reliable = None if plain else task
     job = new_job(app, reliable, message, recorder.payload, recorder.queue, in_canvas=in_canvas)
     for event, _ in recorder.events if job.rules.secrets else ():
         event.update(zip(("args", "kwargs"), map(message.headers.get, REPRS), strict=True))
@@ -122,9 +121,9 @@ def build(
     job.expires = (
         expires if expires is None or isinstance(expires, int | float) else moment(app, expires)
     )
-    if keyed and not plain:
-        set_keys(job, task, message, args, kwargs, literal, compare=chose_id and not in_canvas)
-    if chose_id and not plain:
+    if keyed and reliable:
+        set_keys(job, reliable, message, args, kwargs, literal, compare=chose_id and not in_canvas)
+    if chose_id and reliable:
         job.revision = first_revision()
     kind = (in_canvas, literal is not None, chose_id, ahead_of(options), predecessor is not None)
     return Call(job, message, result, recorder.events, *kind), result
@@ -135,7 +134,7 @@ def new_id() -> str:
 
 
 def new_job(
-    app: Any, task: Any, message: Message, payload: Any, queue: str, *, in_canvas: bool
+    app: App, task: Task | None, message: Message, payload: Any, queue: str, *, in_canvas: bool
 ) -> NewJob:
     """Also masks the text that the message has for its arguments."""
     headers = message.headers
@@ -177,7 +176,7 @@ def is_usable(text: object, limit: int) -> bool:
 
 def set_keys(
     job: NewJob,
-    task: Any,
+    task: Task,
     message: Message,
     args: Any,
     kwargs: Any,
@@ -211,18 +210,18 @@ def set_keys(
         job.arguments_digest = digest(typed_text(call, as_sent))
 
 
-def ignores(task: Any, ignore_result: bool | None) -> bool:
+def ignores(task: Task, ignore_result: bool | None) -> bool:
     """A call's own ``ignore_result`` comes before its task's."""
     return bool(task.ignore_result if ignore_result is None else ignore_result)
 
 
-def stores(task: Any, ignore_result: bool | None, *, errors: bool = False) -> bool:
+def stores(task: Task, ignore_result: bool | None, *, errors: bool = False) -> bool:
     """Whether Celery would store this call's result, or its error."""
     wanted = not ignores(task, ignore_result) or (errors and task.store_errors_even_if_ignored)
     return bool(wanted) and not isinstance(task.backend, DisabledBackend)
 
 
-def moment(app: Any, value: Any, what: str = "it") -> datetime:
+def moment(app: App, value: Any, what: str = "it") -> datetime:
     """A time as a worker would read it."""
     try:
         aware: datetime = maybe_make_aware(maybe_iso8601(value), app.timezone)
@@ -231,7 +230,7 @@ def moment(app: Any, value: Any, what: str = "it") -> datetime:
     return aware
 
 
-def _due(app: Any, name: str, countdown: Any, eta: Any) -> datetime | float | None:
+def _due(app: App, name: str, countdown: Any, eta: Any) -> datetime | float | None:
     try:
         if isinstance(countdown, int | float) and countdown < 0:
             return None

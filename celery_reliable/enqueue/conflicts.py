@@ -10,6 +10,7 @@ from ..calls.canvas import derived_id, step_with_id
 from ..calls.errors import describe
 from ..db.transactions import transaction
 from ..exceptions import IdempotencyConflict
+from ..integrations.protocols import App
 from ..ledger import endings, replacements
 from ..ledger import enqueue as ledger
 from ..ledger.enqueue import NewJob
@@ -34,7 +35,7 @@ def add(call: Call) -> Job | None:
         return existing
 
 
-def settle(app: Any, call: Call, existing: Job | None) -> str | None:
+def settle(app: App, call: Call, existing: Job | None) -> str | None:
     """Store the call if the existing job gives way. Else returns the job it is merged into."""
     if existing is None:
         return None
@@ -44,7 +45,7 @@ def settle(app: Any, call: Call, existing: Job | None) -> str | None:
         return _settle(app, call, existing)
 
 
-def _settle(app: Any, call: Call, existing: Job | None) -> str | None:
+def _settle(app: App, call: Call, existing: Job | None) -> str | None:
     if existing and existing.pk == call.job.id and repeats.is_further_retry(call, existing):
         _rename(call, repeats.content(call.message))
         call.job.idempotency_key, call.job.sent = None, False
@@ -81,7 +82,7 @@ def _takes_id(call: Call, existing: Job) -> bool:
     return call.chose_id and failed and not repeats.was_sent_before(call, existing)
 
 
-def forget_failure(app: Any, call: Call) -> None:
+def forget_failure(app: App, call: Call) -> None:
     """Once a call has taken a failed job's id. Or ``get()`` would raise the old error at once."""
     task, job_id = app.tasks[call.job.task], call.job.id
     with old_results.or_warn(job_id):
@@ -116,7 +117,7 @@ def _merge_by_key(call: Call, existing: Job) -> str:
     return first
 
 
-def _merge_by_id(app: Any, call: Call, existing: Job) -> str:
+def _merge_by_id(app: App, call: Call, existing: Job) -> str:
     job, theirs, attempt = call.job, rules_or_safest(existing).scope, running_attempt.get()
     tasks = {existing.task, *replacements.records(existing).values_list("task", flat=True)}
     what = f"id {job.id!r}"
@@ -133,7 +134,7 @@ def _merge_by_id(app: Any, call: Call, existing: Job) -> str:
     return job.id
 
 
-def _drop(app: Any, call: Call, existing: Job) -> None:
+def _drop(app: App, call: Call, existing: Job) -> None:
     expected = repeats.was_sent_before(call, existing) and not call.redelivered
     line = "A call of %s is dropped, because its id belongs to job %s (%s)"
     about = (printable(call.job.task), printable(existing.pk), existing.status)

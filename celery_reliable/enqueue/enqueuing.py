@@ -30,6 +30,7 @@ from ..db.connections import (
     retry_while_down,
 )
 from ..db.transactions import transaction
+from ..integrations.protocols import App, Task
 from ..ledger import due
 from ..ledger import enqueue as ledger
 from ..models import Job
@@ -44,7 +45,7 @@ after_storing: list[Callable[[], None]] = []
 
 
 def apply_async(
-    task: Any,
+    task: Task,
     send: Callable[..., Any] | None,
     args: Any,
     kwargs: Any,
@@ -78,7 +79,7 @@ def apply_async(
     return retry_while_down(partial(enqueue, app, call), patience=patience)
 
 
-def enqueue(app: Any, call: Call) -> Any:
+def enqueue(app: App, call: Call) -> Any:
     started = _prepare(app, [call])
     try:
         _resolve(app, call, conflicts.add(call))
@@ -89,7 +90,7 @@ def enqueue(app: Any, call: Call) -> Any:
     return call.result
 
 
-def enqueue_many(task: Any, items: Iterable[Any], options: dict[str, Any]) -> list[Any]:
+def enqueue_many(task: Task, items: Iterable[Any], options: dict[str, Any]) -> list[Any]:
     if shared := {"task_id", "idempotency_key"} & options.keys():
         raise TypeError(f"delay_many cannot give every call one {shared.pop()}; use signatures")
     eager = task.app.conf.task_always_eager
@@ -104,7 +105,7 @@ def enqueue_many(task: Any, items: Iterable[Any], options: dict[str, Any]) -> li
     return [call.result for call in collected]
 
 
-def store_all(app: Any, calls: Sequence[Call]) -> None:
+def store_all(app: App, calls: Sequence[Call]) -> None:
     started = _prepare(app, calls)
     try:
         with transaction(savepoint=True):
@@ -126,7 +127,7 @@ def _explain(error: DatabaseError) -> None:
         raise ImproperlyConfigured(remedy) from error
 
 
-def _spread(task: Any, item: Any) -> dict[str, Any]:
+def _spread(task: Task, item: Any) -> dict[str, Any]:
     if isinstance(item, Signature):
         if item.task != task.name:
             raise TypeError(f"{task.name}.delay_many got a signature of {item.task}")
@@ -140,7 +141,7 @@ def _spread(task: Any, item: Any) -> dict[str, Any]:
     )
 
 
-def _prepare(app: Any, calls: Sequence[Call]) -> float:
+def _prepare(app: App, calls: Sequence[Call]) -> float:
     direct = publisher(app).usable and _will_hear_of_commit()
     for call in calls:
         call.job.sent = direct and call.job.unconditional and not call.failure
@@ -152,7 +153,7 @@ def _will_hear_of_commit() -> bool:
     return bool(current.get_autocommit() or (current.in_atomic_block and current.commit_on_exit))
 
 
-def _resolve(app: Any, call: Call, existing: Job | None) -> None:
+def _resolve(app: App, call: Call, existing: Job | None) -> None:
     built = call.job
     if existing is None:
         return
@@ -167,7 +168,7 @@ def _resolve(app: Any, call: Call, existing: Job | None) -> None:
     call.events = []
 
 
-def _publish_on_commit(app: Any, calls: Sequence[Call], started: float) -> None:
+def _publish_on_commit(app: App, calls: Sequence[Call], started: float) -> None:
     fresh = [call for call in calls if not call.dropped]
     if after_storing:
         after_storing[-1]()
@@ -178,7 +179,7 @@ def _publish_on_commit(app: Any, calls: Sequence[Call], started: float) -> None:
         after_commit(partial(_publish, app, fresh, started, is_private()))
 
 
-def _publish(app: Any, calls: Sequence[Call], started: float, in_background: bool) -> None:
+def _publish(app: App, calls: Sequence[Call], started: float, in_background: bool) -> None:
     # The jobs are safe by now, so nothing here may fail the caller: the sweeper makes up for it.
     try:
         with private() if in_background else nullcontext():
@@ -188,7 +189,7 @@ def _publish(app: Any, calls: Sequence[Call], started: float, in_background: boo
         logger.warning("Leaving new jobs to the sweeper: %r", error)
 
 
-def _publish_batch(app: Any, calls: Sequence[Call], started: float) -> None:
+def _publish_batch(app: App, calls: Sequence[Call], started: float) -> None:
     """Publish one batch of committed jobs. `started` is when they were inserted."""
     if isinstance(app.backend, RPCBackend) or any(call.events for call in calls):
         try:
@@ -209,7 +210,7 @@ def _looks_due(when: datetime | float | None) -> bool:
     return when is None or (isinstance(when, datetime) and when <= datetime.now(UTC))
 
 
-def _announce(app: Any, calls: Sequence[Call], link: Link) -> None:
+def _announce(app: App, calls: Sequence[Call], link: Link) -> None:
     if isinstance(app.backend, RPCBackend):
         link.producer.maybe_declare(app.backend.binding)  # or the result would have nowhere to go
     for call in calls:

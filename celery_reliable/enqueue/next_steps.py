@@ -10,13 +10,14 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ..calls.canvas import step_with_id, task_names
+from ..integrations.protocols import Request, Task
 from ..integrations.state import get_current_task
 
 
 class _Sending(NamedTuple):
-    request: Any
+    request: Request | None
     #: The task that was current at the start.
-    task: Any
+    task: Task | None
     in_transaction: bool
 
 
@@ -26,7 +27,7 @@ _sending: ContextVar[_Sending | None] = ContextVar("sending", default=None)
 
 
 @contextmanager
-def sending(request: Any, *, in_transaction: bool = False) -> Iterator[None]:
+def sending(request: Request | None, *, in_transaction: bool = False) -> Iterator[None]:
     """Calls in this block follow `request`, or with None are user code's own.
 
     With `in_transaction` they join the transaction that we have opened.

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..broker.message import HEIR, Message, NewerFormat
 from ..calls.canvas import heir_mark, place_of, step_ids
+from ..integrations.protocols import App
 from ..ledger import replacements
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Reason
@@ -60,7 +61,7 @@ def content(message: Message) -> str:
     return digest(hashlib.sha256(message.body).hexdigest(), *sender)
 
 
-def waiting_canvas(app: Any, call: Call, existing: Job) -> str | None:
+def waiting_canvas(app: App, call: Call, existing: Job) -> str | None:
     """Names the canvas that waits on a dropped call, unless the existing job notifies it."""
     canvas = call.message.canvas([call.message.content_type])
     place = place_of(call.message.headers, canvas)
@@ -72,7 +73,7 @@ def waiting_canvas(app: Any, call: Call, existing: Job) -> str | None:
     return digest(place, *failures) if failures else None
 
 
-def _failures_ahead(app: Any, canvas: dict[str, Any]) -> list[str]:
+def _failures_ahead(app: App, canvas: dict[str, Any]) -> list[str]:
     """A canvas with chosen ids that has failed is run again from there."""
     ahead = Job.objects.filter(pk__in=step_ids([canvas.get("chord"), canvas.get("chain")]))
     failures = [
@@ -87,7 +88,7 @@ def _failures_ahead(app: Any, canvas: dict[str, Any]) -> list[str]:
     return sorted(failures)
 
 
-def _places(app: Any, job: Job) -> Iterator[str | None]:
+def _places(app: App, job: Job) -> Iterator[str | None]:
     """Of the job, and of those that it replaced."""
     for row in (job, *replacements.records(job)):
         if (rules := rules_or_safest(row)).secrets:

@@ -29,6 +29,7 @@ from ..enqueue.enqueuing import store_all
 from ..exceptions import GiveUp
 from ..follow_ups.follow_up import FollowUp
 from ..follow_ups.results import dump_result
+from ..integrations.protocols import Task
 from ..integrations.worker import is_process_told_to_exit
 from ..ledger import claims, follow_ups, inherited_keys
 from ..ledger.claims import Claim, Setback
@@ -61,7 +62,7 @@ class Attempt:
     request_entered = has_ended = False
     early_error: Exception | None = None
 
-    def __init__(self, task: Any, claim: Claim, earlier_retries: int) -> None:
+    def __init__(self, task: Task, claim: Claim, earlier_retries: int) -> None:
         self.task, self.claim = task, claim
         self.retries = Retries(task, claim, earlier_retries)
         #: Retries that become jobs of their own, in the transaction that ends this attempt.

@@ -1,7 +1,5 @@
 """A duplicate inside a canvas runs no body. It waits for the first job and takes its outcome."""
 
-from typing import Any
-
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
@@ -16,6 +14,7 @@ from ..enqueue import calls
 from ..follow_ups.continuations import takes_value
 from ..follow_ups.replay import replay
 from ..follow_ups.results import dump_result, load_result
+from ..integrations.protocols import Task
 from ..ledger import claims
 from ..ledger.claims import Claim, Setback
 from ..ledger.rows import UNFINISHED, light, rules_or_safest
@@ -25,7 +24,7 @@ from ..policy.text import Failure
 _NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret in it"
 
 
-def follow_first(task: Any, claim: Claim) -> None:
+def follow_first(task: Task, claim: Claim) -> None:
     # Read again, in case the first job has been moved aside since the claim.
     first_id = Job.objects.filter(pk=claim.job_id).values("duplicate_of")[:1].query
     first = retry_while_down(
@@ -69,7 +68,7 @@ def follow_first(task: Any, claim: Claim) -> None:
         )
 
 
-def _outcome_in_backend(task: Any, first: Job) -> tuple[str, bytes | None]:
+def _outcome_in_backend(task: Task, first: Job) -> tuple[str, bytes | None]:
     """Of a success. A value that has a secret in it is kept only there."""
     if isinstance(task.backend, DisabledBackend | RPCBackend):
         return State.SUCCEEDED, None
@@ -81,16 +80,16 @@ def _outcome_in_backend(task: Any, first: Job) -> tuple[str, bytes | None]:
     return State.SUCCEEDED, dump_result(meta["result"], task.backend.serializer) if known else None
 
 
-def _needs_value(task: Any, claim: Claim, *, or_stores: bool) -> bool:
+def _needs_value(task: Task, claim: Claim, *, or_stores: bool) -> bool:
     stored = Job.objects.values_list("message", flat=True).get(pk=claim.job_id)
     request = Message.load(stored).request(task.app.conf.accept_content)
     return takes_value(request) or (or_stores and calls.stores(task, request.ignore_result))
 
 
-def _outcome_of_replacement(task: Any, first: Job) -> tuple[str, bytes | None]:
+def _outcome_of_replacement(task: Task, first: Job) -> tuple[str, bytes | None]:
     """Until a reliable replacement takes over the id, only the result backend knows."""
     step = step_with_id(load_result(task.app, first.result), first.pk) or {"options": {}}
-    heir = task.app.tasks.get(step.get("task"))
+    heir = task.app.tasks.get(step.get("task", ""))
     stores = calls.stores(heir or task, step["options"].get("ignore_result"))
     if not (stores or is_reliable(heir)):
         return State.SUCCEEDED, None  # nobody will ever say more

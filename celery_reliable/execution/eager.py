@@ -12,6 +12,7 @@ from ..calls.eager_throw import eager_throw
 from ..calls.give_up_hook import run_hook
 from ..conf import settings
 from ..exceptions import RetryAfter
+from ..integrations.protocols import Request, Task
 from ..models import Outcome
 from .retrying import call_retry
 from .verdicts import judge
@@ -25,7 +26,7 @@ MAX_SNOOZES = 100
 class EagerAttempts:
     request_entered = False
 
-    def __init__(self, task: Any, request: Any) -> None:
+    def __init__(self, task: Task, request: Request) -> None:
         self.task, self.request = task, request
 
     def run(self, body: Callable[[], Any]) -> Any:

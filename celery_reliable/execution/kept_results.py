@@ -11,6 +11,7 @@ from ..enqueue import calls
 from ..exceptions import MessageTooLarge
 from ..follow_ups.continuations import takes_value
 from ..follow_ups.results import dump_result
+from ..integrations.protocols import Request, Task
 from ..ledger.claims import Claim
 from ..models import Job, Reason
 from .verdicts import mark_final
@@ -24,7 +25,7 @@ class Kept(NamedTuple):
     brief: bool = False
 
 
-def keep(task: Any, request: Any, claim: Claim, value: Any) -> Kept:
+def keep(task: Task, request: Request, claim: Claim, value: Any) -> Kept:
     backend, wanted = task.backend, calls.stores(task, request.ignore_result)
     followed = bool(request.callbacks or request.chain or request.chord)
     # A follow-up may be replayed with the call's arguments, so it is what erases them.

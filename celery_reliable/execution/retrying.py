@@ -13,13 +13,14 @@ from ..calls.collector import Collector
 from ..calls.errors import describe
 from ..enqueue.calls import Call, moment, new_id
 from ..exceptions import GiveUp
+from ..integrations.protocols import Task
 from ..ledger.claims import Claim, Setback
 from ..models import Outcome, Reason
 from ..policy.keys import digest
 from .verdicts import mark_final, steers
 
 
-def call_retry(task: Any, celery_retry: Callable[..., Any], options: dict[str, Any]) -> Any:
+def call_retry(task: Task, celery_retry: Callable[..., Any], options: dict[str, Any]) -> Any:
     """Celery's own ``retry``, whose limit is final."""
     cause = options["exc"]
     if cause is not None and steers(task, cause):
@@ -59,7 +60,7 @@ class Retries:
     makes one of the retries, and each further one becomes a job of its own.
     """
 
-    def __init__(self, task: Any, claim: Claim, earlier: int) -> None:
+    def __init__(self, task: Task, claim: Claim, earlier: int) -> None:
         self.task, self.claim = task, claim
         #: Retries that a message had behind it when its job was made.
         self.earlier = earlier

@@ -10,6 +10,7 @@ from celery.utils.functional import maybe_list
 from ..broker import dispatch
 from ..calls.event_loops import blocking, in_event_loop
 from ..db.connections import connection
+from ..integrations.protocols import App
 from ..ledger import interventions
 from ..ledger.rows import UNFINISHED
 from ..models import Job, Reason
@@ -17,7 +18,7 @@ from ..models import Job, Reason
 logger = logging.getLogger("celery_reliable")
 
 
-def revoke(app: Any, task_ids: Any, revision: int | None = None) -> None:
+def revoke(app: App, task_ids: Any, revision: int | None = None) -> None:
     ids = [str(task_id) for task_id in maybe_list(task_ids) or ()]
     for job_id in list(
         Job.objects.filter(pk__in=ids, state__in=UNFINISHED).values_list("pk", flat=True)
@@ -27,7 +28,7 @@ def revoke(app: Any, task_ids: Any, revision: int | None = None) -> None:
             connection().on_commit(partial(dispatch.after_change, app, job), robust=True)
 
 
-def revoke_from_caller(app: Any, task_ids: Any) -> None:
+def revoke_from_caller(app: App, task_ids: Any) -> None:
     try:
         cancel = partial(revoke, app, task_ids)
         blocking(cancel) if in_event_loop() else cancel()

@@ -19,6 +19,7 @@ from ..calls.user_code import leave_earlier_tasks_blocks
 from ..db.connections import is_shared, retry_while_down
 from ..enqueue.next_steps import running_attempt
 from ..follow_ups.replay import replay
+from ..integrations.protocols import Task
 from ..ledger import claims, follow_ups, recovery
 from ..ledger.claims import Claim, Ticket
 from .attempt import Attempt
@@ -27,13 +28,19 @@ from .duplicates import follow_first
 logger = logging.getLogger("celery_reliable")
 
 
-def ticket_for(task: Any, job_id: str, mark: dict[str, Any]) -> Ticket:
+def ticket_for(task: Task, job_id: str, mark: dict[str, Any]) -> Ticket:
     return Ticket(job_id, mark["revision"], mark["token"], mark["worker"], task.reliable.lease)
 
 
-def trace(task: Any, tracer: Any, job_id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
-    mark = (request or {}).get(MARK)
-    if not mark:  # no worker has received this: someone calls the tracer directly
+def trace(
+    task: Task,
+    tracer: Any,
+    job_id: str,
+    args: Any,
+    kwargs: Any,
+    request: dict[str, Any] | None = None,
+) -> Any:
+    if not (request and (mark := request.get(MARK))):  # someone calls the tracer directly
         return tracer(job_id, args, kwargs, request)
     leave_earlier_tasks_blocks()
     ticket = ticket_for(task, job_id, mark)
@@ -50,7 +57,7 @@ def trace(task: Any, tracer: Any, job_id: str, args: Any, kwargs: Any, request: 
 
 
 def _claim_and_run(
-    task: Any, tracer: Any, ticket: Ticket, args: Any, kwargs: Any, request: Any
+    task: Task, tracer: Any, ticket: Ticket, args: Any, kwargs: Any, request: dict[str, Any]
 ) -> Any:
     follow_up = request[MARK].get("follow_up")
     take = follow_ups.claim if follow_up else claims.claim
@@ -75,7 +82,7 @@ def _claim_and_run(
 
 
 def _attempt(
-    task: Any, tracer: Any, claim: Claim, args: Any, kwargs: Any, request: dict[str, Any]
+    task: Task, tracer: Any, claim: Claim, args: Any, kwargs: Any, request: dict[str, Any]
 ) -> Any:
     attempt, rules = Attempt(task, claim, request.get("retries") or 0), claim.rules
     if rules.secrets:
@@ -98,7 +105,7 @@ def _attempt(
         attempt.close()
 
 
-def _abandon(task: Any, ticket: Ticket, error: BaseException) -> None:
+def _abandon(task: Task, ticket: Ticket, error: BaseException) -> None:
     job_id, token = ticket.job_id, ticket.token
     if isinstance(error, Exception):
         job = retry_while_down(lambda: recovery.record_crash(job_id, token, describe(error)))

@@ -1,12 +1,12 @@
 """What an error from a body means for its job."""
 
 from dataclasses import replace
-from typing import Any
 
 from celery.exceptions import Reject, Retry
 
 from ..calls.errors import describe
 from ..exceptions import GiveUp, RetryAfter, Snooze
+from ..integrations.protocols import Task
 from ..ledger.claims import Setback
 from ..models import Outcome, Reason
 from ..policy.rules import Rules
@@ -21,12 +21,12 @@ def mark_final(error: BaseException, reason: Reason) -> None:
     vars(error)[_FINAL] = reason.value
 
 
-def steers(task: Any, error: BaseException | None) -> bool:
+def steers(task: Task, error: BaseException | None) -> bool:
     """Whether `error` decides for itself, so that ``autoretry_for`` must let it pass."""
     return isinstance(error, (GiveUp, RetryAfter, Snooze, *task.reliable.give_up_on))
 
 
-def judge(task: Any, rules: Rules, attempts: int, error: BaseException) -> Setback:
+def judge(task: Task, rules: Rules, attempts: int, error: BaseException) -> Setback:
     failure = describe(error)
 
     def end(reason: Reason, *, blame: bool = False) -> Setback:

@@ -13,13 +13,14 @@ from ..calls.canvas import steps, with_ids
 from ..calls.kinds import is_reliable
 from ..db.connections import UNAVAILABLE
 from ..integrations.backends import call_errback
+from ..integrations.protocols import App, Request
 
 logger = logging.getLogger("celery_reliable")
 
 
-def successors(app: Any, request: Any, value: Any, seed: str) -> None:
+def successors(app: App, request: Request, value: Any, seed: str) -> None:
     """Send the links and the next step. Their ids are fixed, so sending twice makes one job."""
-    options = {"parent_id": request.id, "root_id": request.root_id or request.id}
+    options: dict[str, Any] = {"parent_id": request.id, "root_id": request.root_id or request.id}
     if app.conf.task_inherit_parent_priority:
         options["priority"] = request.delivery_info.get("priority")
     links = [maybe_signature(link, app=app) for link in request.callbacks or ()]
@@ -34,7 +35,7 @@ def successors(app: Any, request: Any, value: Any, seed: str) -> None:
         step.apply_async((value,), chain=request.chain[:-1], **options)
 
 
-def errbacks(backend: Any, request: Any, error: BaseException, trace: str, seed: str) -> None:
+def errbacks(backend: Any, request: Request, error: BaseException, trace: str, seed: str) -> None:
     """Call or send each errback. Before Celery 5.7, one that raises would stop all that follows."""
     for index, given in enumerate(request.errbacks or ()):
         try:
@@ -46,13 +47,13 @@ def errbacks(backend: Any, request: Any, error: BaseException, trace: str, seed:
             logger.exception("An errback of job %r raised", request.id)
 
 
-def takes_value(request: Any) -> bool:
+def takes_value(request: Request) -> bool:
     """Whether what follows a job is given its return value."""
     following = [request.callbacks, (request.chain or [])[-1:]]
     return bool(request.chord) or not all(step.get("immutable") for step in steps(following))
 
 
-def all_reliable(app: Any, signatures: list[Any]) -> bool:
+def all_reliable(app: App, signatures: list[Any]) -> bool:
     return all(is_reliable(app.tasks.get(name)) for name in _names(signatures))
 
 
@@ -67,7 +68,7 @@ def _names(signatures: Any) -> Iterator[str]:
             yield signature["task"]
 
 
-def release_chord(backend: Any, request: Any) -> None:
+def release_chord(backend: Any, request: Request) -> None:
     """Celery 5.7 lets one part claim a chord's callback. Undo that, in case it crashed."""
     if request.chord and request.group and isinstance(backend, RedisBackend):
         backend.client.delete(backend.get_key_for_group(request.group, ".c"))

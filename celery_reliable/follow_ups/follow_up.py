@@ -20,6 +20,7 @@ from ..db.transactions import lock_sqlite
 from ..enqueue import calls, next_steps
 from ..exceptions import GiveUp
 from ..integrations.backends import counts_chords_in_database, keeping_chord_counters
+from ..integrations.protocols import App, Request, Task
 from ..ledger import follow_ups
 from ..ledger.rows import claimed_id
 from ..models import Hook, Job, Reason
@@ -35,7 +36,9 @@ _PERMANENT = (TypeError, ValueError, EncodeError, NotImplementedError)
 class FollowUp:
     """A claimed follow-up. `task` is None on a worker that does not know it."""
 
-    def __init__(self, app: Any, task: Any, token: str, request: Any, revision: int) -> None:
+    def __init__(
+        self, app: App, task: Task | None, token: str, request: Request, revision: int
+    ) -> None:
         self.app, self.task, self.token, self.request = app, task, token, request
         #: For the ids of links and errbacks. It changes when an operator retries the job.
         self.seed = f"{request.id} {revision}"

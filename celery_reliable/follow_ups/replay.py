@@ -18,6 +18,7 @@ from ..calls.project_class import override
 from ..db.connections import UNAVAILABLE, alias, close_stale, retry_while_down
 from ..enqueue import next_steps
 from ..exceptions import GiveUp
+from ..integrations.protocols import App, Request, Task
 from ..integrations.state import as_current_task
 from ..ledger.replacements import is_moved_aside
 from ..models import Attempt, Job, Reason, State
@@ -31,7 +32,7 @@ logger = logging.getLogger("celery_reliable")
 _TRIES_FOR_OWNER = 5
 
 
-def replay(app: Any, task: Any, job: Job) -> None:
+def replay(app: App, task: Task | None, job: Job) -> None:
     """Run a claimed follow-up without the attempt that ended the job."""
     stored = retry_while_down(lambda: _stored(job))
     if stored is None:  # a later call has just taken its id, and its lease will bring it back
@@ -108,7 +109,7 @@ def _signalled(follow_up: FollowUp, job: Job, state: str, value: Any) -> Iterato
             signals.task_postrun.send(task, task=task, **call, retval=value, state=state)
 
 
-def _call_handler(request: Any, handler: Callable[..., object], *args: Any) -> None:
+def _call_handler(request: Request, handler: Callable[..., object], *args: Any) -> None:
     try:
         handler(*args)
     except UNAVAILABLE:
@@ -117,7 +118,7 @@ def _call_handler(request: Any, handler: Callable[..., object], *args: Any) -> N
         logger.exception("A handler of job %r raised", request.id)
 
 
-def _rebuild_request(app: Any, job: Job, stored: bytes) -> Any:
+def _rebuild_request(app: App, job: Job, stored: bytes) -> Any:
     try:
         request = Message.load(stored).request(app.conf.accept_content)
     except (ValueError, NewerFormat, ContentDisallowed, DecodeError):
@@ -140,7 +141,7 @@ def _rebuild_error(backend: Any, job: Job, stored: bytes | None) -> BaseExceptio
 
 
 @contextmanager
-def _as_current(task: Any, request: Any) -> Iterator[None]:
+def _as_current(task: Task | None, request: Request) -> Iterator[None]:
     with ExitStack() as stack:
         close_stale()
         stack.callback(close_stale)

@@ -10,6 +10,7 @@ from ..conf import settings
 from ..db.connections import retry_while_down
 from ..db.statements import LARGE, require_room
 from ..exceptions import MessageTooLarge
+from ..integrations.protocols import App
 
 
 def dump_result(value: Any, serializer: str) -> bytes:
@@ -24,7 +25,7 @@ def dump_result(value: Any, serializer: str) -> bytes:
     return stored
 
 
-def load_result(app: Any, stored: bytes | memoryview | None) -> Any:
+def load_result(app: App, stored: bytes | memoryview | None) -> Any:
     if stored is None:
         return None
     head, _, data = bytes(stored).partition(b"\n")

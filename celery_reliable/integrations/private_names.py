@@ -14,7 +14,6 @@ KNOWN_VERSIONS = "5.5 to 5.7"
 ATTRIBUTES = {
     "billiard.common": "_should_have_exited",
     "celery._state": "_task_stack get_current_task get_current_worker_task",
-    "celery.app.base:Celery": "_backend_cache",
     "celery.app.control:Control": "revoke",
     "celery.app.task:Task": "__trace__ _app _get_exec_options on_replace replace",
     "celery.backends.base:BaseKeyValueStoreBackend": "_get_task_meta_for",
@@ -42,7 +41,7 @@ ATTRIBUTES = {
 #: Only instances have these, so we look for them in the source of the module that sets them.
 INSTANCE_ATTRIBUTES = {
     "billiard.pool": "_cache _job",
-    "celery.app.base": "__header__ _decorated",
+    "celery.app.base": "__header__ _backend_cache _decorated",
     "celery.bootsteps": "on_stopped",
     "celery.schedules": (
         "_orig_minute _orig_hour _orig_day_of_month _orig_month_of_year _orig_day_of_week"

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 class App(Protocol):
     """A ``celery.Celery``."""
 
-    Task: type
     amqp: Any
     backend: Any
     conf: Any
@@ -16,7 +15,16 @@ class App(Protocol):
     tasks: dict[str, "Task"]
     timezone: tzinfo
     send_task: Callable[..., Any]
+    autofinalize: bool
+    finalized: bool
+    finalize: Callable[[], None]
+    now: Callable[[], datetime]
+    connection_for_read: Callable[..., Any]
+    connection_for_write: Callable[..., Any]
     reliable_publisher: Any
+    Task: type  # last, because it hides the protocol of that name
+
+    def __hash__(self) -> int: ...
 
 
 class Request(Protocol):
@@ -53,6 +61,11 @@ class Task(Protocol):
     request_stack: Any
     serializer: str
     typing: bool
+    expires: Any
+    ignore_result: bool
+    store_errors_even_if_ignored: bool
+    AsyncResult: Callable[..., Any]
+    Request: Any  # after `request`, because it hides the protocol of that name
     run: Callable[..., Any]
     apply: Callable[..., Any]
     apply_async: Callable[..., Any]
@@ -62,6 +75,8 @@ class Task(Protocol):
     reliable: Any
     runs_atomically: bool
     apply_async_without_overrides: Callable[..., Any]
+
+    def __hash__(self) -> int: ...
 
 
 class WorkerRequest(Protocol):

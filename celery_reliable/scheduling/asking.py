@@ -16,6 +16,7 @@ from ..conf import settings
 from ..db.clock import database_now
 from ..db.connections import UNAVAILABLE, close_stale
 from ..db.transactions import transaction
+from ..integrations.protocols import App
 from ..ledger import schedules
 from ..models import Schedule, Skip
 from ..models.schedule_definition import MIN_INTERVAL
@@ -46,7 +47,7 @@ class _Answer:
 
 
 class Asker:
-    def __init__(self, app: Any, entries: Mapping[str, Entry], apply: Apply = Fire.build) -> None:
+    def __init__(self, app: App, entries: Mapping[str, Entry], apply: Apply = Fire.build) -> None:
         self.app, self.apply = app, apply
         self.entries = {name: entry for name, entry in entries.items() if entry.runs_code}
         #: Not yet stored, because the row is locked or the database is away. To ask again could

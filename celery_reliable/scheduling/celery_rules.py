@@ -8,6 +8,7 @@ from celery import schedules as celery_schedules
 from celery.utils.time import delta_resolution
 
 from ..integrations.beat import crontab_text, set_crontab_text
+from ..integrations.protocols import App
 from ..models import Schedule
 from ..models.job import MAX_NAME
 from ..policy.cron import split_cron
@@ -96,7 +97,7 @@ def is_due_since(rule: Any, last: datetime) -> Any:
     return rule.is_due(then.astimezone(now.tzinfo) if now.tzinfo else then.replace(tzinfo=None))
 
 
-def as_celery_rule(app: Any, row: Schedule) -> Any:
+def as_celery_rule(app: App, row: Schedule) -> Any:
     """For monitors such as Sentry's to read. It describes the timing, and is never asked."""
     if row.every:
         return celery_schedules.schedule(row.every, app=app)

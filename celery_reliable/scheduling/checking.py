@@ -10,6 +10,7 @@ from django.core.exceptions import ValidationError
 
 from ..calls.kinds import is_reliable
 from ..calls.secrets import cut_secrets
+from ..integrations.protocols import App, Task
 from ..integrations.tasks import import_task_modules
 from ..models import Schedule
 from ..models.schedule_definition import blame
@@ -20,13 +21,13 @@ from . import code_values
 
 
 @cache
-def load_tasks(app: Any) -> Any:
+def load_tasks(app: App) -> Any:
     """Outside workers and beats, Celery imports task modules only when asked."""
     import_task_modules(app)
     return app.tasks
 
 
-def unknown_task(app: Any, name: str) -> str:
+def unknown_task(app: App, name: str) -> str:
     """A note for a name that may be another service's task, or may be a slip."""
     if name in load_tasks(app):
         return ""
@@ -36,7 +37,7 @@ def unknown_task(app: Any, name: str) -> str:
     return f"This project has no task {name}, so it is only sent by name.{guess}"
 
 
-def check_call(app: Any, schedule: Schedule) -> None:
+def check_call(app: App, schedule: Schedule) -> None:
     """Raises ``ValidationError`` naming the field at fault."""
     _check_placeholders(schedule)
     schedule.check_options()
@@ -76,11 +77,11 @@ def _check_placeholders(schedule: Schedule) -> None:
 
 
 @cache
-def signature_of(task: Any) -> inspect.Signature:
+def signature_of(task: Task) -> inspect.Signature:
     return parameters.signature_of(task.run)
 
 
-def masked_name(app: Any, row: Schedule) -> str:
+def masked_name(app: App, row: Schedule) -> str:
     """A name that Celery made of the call may have its secrets in it."""
     if str(row) == row.name:
         return str(row.name)
@@ -88,7 +89,7 @@ def masked_name(app: Any, row: Schedule) -> str:
     return cut_secrets(row.name, app, row.task, row.args, row.kwargs, row.options)
 
 
-def explain_call(app: Any, call: Any, error: Exception) -> str:
+def explain_call(app: App, call: Any, error: Exception) -> str:
     """`explain`, without the secrets of a row or of its `Fire`."""
     return cut_secrets(explain(error), app, call.task.strip(), call.args, call.kwargs, call.options)
 

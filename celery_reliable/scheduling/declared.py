@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 
 from ..db.clock import Now, database_now
 from ..db.transactions import transaction
+from ..integrations.protocols import App
 from ..ledger import processes, schedules
 from ..models import Process, Schedule
 from ..models.schedule_fields import from_json
@@ -35,7 +36,7 @@ class Declared:
     the app's zone, then stands for as long as a beat of that version lives.
     """
 
-    def __init__(self, app: Any, entries: dict[str, Entry]) -> None:
+    def __init__(self, app: App, entries: dict[str, Entry]) -> None:
         self.app, self.entries = app, entries
         self.digests = {name: digest(name, entry.text) for name, entry in entries.items()}
         #: Not yet applied since this beat started.
@@ -103,7 +104,7 @@ class Declared:
         return True
 
 
-def app_zone(app: Any) -> str:
+def app_zone(app: App) -> str:
     """As `Schedule.planned_zone` names it."""
     return str(app.timezone)[:64]
 

@@ -11,6 +11,7 @@ from celery import schedules as celery_schedules
 from django.core.exceptions import ImproperlyConfigured
 
 from ..db.clock import to_utc
+from ..integrations.protocols import App
 from ..models import Schedule
 from ..models.job import MAX_ID
 from ..models.schedule_fields import from_json, to_json
@@ -51,7 +52,7 @@ class Entry:
         return has_rule and code_values.places(row) <= self.values.keys()
 
 
-def read_entries(app: Any) -> dict[str, Entry]:
+def read_entries(app: App) -> dict[str, Entry]:
     """By name. Raises for one that could never run."""
     entries = {}
     for name, entry in each_entry(app):
@@ -61,7 +62,7 @@ def read_entries(app: Any) -> dict[str, Entry]:
     return entries
 
 
-def each_entry(app: Any) -> Iterator[tuple[str, Entry | str]]:
+def each_entry(app: App) -> Iterator[tuple[str, Entry | str]]:
     """Each entry's name, with the entry or with what is wrong with it."""
     app.finalize()
     written = dict(app.conf.beat_schedule or {})
@@ -86,7 +87,7 @@ def each_entry(app: Any) -> Iterator[tuple[str, Entry | str]]:
             yield name, entry
 
 
-def _keeps_results(app: Any) -> bool:
+def _keeps_results(app: App) -> bool:
     return type(app.backend).__name__ != "DisabledBackend"
 
 
@@ -100,7 +101,7 @@ def _row_name(key: object, taken: set[str]) -> str:
     return name
 
 
-def _read(app: Any, entry: dict[str, Any]) -> Entry:
+def _read(app: App, entry: dict[str, Any]) -> Entry:
     entry = {name: value for name, value in entry.items() if value is not None}
     if unknown := entry.keys() - _KNOWN:
         raise ValueError(f"unknown field {min(map(str, unknown))!r}")
@@ -135,7 +136,7 @@ def _read(app: Any, entry: dict[str, Any]) -> Entry:
     return Entry(to_json(fields), own_rule, values, bool(entry.get("one_off")), history)
 
 
-def _call(app: Any, entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _call(app: App, entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields of the call, and the values that stay in code."""
     args = entry.get("args") or ()
     if not hasattr(args, "__iter__") or (isinstance(args, str) and len(args) > 1):

@@ -12,6 +12,7 @@ from ..calls.collector import Collector
 from ..calls.kinds import is_reliable
 from ..db.clock import database_now
 from ..enqueue import calls, enqueuing
+from ..integrations.protocols import App
 from ..models import Schedule
 from . import code_values
 from .celery_rules import as_celery_rule
@@ -30,7 +31,7 @@ class Fire(ScheduleEntry):  # type: ignore[misc]
 
     def __init__(
         self,
-        app: Any,
+        app: App,
         row: Schedule,
         occurrence: datetime,
         job_id: str | None,
@@ -98,7 +99,7 @@ class Fire(ScheduleEntry):  # type: ignore[misc]
         return call
 
 
-def run_now(app: Any, row: Schedule, job_id: str | None = None) -> Any:
+def run_now(app: App, row: Schedule, job_id: str | None = None) -> Any:
     """Send what a fire would, at once, and leave the next occurrence alone."""
     load_tasks(app)
     check_call(app, row)
@@ -108,7 +109,7 @@ def run_now(app: Any, row: Schedule, job_id: str | None = None) -> Any:
     return enqueuing.enqueue(app, fire.call())
 
 
-def _values_from_code(app: Any, row: Schedule) -> dict[str, Any]:
+def _values_from_code(app: App, row: Schedule) -> dict[str, Any]:
     if not (wanted := code_values.places(row)):
         return {}
     entry = dict(each_entry(app)).get(row.name)

@@ -13,6 +13,7 @@ from kombu.utils.json import loads
 from ..db.clock import database_now, to_utc
 from ..db.connections import UNAVAILABLE
 from ..db.transactions import transaction
+from ..integrations.protocols import App
 from ..models import Schedule
 from ..models.schedule import OFF
 from ..models.schedule_definition import blame
@@ -30,7 +31,7 @@ class Imported(NamedTuple):
     detail: str
 
 
-def import_beat(app: Any, *, dry_run: bool) -> Iterator[Imported]:
+def import_beat(app: App, *, dry_run: bool) -> Iterator[Imported]:
     if not apps.is_installed("django_celery_beat"):
         raise ImproperlyConfigured(
             'Keep "django_celery_beat" in INSTALLED_APPS until the import is done'
@@ -69,7 +70,7 @@ def _wrong_in_code(cause: str) -> str:
     return f"its beat_schedule entry is wrong: {cause}"
 
 
-def _carry(app: Any, old: Any, in_code: Entry | str | None, *, dry_run: bool) -> Schedule:
+def _carry(app: App, old: Any, in_code: Entry | str | None, *, dry_run: bool) -> Schedule:
     if isinstance(in_code, str):
         raise ValueError(_wrong_in_code(in_code))
     now = database_now()

@@ -14,6 +14,7 @@ from ..db.connections import UNAVAILABLE, after_commit
 from ..db.transactions import transaction
 from ..enqueue import enqueuing
 from ..enqueue.calls import Call
+from ..integrations.protocols import App
 from ..ledger import events, schedules
 from ..models import Schedule, Skip
 from ..policy.ids import fire_id
@@ -36,7 +37,7 @@ Apply = Callable[[Fire], object]
 Values = Mapping[datetime, Mapping[str, Any] | Exception]
 
 
-def review_edited(app: Any) -> int:
+def review_edited(app: App) -> int:
     """Check and plan a batch of new or edited rows. Returns how many."""
     with transaction():
         batch = Batch(app)
@@ -45,7 +46,7 @@ def review_edited(app: Any) -> int:
         return batch.store()
 
 
-def move_to_app_zone(app: Any, declared: Collection[str], zone: str) -> bool:
+def move_to_app_zone(app: App, declared: Collection[str], zone: str) -> bool:
     """Plan the rows that follow the app's zone, which was `zone`. False if some were locked."""
     rows = schedules.ours(declared).filter(planned_zone=zone).order_by("planned_zone")
     while True:
@@ -59,7 +60,7 @@ def move_to_app_zone(app: Any, declared: Collection[str], zone: str) -> bool:
 
 
 def fire_due(
-    app: Any, entries: Mapping[str, Entry], at: datetime | None = None, apply: Apply = Fire.build
+    app: App, entries: Mapping[str, Entry], at: datetime | None = None, apply: Apply = Fire.build
 ) -> int:
     """Claim and fire a batch of due rows. Returns how many rows. Tests pretend that it is `at`."""
     with transaction(), settled_config(app):
@@ -86,7 +87,7 @@ def may_fire(row: Schedule, entries: Mapping[str, Entry]) -> bool:
 class Batch:
     """What one transaction does to the rows that it has locked."""
 
-    def __init__(self, app: Any, apply: Apply = Fire.build) -> None:
+    def __init__(self, app: App, apply: Apply = Fire.build) -> None:
         self.app, self.apply = app, apply
         self.rows: list[Schedule] = []
         self.calls: list[Call] = []

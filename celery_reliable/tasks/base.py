@@ -18,6 +18,7 @@ from ..calls.collector import Collector
 from ..calls.eager_throw import eager_throw
 from ..calls.event_loops import blocking, in_event_loop
 from ..conf import settings
+from ..integrations import protocols
 from ..integrations.tasks import wrap_tracers
 from ..policy.backoff import DEFAULT_BACKOFF, Backoff
 from ..policy.breaker import Breaker
@@ -188,7 +189,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         return self.request.reliable_attempt.replace(sig)
 
 
-def _claiming_tracer(task: Any, tracer: Callable[..., Any]) -> Callable[..., Any]:
+def _claiming_tracer(task: protocols.Task, tracer: Callable[..., Any]) -> Callable[..., Any]:
     """The claim comes first, so a duplicate message sends no signal and stores no state."""
     from ..execution.tracing import trace
 
@@ -223,7 +224,7 @@ def _set_up(cls: Any) -> None:
 
 def _conducted(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
-    def conducted(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def conducted(task: "ReliableTask[Any, Any]", /, *args: Any, **kwargs: Any) -> Any:
         request = task.request
         if request.is_eager and request.get("reliable_attempt") is None:
             from ..execution.eager import EagerAttempts
@@ -242,7 +243,7 @@ def _deferring_errors(before_start: Callable[..., None]) -> Callable[..., None]:
     """An error in ``before_start`` is an error of the attempt."""
 
     @functools.wraps(before_start)
-    def deferring(task: Any, /, *args: Any, **kwargs: Any) -> None:
+    def deferring(task: "ReliableTask[Any, Any]", /, *args: Any, **kwargs: Any) -> None:
         try:
             before_start(task, *args, **kwargs)
         except Exception as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..broker.message import Message, round_trip
 from ..calls.kinds import is_reliable
+from ..integrations.protocols import Task
 from ..models import Job, State
 from ..policy.keys import typed_text
 from ..policy.values import same_value
@@ -24,7 +25,7 @@ class Enqueued:
     due_at: datetime
 
 
-def enqueued(task: Any = None) -> list[Enqueued]:
+def enqueued(task: object = None) -> list[Enqueued]:
     """The pending jobs, of one task if it or its name is given, oldest first."""
     jobs = Job.objects.filter(state=State.PENDING).order_by("enqueued_at", "wake_at")
     found = []
@@ -34,7 +35,7 @@ def enqueued(task: Any = None) -> list[Enqueued]:
     return found
 
 
-def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> Enqueued:
+def assert_enqueued(task: object, /, *args: Any, **kwargs: Any) -> Enqueued:
     """Assert that exactly one pending job makes this call, however either is spelled."""
     task = _reliable(task)
     wanted = task.reliable.bind(args, kwargs)
@@ -52,12 +53,12 @@ def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> Enqueued:
     return matches[0]
 
 
-def assert_not_enqueued(task: Any) -> None:
+def assert_not_enqueued(task: object) -> None:
     if jobs := enqueued(_reliable(task)):
         raise AssertionError(f"Expected no pending job, but found {jobs}")
 
 
-def _reliable(task: Any) -> Any:
+def _reliable(task: object) -> Task:
     """An assertion about any other task could never tell right from wrong."""
     name = getattr(task, "name", task)
     if not is_reliable(found := load_tasks(the_app()).get(name)):
@@ -65,7 +66,7 @@ def _reliable(task: Any) -> Any:
     return found
 
 
-def _arrives_as(task: Any, wanted: Any, found: Any) -> bool:
+def _arrives_as(task: Task, wanted: Any, found: Any) -> bool:
     if wanted == found or same_value(wanted, found):  # the first also serves mock.ANY
         return True
     with suppress(ValueError):  # JSON makes text of a dict's keys, for one

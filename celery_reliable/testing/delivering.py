@@ -12,6 +12,7 @@ from ..broker.message import MARK, Message
 from ..calls.kinds import is_reliable
 from ..db.connections import connection
 from ..execution.tracing import trace
+from ..integrations.protocols import App
 from ..integrations.state import get_current_app
 from ..ledger import due, recovery
 from ..policy.text import Failure
@@ -25,14 +26,14 @@ def the_app() -> Any:
     return get_current_app()
 
 
-def as_received(app: Any, message: Message) -> tuple[Any, Any, dict[str, Any]]:
+def as_received(app: App, message: Message) -> tuple[Any, Any, dict[str, Any]]:
     """The arguments, keyword arguments and request that a tracer takes."""
     request = vars(message.request(["json", *app.conf.accept_content]))
     request.pop("headers", None)  # the tracer works them out again, without ours
     return request.pop("args"), request.pop("kwargs"), request
 
 
-def deliver(app: Any, job: due.Outgoing) -> Any:
+def deliver(app: App, job: due.Outgoing) -> Any:
     """Returns what Celery's tracer did, if it ran."""
     message, task = dispatch.load(app, job), app.tasks.get(job.task)
     if message is None:

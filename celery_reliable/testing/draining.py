@@ -9,6 +9,7 @@ from unittest import mock
 from ..broker.publisher import switched_off
 from ..db.clock import to_utc
 from ..db.connections import shared
+from ..integrations.protocols import Task
 from ..ledger import agenda, breakers, due, lines, schedules, time_travel
 from ..models import Job, Phase
 from ..scheduling import ticking
@@ -27,7 +28,7 @@ def no_broker() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def crashing(task: Any, times: int = 1) -> Iterator[None]:
+def crashing(task: Task, times: int = 1) -> Iterator[None]:
     """The task's next attempts crash at the worst moment: after the body, before its record."""
     task = the_app().tasks[task.name]
     body, left = task.run, iter(range(times))

@@ -17,6 +17,7 @@ from ..calls.kinds import is_reliable
 from ..db.connections import is_shared, shared
 from ..enqueue import adoption, enqueuing
 from ..exceptions import RetryAfter, Snooze
+from ..integrations.protocols import App, Task
 from ..integrations.testing import running_in_process
 from ..ledger import due, interventions
 from .delivering import as_received, deliver, running_commit_hooks, the_app
@@ -49,7 +50,7 @@ class run_immediately(TestContextDecorator):
 
 
 class _Runner:
-    def __init__(self, app: Any, skip_waits: bool) -> None:
+    def __init__(self, app: App, skip_waits: bool) -> None:
         self.app, self.skip_waits = app, skip_waits
         self.plain: deque[Message] = deque()
         self.errors: list[BaseException] = []
@@ -69,7 +70,7 @@ class _Runner:
             self.run()
         return result
 
-    def _adopt(self, task: Any, message: Message) -> None:
+    def _adopt(self, task: Task, message: Message) -> None:
         route = {"exchange": message.exchange, "routing_key": message.routing_key}
         received = SimpleNamespace(**vars(message), delivery_info=route)
         payload = message.payload([message.content_type])
@@ -100,7 +101,7 @@ class _Runner:
         self.plain.clear()
         raise AssertionError(f"Tasks were still being sent after {LIMIT} rounds")
 
-    def _run_job(self, app: Any, job: due.Outgoing) -> None:
+    def _run_job(self, app: App, job: due.Outgoing) -> None:
         if self._propagates(deliver(app, job)):
             with suppress(interventions.Refused):  # or its next attempt would fail another call
                 interventions.cancel(job.id)

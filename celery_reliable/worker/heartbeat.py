@@ -12,6 +12,7 @@ from celery.worker import state
 
 from ..conf import settings
 from ..db.connections import PrivateConnection
+from ..integrations.protocols import WorkerRequest
 from ..integrations.request import is_in_prefork_pool
 from ..ledger import recovery
 
@@ -27,7 +28,7 @@ class Holdings:
         #: Ended for Celery, but their process may still be running the body.
         self.lingering: dict[str, Any] = {}
 
-    def add(self, request: Any) -> None:
+    def add(self, request: WorkerRequest) -> None:
         self.requests[request.ticket.token] = request
 
     def held(self) -> list[Any]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from celery.exceptions import InvalidTaskError
 from celery.worker import strategy as celery_strategy
@@ -17,6 +17,7 @@ from ..db.connections import UNAVAILABLE
 from ..enqueue import adoption
 from ..integrations import worker
 from ..integrations.messages import set_payload
+from ..integrations.protocols import App, Task
 from ..integrations.redis import acknowledge_jobs_in_memory
 from ..ledger.due import Outgoing
 from .request import ReliableRequest
@@ -31,10 +32,10 @@ def mark_of(message: Any) -> dict[str, Any] | None:
     return mark if isinstance(mark, dict) and "format" in mark else None
 
 
-def strategy(task: Any, app: Any, consumer: Any, **options: Any) -> Handler:
+def strategy(task: Task, app: App, consumer: Any, **options: Any) -> Handler:
     """Celery's strategy for a reliable task."""
     runtime = consumer.controller.reliable
-    theirs = symbol_by_name(type(task).Request)
+    theirs = symbol_by_name(cast(Any, type(task)).Request)
     bases = (ReliableRequest,) if issubclass(ReliableRequest, theirs) else (ReliableRequest, theirs)
     task.Request = type("Request", bases, {"runtime": runtime})
     handle = celery_strategy.default(task, app, consumer, **options)
@@ -77,7 +78,7 @@ def strategy(task: Any, app: Any, consumer: Any, **options: Any) -> Handler:
     return receive
 
 
-def _adopt(runtime: Any, task: Any, message: Any, body: Any) -> bool:
+def _adopt(runtime: Any, task: Task, message: Any, body: Any) -> bool:
     """Give a message a job. Returns whether this very message should go on to the pool."""
     old_protocol = body is not None or "args" in message.payload
     if old_protocol:

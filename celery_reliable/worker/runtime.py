@@ -24,6 +24,7 @@ from ..db.connections import close_djangos, close_private, retry_while_down
 from ..execution import revoking
 from ..execution.verdicts import judge
 from ..follow_ups.replay import replay
+from ..integrations.protocols import WorkerRequest
 from ..integrations.worker import before_revoke_is_handled
 from ..ledger import claims, due, follow_ups, recovery
 from ..ledger.claims import Ticket
@@ -98,13 +99,13 @@ class Runtime:
         """Chosen here, so that this process can renew and recover a claim that a child makes."""
         return {"token": next(self.tokens), "worker": self.name, "pid": self.pid}
 
-    def attempt_failed(self, request: Any, exc_info: Any) -> None:
+    def attempt_failed(self, request: WorkerRequest, exc_info: Any) -> None:
         """There may be a new due time, sooner than the sweeper means to look."""
         error = getattr(exc_info.exception, "exc", None)
         if isinstance(error, Retry) or isinstance(exc_info.exception, Retry):
             self.sweeper.wake()
 
-    def abandon(self, request: Any, error: BaseException) -> None:
+    def abandon(self, request: WorkerRequest, error: BaseException) -> None:
         """An attempt ended with no word from its body. Record that once the body cannot go on."""
         token = request.ticket.token
         told_to_stop = self.stopping or request.was_cancelled or _is_shutting_down()
@@ -125,7 +126,9 @@ class Runtime:
 
         self.background.add(record)
 
-    def _record(self, request: Any, error: BaseException, told_to_stop: bool) -> Job | None:
+    def _record(
+        self, request: WorkerRequest, error: BaseException, told_to_stop: bool
+    ) -> Job | None:
         job_id, token = request.id, request.ticket.token
         if isinstance(error, TimeLimitExceeded) and (job := light().filter(pk=job_id).first()):
             setback = judge(request.task, rules_or_safest(job), job.attempts, error)

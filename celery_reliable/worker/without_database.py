@@ -14,12 +14,13 @@ from ..calls.kinds import is_reliable
 from ..conf import settings
 from ..enqueue.adoption import as_message
 from ..integrations import worker
+from ..integrations.protocols import App, Task
 from ..integrations.tasks import routing_options
 
 logger = logging.getLogger("celery_reliable")
 
 
-def require_only_plain_tasks(app: Any) -> None:
+def require_only_plain_tasks(app: App) -> None:
     """Refuse to consume a queue to which the configuration sends a reliable task."""
     for name, queue in _routes(app):
         if queue in app.amqp.queues.consume_from:
@@ -30,7 +31,7 @@ def require_only_plain_tasks(app: Any) -> None:
             )
 
 
-def _routes(app: Any) -> Iterator[tuple[str, str]]:
+def _routes(app: App) -> Iterator[tuple[str, str]]:
     # On a copy, because routing adds missing queues, and a worker without -Q consumes them all.
     router = app.amqp.Router(app.amqp.Queues(list(app.amqp.queues.values())))
     scheduled = [(e.get("task"), e.get("options") or {}) for e in app.conf.beat_schedule.values()]
@@ -62,7 +63,7 @@ def turn_away_reliable_calls(consumer: Any) -> None:
         message.ack_log_error(logger, consumer.connection_errors)
         return True
 
-    def receive(task: Any, handle: Any, message: Any, body: Any, ack: Any, *rest: Any) -> None:
+    def receive(task: Task, handle: Any, message: Any, body: Any, ack: Any, *rest: Any) -> None:
         acknowledge = partial(ack, logger, consumer.connection_errors)
         if MARK in (message.headers or {}):
             _leave_to_the_ledger(message)
