@@ -111,9 +111,10 @@ def private_uses(tree):
                 names = [prefix + alias.name for alias in node.names]
                 if any(name.split(".")[0] in LIBRARIES and "._" in name for name in names):
                     yield node
-            case ast.Attribute(attr=name) | ast.FunctionDef(name=name) | ast.Constant(str(name)):
-                if name in LISTED:
-                    yield node
+            case ast.Attribute(attr=name) | ast.Constant(str(name)) if name in LISTED:
+                yield node
+            case ast.ClassDef(body=body):
+                yield from (method for method in body if getattr(method, "name", "") in LISTED)
 
 
 def test_private_names_are_used_only_in_integrations():

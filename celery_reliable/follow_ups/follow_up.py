@@ -163,16 +163,16 @@ class FollowUp:
         continuations.errbacks(backend, request, error, trace, self.seed)
         if replay and self.task:
             with next_steps.sending(None):
-                self._call_handlers(error)
+                self._call_handlers(self.task, error)
         with self._once(hook_next=hook_next):
             if request.chord or request.chain:
                 backend.mark_as_failure(
                     self._result_id(), error, trace, request, stores, call_errbacks=False
                 )
 
-    def _call_handlers(self, error: BaseException) -> None:
+    def _call_handlers(self, task: Task, error: BaseException) -> None:
         """What Celery's tracer does when the failure happens inside it."""
-        task, request = self.task, self.request
+        request = self.request
         try:
             raise error
         except BaseException:
