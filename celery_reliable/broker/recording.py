@@ -12,6 +12,8 @@ from typing import Any
 from kombu import Queue, compression
 from kombu.entity import maybe_delivery_mode
 
+from ..integrations.backends import skip_subscription
+from ..integrations.protocols import App
 from .message import MARK, Message, encode
 
 # The ledger sees to expiry, and the publisher to retries and timeouts.
@@ -35,12 +37,12 @@ class Recorder:
     payload: Any
     closed = False
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: App) -> None:
         self.app = app
         self.connection = self
         #: Celery's task-sent event, as arguments for a real producer.
         self.events: list[tuple[Any, dict[str, Any]]] = []
-        _skip_subscription(app.backend)
+        skip_subscription(app.backend, Recorder)
 
     def _reraise_as_library_errors(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -89,7 +91,7 @@ class Recorder:
         }
 
 
-def destination(app: Any, exchange: str, routing_key: str, declared: list[Queue]) -> str:
+def destination(app: App, exchange: str, routing_key: str, declared: list[Queue]) -> str:
     """The queue in which a message lands, as far as the app's bindings tell."""
     if not exchange:
         return routing_key
@@ -114,7 +116,7 @@ def _matches(kind: str, pattern: str | None, routing_key: str) -> bool:
 
 
 @contextmanager
-def settled_config(app: Any) -> Iterator[None]:
+def settled_config(app: App) -> Iterator[None]:
     """For a batch of calls. Looking these up in Django's settings is a third of a call's cost."""
     pinned = vars(app.conf)
     values = {name: app.conf.get(name) for name in _READ_PER_CALL if name not in pinned}
@@ -124,15 +126,3 @@ def settled_config(app: Any) -> Iterator[None]:
     finally:
         for name in values:
             pinned.pop(name, None)
-
-
-def _skip_subscription(backend: Any) -> None:
-    """Celery subscribes to a result as it sends, and blocks if the backend is down.
-
-    ``get()`` subscribes by itself, so nothing is lost.
-    """
-    if "on_task_call" not in vars(backend):
-        original = backend.on_task_call
-        backend.on_task_call = lambda producer, task_id: (
-            None if isinstance(producer, Recorder) else original(producer, task_id)
-        )

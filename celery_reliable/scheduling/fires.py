@@ -8,10 +8,12 @@ from typing import Any
 from celery.beat import ScheduleEntry
 
 from ..broker.message import SCHEDULED_FOR
+from ..calls.collector import Collector
+from ..calls.kinds import is_reliable
 from ..db.clock import database_now
+from ..enqueue import calls, enqueuing
+from ..integrations.protocols import App
 from ..models import Schedule
-from ..task import calls, enqueuing
-from ..task.base import Collector, ReliableTask
 from . import code_values
 from .celery_rules import as_celery_rule
 from .checking import check_call, load_tasks, masked_name
@@ -29,7 +31,7 @@ class Fire(ScheduleEntry):  # type: ignore[misc]
 
     def __init__(
         self,
-        app: Any,
+        app: App,
         row: Schedule,
         occurrence: datetime,
         job_id: str | None,
@@ -81,7 +83,7 @@ class Fire(ScheduleEntry):  # type: ignore[misc]
     def _build(self) -> calls.Call:
         app, task = self.app, self.app.tasks.get(self.task)
         call: calls.Call | None
-        if isinstance(task, ReliableTask):
+        if is_reliable(task):
             with Collector() as collected:
                 task.apply_async(self.args, self.kwargs, producer=collected, **self.options)
             call = collected[0] if collected else None
@@ -97,7 +99,7 @@ class Fire(ScheduleEntry):  # type: ignore[misc]
         return call
 
 
-def run_now(app: Any, row: Schedule, job_id: str | None = None) -> Any:
+def run_now(app: App, row: Schedule, job_id: str | None = None) -> Any:
     """Send what a fire would, at once, and leave the next occurrence alone."""
     load_tasks(app)
     check_call(app, row)
@@ -107,7 +109,7 @@ def run_now(app: Any, row: Schedule, job_id: str | None = None) -> Any:
     return enqueuing.enqueue(app, fire.call())
 
 
-def _values_from_code(app: Any, row: Schedule) -> dict[str, Any]:
+def _values_from_code(app: App, row: Schedule) -> dict[str, Any]:
     if not (wanted := code_values.places(row)):
         return {}
     entry = dict(each_entry(app)).get(row.name)

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from celery import current_app
 from celery.app.trace import build_tracer
 
 from ..broker import dispatch
 from ..broker.message import MARK, Message
+from ..calls.kinds import is_reliable
 from ..db.connections import connection
+from ..execution.tracing import trace
+from ..integrations.protocols import App
+from ..integrations.state import get_current_app
 from ..ledger import due, recovery
 from ..policy.text import Failure
-from ..task.base import ReliableTask
-from ..task.tracing import trace
 
 
 class Crash(BaseException):
@@ -22,17 +23,17 @@ class Crash(BaseException):
 
 
 def the_app() -> Any:
-    return current_app._get_current_object()
+    return get_current_app()
 
 
-def as_received(app: Any, message: Message) -> tuple[Any, Any, dict[str, Any]]:
+def as_received(app: App, message: Message) -> tuple[Any, Any, dict[str, Any]]:
     """The arguments, keyword arguments and request that a tracer takes."""
     request = vars(message.request(["json", *app.conf.accept_content]))
     request.pop("headers", None)  # the tracer works them out again, without ours
     return request.pop("args"), request.pop("kwargs"), request
 
 
-def deliver(app: Any, job: due.Outgoing) -> Any:
+def deliver(app: App, job: due.Outgoing) -> Any:
     """Returns what Celery's tracer did, if it ran."""
     message, task = dispatch.load(app, job), app.tasks.get(job.task)
     if message is None:
@@ -43,7 +44,7 @@ def deliver(app: Any, job: due.Outgoing) -> Any:
         if task:
             task.apply(args, kwargs, task_id=job.id)
         return None
-    if not isinstance(task, ReliableTask):
+    if not is_reliable(task):
         raise AssertionError(f"{job.task} is not a registered reliable task")
     token = os.urandom(16).hex()
     request[MARK] = dispatch.mark(job) | {"token": token, "worker": "drain"}

@@ -12,6 +12,8 @@ from celery.worker import state
 
 from ..conf import settings
 from ..db.connections import PrivateConnection
+from ..integrations.protocols import WorkerRequest
+from ..integrations.request import is_in_prefork_pool
 from ..ledger import recovery
 
 logger = logging.getLogger("celery_reliable")
@@ -26,7 +28,7 @@ class Holdings:
         #: Ended for Celery, but their process may still be running the body.
         self.lingering: dict[str, Any] = {}
 
-    def add(self, request: Any) -> None:
+    def add(self, request: WorkerRequest) -> None:
         self.requests[request.ticket.token] = request
 
     def held(self) -> list[Any]:
@@ -41,22 +43,11 @@ class Holdings:
             or request in state.reserved_requests
             or request.ticket.token in self.lingering
             or id(request) in limited
-            or _in_prefork_pool(request)
+            or (is_in_prefork_pool(request) and not request.abandoned)
         ]
 
     def started(self) -> list[Any]:
         return [request for request in self.held() if request.time_start]
-
-
-def _in_prefork_pool(request: Any) -> bool:
-    """A child may be running it unheard: the main process is deaf while the broker is away."""
-    job = request._apply_result and request._apply_result()
-    return (
-        hasattr(job, "_cache")
-        and job._job in job._cache
-        and not job.ready()
-        and not request.abandoned
-    )
 
 
 class Heartbeat:

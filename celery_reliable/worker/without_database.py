@@ -10,14 +10,17 @@ from django.core.exceptions import ImproperlyConfigured
 from ..broker.message import MARK
 from ..broker.publisher import publisher
 from ..broker.recording import destination
+from ..calls.kinds import is_reliable
 from ..conf import settings
-from ..task.adoption import as_message
-from ..task.base import ReliableTask
+from ..enqueue.adoption import as_message
+from ..integrations import worker
+from ..integrations.protocols import App, Task
+from ..integrations.tasks import routing_options
 
 logger = logging.getLogger("celery_reliable")
 
 
-def require_only_plain_tasks(app: Any) -> None:
+def require_only_plain_tasks(app: App) -> None:
     """Refuse to consume a queue to which the configuration sends a reliable task."""
     for name, queue in _routes(app):
         if queue in app.amqp.queues.consume_from:
@@ -28,16 +31,16 @@ def require_only_plain_tasks(app: Any) -> None:
             )
 
 
-def _routes(app: Any) -> Iterator[tuple[str, str]]:
+def _routes(app: App) -> Iterator[tuple[str, str]]:
     # On a copy, because routing adds missing queues, and a worker without -Q consumes them all.
     router = app.amqp.Router(app.amqp.Queues(list(app.amqp.queues.values())))
     scheduled = [(e.get("task"), e.get("options") or {}) for e in app.conf.beat_schedule.values()]
     for name, options in (*((name, {}) for name in app.tasks), *scheduled):
         task = app.tasks.get(name)
-        if not isinstance(task, ReliableTask):
+        if not is_reliable(task):
             continue
         try:
-            route = router.route(task._get_exec_options() | options, name, (), {}, task)
+            route = router.route(routing_options(task) | options, name, (), {}, task)
         except Exception as error:  # a router may need the call's arguments
             logger.warning("Cannot tell which queue gets the reliable task %s: %r", name, error)
             continue
@@ -52,34 +55,29 @@ def _routes(app: Any) -> Iterator[tuple[str, str]]:
 
 def turn_away_reliable_calls(consumer: Any) -> None:
     """A caller can name any queue, so such a message may arrive whatever the routes say."""
-    on_unknown_task, update_strategies = consumer.on_unknown_task, consumer.update_strategies
 
-    def unknown(body: Any, message: Any, error: Any) -> None:
-        if MARK in (message.headers or {}):
-            _leave_to_the_ledger(message)
-            message.ack_log_error(logger, consumer.connection_errors)
-        else:
-            on_unknown_task(body, message, error)
+    def left_to_the_ledger(message: Any) -> bool:
+        if MARK not in (message.headers or {}):
+            return False
+        _leave_to_the_ledger(message)
+        message.ack_log_error(logger, consumer.connection_errors)
+        return True
 
-    def receive(name: str, handle: Any, message: Any, body: Any, ack: Any, *rest: Any) -> None:
+    def receive(task: Task, handle: Any, message: Any, body: Any, ack: Any, *rest: Any) -> None:
         acknowledge = partial(ack, logger, consumer.connection_errors)
         if MARK in (message.headers or {}):
             _leave_to_the_ledger(message)
             acknowledge()
-        elif isinstance(consumer.app.tasks[name], ReliableTask):
+        elif is_reliable(task):
             logger.error(
-                "This worker has no database, so a call of %s goes back to its queue", name
+                "This worker has no database, so a call of %s goes back to its queue", task.name
             )
             _send_back_later(consumer, message, acknowledge)
         else:
             handle(message, body, ack, *rest)
 
-    def update() -> None:
-        update_strategies()
-        for name in consumer.app.tasks:
-            consumer.strategies[name] = partial(receive, name, consumer.strategies[name])
-
-    consumer.on_unknown_task, consumer.update_strategies = unknown, update
+    worker.intercept_unknown_tasks(consumer, left_to_the_ledger)
+    worker.wrap_strategies(consumer, lambda task, handle: partial(receive, task, handle))
 
 
 def _leave_to_the_ledger(message: Any) -> None:

@@ -1,0 +1,107 @@
+"""A duplicate inside a canvas runs no body. It waits for the first job and takes its outcome."""
+
+from celery import states
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+from django.db.models import Subquery
+
+from ..broker.after_commit import move_on
+from ..broker.message import Message
+from ..calls.canvas import step_with_id
+from ..calls.kinds import is_reliable
+from ..db.connections import retry_while_down
+from ..enqueue import calls
+from ..follow_ups.continuations import takes_value
+from ..follow_ups.replay import replay
+from ..follow_ups.results import dump_result, load_result
+from ..integrations.protocols import Task
+from ..ledger import claims
+from ..ledger.claims import Claim, Setback
+from ..ledger.rows import UNFINISHED, light, rules_or_safest
+from ..models import Job, Outcome, Reason, State
+from ..policy.text import Failure
+
+_NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret in it"
+
+
+def follow_first(task: Task, claim: Claim) -> None:
+    # Read again, in case the first job has been moved aside since the claim.
+    first_id = Job.objects.filter(pk=claim.job_id).values("duplicate_of")[:1].query
+    first = retry_while_down(
+        lambda: light().defer(None).defer("message").filter(pk=Subquery(first_id)).first()
+    )
+    state = first.state if first else None
+    result = bytes(first.result) if first and first.result else None
+    if first and first.reason == Reason.REPLACED:
+        state, result = _outcome_of_replacement(task, first)
+    brief = bool(first and rules_or_safest(first).brief_result)
+    if first and brief and not result:
+        state, result = _outcome_in_backend(task, first)
+    lost = first and state == State.SUCCEEDED and not result and (brief or not first.reason)
+    if lost and retry_while_down(lambda: _needs_value(task, claim, or_stores=brief)):
+        state = None
+    if state == State.SUCCEEDED:
+        retry_while_down(
+            lambda: claims.succeed(claim, result, owed=True, reason=Reason.DUPLICATE, brief=brief)
+        )
+    else:
+        if first and state in UNFINISHED:
+            note = Failure(f"it is a duplicate, and waits for job {first.pk}")
+            setback = Setback(Outcome.SNOOZED, note, _next_look(first))
+        elif first and state == State.GAVE_UP:
+            failure = Failure(first.error, exception=result)
+            setback = Setback(Outcome.FAILED, failure, None, Reason.DUPLICATE)
+        else:
+            what = _NOT_KEPT if lost else "was cancelled or removed"
+            gone = Failure(f"job {claim.duplicate_of}, which held its key or id, {what}")
+            setback = Setback(Outcome.FAILED, gone, None, Reason.DUPLICATE)
+        retry_while_down(
+            lambda: claims.set_back(claim.job_id, claim.token, setback, keep_claim=True)
+        )
+    job = retry_while_down(lambda: light().filter(pk=claim.job_id).first())
+    if job and job.token == claim.token and job.state not in (*UNFINISHED, State.CANCELLED):
+        replay(task.app, task, job)
+    elif job and job.token == claim.token:
+        stopped = Setback(Outcome.HANDED_BACK, Failure(""), 0)
+        move_on(
+            task.app, retry_while_down(lambda: claims.set_back(claim.job_id, claim.token, stopped))
+        )
+
+
+def _outcome_in_backend(task: Task, first: Job) -> tuple[str, bytes | None]:
+    """Of a success. A value that has a secret in it is kept only there."""
+    if isinstance(task.backend, DisabledBackend | RPCBackend):
+        return State.SUCCEEDED, None
+    try:
+        meta = task.backend.get_task_meta(first.pk)
+    except Exception:  # it is down, so wait for it
+        return State.PENDING, None
+    known = meta["status"] == states.SUCCESS
+    return State.SUCCEEDED, dump_result(meta["result"], task.backend.serializer) if known else None
+
+
+def _needs_value(task: Task, claim: Claim, *, or_stores: bool) -> bool:
+    stored = Job.objects.values_list("message", flat=True).get(pk=claim.job_id)
+    request = Message.load(stored).request(task.app.conf.accept_content)
+    return takes_value(request) or (or_stores and calls.stores(task, request.ignore_result))
+
+
+def _outcome_of_replacement(task: Task, first: Job) -> tuple[str, bytes | None]:
+    """Until a reliable replacement takes over the id, only the result backend knows."""
+    step = step_with_id(load_result(task.app, first.result), first.pk) or {"options": {}}
+    heir = task.app.tasks.get(step.get("task", ""))
+    stores = calls.stores(heir or task, step["options"].get("ignore_result"))
+    if not (stores or is_reliable(heir)):
+        return State.SUCCEEDED, None  # nobody will ever say more
+    if isinstance(task.backend, DisabledBackend):
+        return State.PENDING, None
+    result = task.AsyncResult(first.pk)
+    if result.successful():
+        return State.SUCCEEDED, dump_result(result.result, task.backend.serializer)
+    return State.CANCELLED if result.ready() else State.PENDING, None
+
+
+def _next_look(first: Job) -> float:
+    until_due = (first.due_at - first.now).total_seconds()
+    under_way = (first.now - (first.started_at or first.due_at)).total_seconds()
+    return min(max(until_due, under_way / 4, 0.25), 30)

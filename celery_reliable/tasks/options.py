@@ -1,0 +1,208 @@
+"""A task's options, checked when the task is defined."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from celery import Task
+from django.core.exceptions import ImproperlyConfigured
+
+from ..calls.give_up_hook import GivenUpJob
+from ..calls.project_class import OUR_RETRYING
+from ..conf import parse_lease, settings
+from ..policy.backoff import Backoff
+from ..policy.breaker import Breaker
+from ..policy.durations import to_seconds
+from ..policy.keys import Renderer, arguments_key, compile_key
+from ..policy.parameters import signature_of
+from ..policy.rules import BreakerRules, Rules
+
+OURS = (
+    *OUR_RETRYING,
+    *("on_give_up", "idempotency_key", "idempotency_ttl", "ordering_key", "breaker", "lease"),
+    *("secret_args", "public_args"),
+)
+_CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
+_SHORTENED = {"idempotency": ["idempotency_key"], "ordering": ["ordering_key"]}
+STRATEGY = "celery_reliable.worker.receiving:strategy"
+
+Errors = tuple[type[BaseException], ...]
+
+
+@dataclass(frozen=True)
+class Options:
+    signature: inspect.Signature
+    rules: Rules
+    retry_on: Errors
+    give_up_on: Errors
+    hook: Callable[[Any, GivenUpJob], object] | None
+    idempotency_key: Renderer | None
+    ordering_key: Renderer | None
+    breaker_key: Renderer | None
+    own_lease: float | None
+    secret_args: frozenset[str]
+    public_args: frozenset[str]
+    #: The default of Celery's `max_retries`.
+    max_retries: int
+    #: `self.retry()` with no countdown waits `default_retry_delay`, and not the backoff.
+    celery_delay: bool
+
+    @property
+    def lease(self) -> float:
+        return self.own_lease or settings().lease
+
+    @cached_property
+    def has_keys(self) -> bool:
+        return any((self.idempotency_key, self.ordering_key, self.breaker_key))
+
+    @cached_property
+    def watched_rules(self) -> Rules:
+        return replace(self.rules, watched=True)
+
+    @cached_property
+    def canvas_rules(self) -> Rules:
+        return replace(self.rules, watched=True, canvas=True)
+
+    def bind(self, args: Any, kwargs: Any) -> inspect.BoundArguments:
+        call = self.signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return call
+
+
+def read_options(cls: type[Any]) -> Options:
+    """Raises ``ImproperlyConfigured`` naming the task and the option."""
+    name = cls.name or f"{cls.__module__}.{cls.__qualname__}"
+
+    @contextmanager
+    def option(key: str) -> Iterator[Any]:
+        try:
+            value = inspect.getattr_static(cls, key)
+            yield value.__func__ if isinstance(value, staticmethod) else getattr(cls, key)
+        except (ValueError, TypeError) as error:
+            raise ImproperlyConfigured(f"Task {name}, option {key}: {error}") from None
+
+    def key_of(key: object) -> Renderer | None:
+        if inspect.isfunction(key) and next(iter(signature_of(key).parameters), "") == "self":
+            key = partial(_as_method, key, cls)
+        return None if key is None else compile_key(key, signature)
+
+    own = _declared(base for base in cls.__mro__ if base not in cls.borrowed_bases)
+    # The app's class is written for plain tasks, so its retry options do not change a task's style.
+    declared = own | (_declared(cls.borrowed_bases) & {*OURS})
+    for key in own - {*OURS, *dir(Task), *_CELERYS}:
+        close = difflib.get_close_matches(key, OURS, 1, 0.9) or _SHORTENED.get(key)
+        if close and not key.startswith("_"):
+            raise ImproperlyConfigured(f"Task {name} has no option {key}. Did you mean {close[0]}?")
+    signature = _signature(cls)
+    as_celery = declared.isdisjoint(OUR_RETRYING) and (
+        cls.converted or not declared.isdisjoint(_CELERYS)
+    )
+    with option("Strategy") as value:
+        if value != STRATEGY:
+            raise ValueError("a reliable task cannot have a strategy of its own")
+    with option("backoff") as value:
+        backoff = value if isinstance(value, Backoff) else Backoff(value)
+    celery_retries = as_celery
+    if "max_retries" in declared and not as_celery:
+        with option("max_retries") as value:
+            celery_retries = value is None or value > len(backoff.waits)
+            backoff = Backoff(backoff.waits[:value], jitter=backoff.jitter)
+    with option("retry_on") as value:
+        retry_on = () if as_celery else _errors(value)
+    with option("give_up_on") as value:
+        give_up_on = _errors(value)
+    with option("on_give_up") as hook:
+        if hook is not None:
+            _check_hook(hook)
+    with option("idempotency_key") as value:
+        idempotency_key = key_of(value) or (arguments_key if cls.keyed_by_arguments else None)
+    with option("idempotency_ttl") as value:
+        ttl = to_seconds(value)
+    with option("ordering_key") as value:
+        ordering_key = key_of(value)
+    with option("breaker") as breaker:
+        if breaker is not None and not isinstance(breaker, Breaker):
+            raise ValueError(f"expected a Breaker, not {breaker!r}")
+        breaker_key = compile_key(breaker.key, signature) if breaker else None
+    with option("lease") as value:
+        lease = None if value is None else parse_lease(value)
+    with option("secret_args") as value:
+        secret_args = _parameter_names(value, signature)
+    with option("public_args") as value:
+        public_args = _parameter_names(value, signature)
+        if both := public_args & secret_args:
+            raise ValueError(f"{min(both)!r} is in secret_args too")
+    limits = BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait) if breaker else None
+    return Options(
+        signature=signature,
+        rules=Rules(backoff, ttl, limits, hook=hook is not None, celery_retries=celery_retries),
+        retry_on=retry_on,
+        give_up_on=give_up_on,
+        hook=hook,
+        idempotency_key=idempotency_key,
+        ordering_key=ordering_key,
+        breaker_key=breaker_key,
+        own_lease=lease,
+        secret_args=secret_args,
+        public_args=public_args,
+        max_retries=Task.max_retries if as_celery else len(backoff.waits),
+        celery_delay=as_celery or ("default_retry_delay" in declared and "backoff" not in declared),
+    )
+
+
+def _as_method(function: Callable[..., object], cls: Any, /, *args: Any, **kwargs: Any) -> object:
+    return function(cls.app.tasks[cls.name], *args, **kwargs)
+
+
+def _declared(bases: Iterable[type]) -> set[str]:
+    return {key for base in bases if _is_users(base) for key in vars(base)}
+
+
+def _is_users(base: type) -> bool:
+    return base.__module__.partition(".")[0] not in ("celery", "celery_reliable", "builtins")
+
+
+def _signature(cls: type[Any]) -> inspect.Signature:
+    signature = signature_of(cls.run)
+    if inspect.iscoroutinefunction(cls.run):
+        raise ImproperlyConfigured(f"Task {cls.name} is async, and Celery would never await it")
+    parameters = list(signature.parameters.values())
+    is_bound = inspect.isfunction(inspect.getattr_static(cls, "run"))
+    if is_bound and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+        return signature.replace(parameters=parameters[1:])
+    return signature
+
+
+def _errors(value: Any) -> Errors:
+    errors = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    for error in errors:
+        if not (isinstance(error, type) and issubclass(error, BaseException)):
+            raise ValueError(f"{error!r} is not an exception class")
+    return errors
+
+
+def _parameter_names(value: Any, signature: inspect.Signature) -> frozenset[str]:
+    names = (value,) if isinstance(value, str) else () if value is None else value
+    is_several = isinstance(names, list | tuple | set | frozenset)
+    if not (is_several and all(isinstance(name, str) for name in names)):
+        raise ValueError(f'expected names of parameters, such as ("card",), not {value!r}')
+    parameters = signature.parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for name in names:
+        if name not in parameters and not (takes_any and name.isidentifier()):
+            known = ", ".join(parameters) or "none"
+            raise ValueError(f"{name!r} names no parameter (the task has: {known})")
+    return frozenset(names)
+
+
+def _check_hook(hook: Any) -> None:
+    if not callable(hook) or inspect.iscoroutinefunction(hook):
+        raise ValueError(f"expected a plain function of (task, job), not {hook!r}")
+    try:
+        signature_of(hook).bind("task", "job")
+    except TypeError:
+        raise ValueError(f"it must take (task, job), not {signature_of(hook)}") from None
