@@ -15,6 +15,8 @@ from .broker.transports import require_supported_broker
 from .conf import settings
 from .db.connections import UNAVAILABLE
 from .db.support import VENDORS, is_configured, require_supported_vendor, require_supported_version
+from .integrations.private_names import require_private_names
+from .integrations.protocols import App
 from .ledger import processes
 from .models import Process, Schedule
 
@@ -29,13 +31,14 @@ def has_database() -> bool:
     return is_configured(connections[settings().database])
 
 
-def require_ready(app: Any = current_app) -> None:
+def require_ready(app: App = current_app) -> None:
     """Stop a worker or beat whose stack is unsupported, or whose tables are missing.
 
     One that cannot connect may start.
     """
     alias = settings().database
     connection = connections[alias]
+    require_private_names()
     require_supported_broker(app)
     require_supported_vendor(connection)
     try:
@@ -71,6 +74,10 @@ def check_stack(databases: Sequence[str] | None = None, **_: Any) -> list[checks
         require_supported_broker(current_app)
     except ImproperlyConfigured as error:
         errors.append(checks.Error(str(error), id="celery_reliable.E003"))
+    try:
+        require_private_names()
+    except ImproperlyConfigured as error:
+        errors.append(checks.Error(str(error), id="celery_reliable.E005"))
     return errors
 
 

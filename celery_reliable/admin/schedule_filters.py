@@ -1,9 +1,10 @@
 from typing import Any
 
-from celery import current_app
 from django.contrib import admin
 from django.db.models import Q, QuerySet
+from django.http import HttpRequest
 
+from ..integrations.state import get_current_app
 from ..models import Schedule
 from ..scheduling.checking import load_tasks
 
@@ -11,11 +12,11 @@ from ..scheduling.checking import load_tasks
 class HealthFilter(admin.SimpleListFilter):
     title = parameter_name = "health"
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [("broken", "broken"), ("unknown", "unknown task"), ("sound", "sound")]
 
-    def queryset(self, request: Any, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
-        known = Q(task__in=list(load_tasks(current_app._get_current_object())))
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
+        known = Q(task__in=list(load_tasks(get_current_app())))
         choices = {
             "unknown": queryset.exclude(known),
             "broken": queryset.exclude(last_error=""),
@@ -27,10 +28,10 @@ class HealthFilter(admin.SimpleListFilter):
 class OriginFilter(admin.SimpleListFilter):
     title = parameter_name = "origin"
 
-    def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [("code", "from code"), ("hand", "made by hand")]
 
-    def queryset(self, request: Any, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> QuerySet[Schedule]:
         return (
             queryset.filter(declared__isnull=self.value() == "hand") if self.value() else queryset
         )

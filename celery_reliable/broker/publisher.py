@@ -5,13 +5,16 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 from amqp.exceptions import ChannelError, FrameError, FrameSyntaxError, MessageNacked
 from kombu import Exchange, Producer, Queue
 
+from ..integrations import redis
+from ..integrations.messages import queue_size
+from ..integrations.protocols import App
 from .message import Message
 from .transports import bounded_options, require_supported_broker
 
@@ -39,15 +42,14 @@ class Receipt(NamedTuple):
 class Link:
     """One open connection."""
 
-    def __init__(self, app: Any, connection: Any, timeout: float) -> None:
+    def __init__(self, app: App, connection: Any, timeout: float) -> None:
         self.app, self.connection, self.timeout = app, connection, timeout
         self.kind = connection.transport.driver_type
         self.channel = connection.default_channel
         self.producer = Producer(self.channel, auto_declare=False)
         if self.kind == "redis":
-            # kombu would build a client for each message, and cannot pipeline before 5.7.
-            self.client = self.target = self.channel._create_client()
-            self.channel.conn_or_acquire = lambda client=None: nullcontext(client or self.target)
+            self.client = self.target = redis.create_client(self.channel)
+            redis.send_through(self.channel, lambda: self.target)
 
     def publish(self, messages: Sequence[Message]) -> None:
         for message in messages:
@@ -94,10 +96,9 @@ class Link:
     def depth(self, queue: str, priority: int) -> int:
         """Messages that wait in a queue: on Redis of that priority, elsewhere of any."""
         if self.kind == "redis":
-            step = self.channel._get_message_priority({"properties": {"priority": priority}})
-            return int(self.client.llen(self.channel._q_for_pri(queue, step)))
+            return int(self.client.llen(redis.list_name(self.channel, queue, priority)))
         if self.kind != "amqp":
-            return int(self.channel._size(queue))
+            return queue_size(self.channel, queue)
         try:
             return int(self.channel.queue_declare(queue, passive=True).message_count)
         except ChannelError as error:
@@ -108,7 +109,7 @@ class Link:
     def close(self) -> None:
         with suppress(Exception):
             if self.kind == "redis":
-                self.channel._disconnect_pools()
+                redis.disconnect(self.channel)
             self.connection.collect(socket_timeout=0.01)  # no goodbye: the peer may be silent
 
 
@@ -117,7 +118,7 @@ class Publisher:
 
     _AWAY = "The broker is away, so jobs wait in the database: %r"
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: App) -> None:
         require_supported_broker(app)
         self.app = app
         self.pid = os.getpid()
@@ -273,17 +274,17 @@ class _ReadSide(Publisher):
 _inherited: list[Publisher] = []
 
 
-def publisher(app: Any) -> Publisher:
-    found: Publisher | None = getattr(app, "_reliable_publisher", None)
+def publisher(app: App) -> Publisher:
+    found: Publisher | None = getattr(app, "reliable_publisher", None)
     if found is None or found.pid != os.getpid():
         if found:
             _inherited.append(found)  # collecting it would shut down the parent's sockets
-        found = app._reliable_publisher = Publisher(app)
+        found = app.reliable_publisher = Publisher(app)
     return found
 
 
 @contextmanager
-def switched_off(app: Any) -> Iterator[None]:
+def switched_off(app: App) -> Iterator[None]:
     current = publisher(app)
     before, current.off = current.off, True
     try:

@@ -6,34 +6,28 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from celery.fixups.django import DjangoWorkerFixup
 from django.core.exceptions import ValidationError
 
+from ..calls.kinds import is_reliable
+from ..calls.secrets import cut_secrets
+from ..integrations.protocols import App, Task
+from ..integrations.tasks import import_task_modules
 from ..models import Schedule
 from ..models.schedule_definition import blame
 from ..models.schedule_fields import from_json
 from ..policy import parameters
 from ..policy.durations import to_seconds
-from ..task.base import ReliableTask
-from ..task.secrets import cut_secrets
 from . import code_values
-
-_VALIDATE_MODELS = DjangoWorkerFixup.validate_models
 
 
 @cache
-def load_tasks(app: Any) -> Any:
+def load_tasks(app: App) -> Any:
     """Outside workers and beats, Celery imports task modules only when asked."""
-    # Celery would also set Django up again, which disables loggers and resets the script prefix.
-    DjangoWorkerFixup.validate_models = lambda self: None
-    try:
-        app.loader.import_default_modules()
-    finally:
-        DjangoWorkerFixup.validate_models = _VALIDATE_MODELS
+    import_task_modules(app)
     return app.tasks
 
 
-def unknown_task(app: Any, name: str) -> str:
+def unknown_task(app: App, name: str) -> str:
     """A note for a name that may be another service's task, or may be a slip."""
     if name in load_tasks(app):
         return ""
@@ -43,7 +37,7 @@ def unknown_task(app: Any, name: str) -> str:
     return f"This project has no task {name}, so it is only sent by name.{guess}"
 
 
-def check_call(app: Any, schedule: Schedule) -> None:
+def check_call(app: App, schedule: Schedule) -> None:
     """Raises ``ValidationError`` naming the field at fault."""
     _check_placeholders(schedule)
     schedule.check_options()
@@ -64,7 +58,7 @@ def check_call(app: Any, schedule: Schedule) -> None:
     task = app.tasks.get(schedule.task.strip())
     if task is None:
         return
-    if schedule.overlap == "skip" and not isinstance(task, ReliableTask):
+    if schedule.overlap == "skip" and not is_reliable(task):
         raise ValidationError({"overlap": "only a reliable task's jobs can be seen to overlap"})
     if task.typing:
         try:
@@ -83,11 +77,11 @@ def _check_placeholders(schedule: Schedule) -> None:
 
 
 @cache
-def signature_of(task: Any) -> inspect.Signature:
+def signature_of(task: Task) -> inspect.Signature:
     return parameters.signature_of(task.run)
 
 
-def masked_name(app: Any, row: Schedule) -> str:
+def masked_name(app: App, row: Schedule) -> str:
     """A name that Celery made of the call may have its secrets in it."""
     if str(row) == row.name:
         return str(row.name)
@@ -95,7 +89,7 @@ def masked_name(app: Any, row: Schedule) -> str:
     return cut_secrets(row.name, app, row.task, row.args, row.kwargs, row.options)
 
 
-def explain_call(app: Any, call: Any, error: Exception) -> str:
+def explain_call(app: App, call: Any, error: Exception) -> str:
     """`explain`, without the secrets of a row or of its `Fire`."""
     return cut_secrets(explain(error), app, call.task.strip(), call.args, call.kwargs, call.options)
 

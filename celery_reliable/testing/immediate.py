@@ -2,26 +2,24 @@
 
 from collections import deque
 from contextlib import ExitStack, suppress
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from celery import states
 from celery.app.trace import build_tracer
-from celery.backends.cache import CacheBackend
 from celery.exceptions import Retry
 from celery.result import denied_join_result
 from django.test.utils import TestContextDecorator
 
 from ..broker.message import Message
 from ..broker.recording import Recorder
+from ..calls.kinds import is_reliable
 from ..db.connections import is_shared, shared
+from ..enqueue import adoption, enqueuing
 from ..exceptions import RetryAfter, Snooze
+from ..integrations.protocols import App, Task
+from ..integrations.testing import running_in_process
 from ..ledger import due, interventions
-from ..task import adoption, enqueuing
-from ..task.base import ReliableTask
-from ..task.continuations import counts_chords_in_database
 from .delivering import as_received, deliver, running_commit_hooks, the_app
 from .draining import LIMIT, no_broker, run_due
 
@@ -42,15 +40,7 @@ class run_immediately(TestContextDecorator):
         app, runner = the_app(), _Runner(the_app(), self.skip_waits)
         with ExitStack() as stack:
             stack.enter_context(no_broker())
-            stack.enter_context(mock.patch.dict(vars(app.conf), task_always_eager=False))
-            stack.enter_context(mock.patch.object(app, "send_task", runner.send_task))
-            if not counts_chords_in_database(app.backend):
-                # An eager result needs no backend, so a suite has none, or none that is running.
-                memory = CacheBackend(app, url="memory://", backend="memory")
-                stack.enter_context(mock.patch.object(app, "_backend_cache", memory))
-            for name in ("wait_for_pending", "iter_native"):
-                waiting = partial(runner.wait, getattr(app.backend, name))
-                stack.enter_context(mock.patch.object(app.backend, name, waiting))
+            stack.enter_context(running_in_process(app, runner.send_task, runner.wait))
             enqueuing.after_storing.append(runner.run)
             stack.callback(enqueuing.after_storing.remove, runner.run)
             self.stacks.append(stack.pop_all())
@@ -60,7 +50,7 @@ class run_immediately(TestContextDecorator):
 
 
 class _Runner:
-    def __init__(self, app: Any, skip_waits: bool) -> None:
+    def __init__(self, app: App, skip_waits: bool) -> None:
         self.app, self.skip_waits = app, skip_waits
         self.plain: deque[Message] = deque()
         self.errors: list[BaseException] = []
@@ -73,14 +63,14 @@ class _Runner:
         own = {"producer": recorder, "connection": None, "retry": False, "compression": None}
         result = send(app, name, *args, **options | own)
         if message := recorder.message:
-            if isinstance(app.tasks[name], ReliableTask):
+            if is_reliable(app.tasks[name]):
                 self._adopt(app.tasks[name], message)
             else:
                 self.plain.append(message)
             self.run()
         return result
 
-    def _adopt(self, task: Any, message: Message) -> None:
+    def _adopt(self, task: Task, message: Message) -> None:
         route = {"exchange": message.exchange, "routing_key": message.routing_key}
         received = SimpleNamespace(**vars(message), delivery_info=route)
         payload = message.payload([message.content_type])
@@ -111,7 +101,7 @@ class _Runner:
         self.plain.clear()
         raise AssertionError(f"Tasks were still being sent after {LIMIT} rounds")
 
-    def _run_job(self, app: Any, job: due.Outgoing) -> None:
+    def _run_job(self, app: App, job: due.Outgoing) -> None:
         if self._propagates(deliver(app, job)):
             with suppress(interventions.Refused):  # or its next attempt would fail another call
                 interventions.cancel(job.id)

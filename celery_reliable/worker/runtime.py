@@ -13,22 +13,25 @@ from celery.concurrency.thread import TaskPool as ThreadPool
 from celery.exceptions import Retry, TimeLimitExceeded
 from celery.utils.functional import maybe_list
 from celery.worker import state
-from celery.worker.control import Panel
 
+from ..broker.after_commit import move_on
 from ..broker.publisher import publisher
+from ..calls import redaction, secrets
+from ..calls.errors import describe
+from ..calls.kinds import is_reliable
 from ..conf import settings
-from ..db.connections import close_djangos, close_private, insist
+from ..db.connections import close_djangos, close_private, retry_while_down
+from ..execution import revoking
+from ..execution.verdicts import judge
+from ..follow_ups.replay import replay
+from ..integrations.protocols import WorkerRequest
+from ..integrations.worker import before_revoke_is_handled
 from ..ledger import claims, due, follow_ups, recovery
 from ..ledger.claims import Ticket
 from ..ledger.rows import light, rules_or_safest
 from ..models import Job, Reason
 from ..models.job import MAX_NAME
-from ..task import redaction, revoking, secrets
-from ..task.base import ReliableTask
-from ..task.moving_on import move_on
-from ..task.replay import replay
-from ..task.verdicts import describe, judge
-from .chores import Chores
+from .background import BackgroundTasks
 from .heartbeat import Heartbeat, Holdings
 from .receiving import intercept, mark_of
 from .sweeper import Sweeper
@@ -48,16 +51,16 @@ class Runtime:
         self.closing = threading.Lock()
 
     def start(self) -> None:
-        tasks = [task for task in self.app.tasks.values() if isinstance(task, ReliableTask)]
+        tasks = [task for task in self.app.tasks.values() if is_reliable(task)]
         leases = [settings().lease, *(task.reliable.lease for task in tasks)]
         self.heartbeat = Heartbeat(self.holdings, min(leases))
         self.heartbeat.start()
-        self.chores = Chores("reliable-chores")
+        self.background = BackgroundTasks("reliable-background")
         self.sweeper = Sweeper(self.app, self.name, lambda: [r.id for r in self.holdings.started()])
         self.sweeper.start()
         self.running = True
         intercept(self, self.worker.consumer)
-        _hear_revokes()
+        before_revoke_is_handled(_hear_revoke)
         atexit.register(self.close)  # for a worker that ends without stopping its pool
 
     def pool_stopped(self) -> None:
@@ -84,8 +87,8 @@ class Runtime:
                 return
             self.running, self.stopping = False, True
             for request in self.holdings.started():
-                request._abandon(SystemExit())
-            self.chores.finish(_SHUTDOWN_PATIENCE)
+                request.abandon(SystemExit())
+            self.background.finish(_SHUTDOWN_PATIENCE)
             self.sweeper.stop()
             self.heartbeat.stop()
             publisher(self.app).close()
@@ -96,16 +99,16 @@ class Runtime:
         """Chosen here, so that this process can renew and recover a claim that a child makes."""
         return {"token": next(self.tokens), "worker": self.name, "pid": self.pid}
 
-    def attempt_failed(self, request: Any, exc_info: Any) -> None:
+    def attempt_failed(self, request: WorkerRequest, exc_info: Any) -> None:
         """There may be a new due time, sooner than the sweeper means to look."""
         error = getattr(exc_info.exception, "exc", None)
         if isinstance(error, Retry) or isinstance(exc_info.exception, Retry):
             self.sweeper.wake()
 
-    def abandon(self, request: Any, error: BaseException) -> None:
+    def abandon(self, request: WorkerRequest, error: BaseException) -> None:
         """An attempt ended with no word from its body. Record that once the body cannot go on."""
         token = request.ticket.token
-        told_to_stop = self.stopping or request._already_cancelled or _is_shutting_down()
+        told_to_stop = self.stopping or request.was_cancelled or _is_shutting_down()
         pid = request.worker_pid if isinstance(self.worker.pool, PreforkPool) else None
         self.holdings.lingering[token] = request
 
@@ -114,16 +117,18 @@ class Runtime:
             if killed and pid and _is_alive(pid):
                 return True
             try:
-                job = insist(partial(self._record, request, error, told_to_stop))
+                job = retry_while_down(partial(self._record, request, error, told_to_stop))
             finally:
                 del self.holdings.lingering[token]
             move_on(self.app, job)
             self.sweeper.crashed(job)
             return False
 
-        self.chores.add(record)
+        self.background.add(record)
 
-    def _record(self, request: Any, error: BaseException, told_to_stop: bool) -> Job | None:
+    def _record(
+        self, request: WorkerRequest, error: BaseException, told_to_stop: bool
+    ) -> Job | None:
         job_id, token = request.id, request.ticket.token
         if isinstance(error, TimeLimitExceeded) and (job := light().filter(pk=job_id).first()):
             setback = judge(request.task, rules_or_safest(job), job.attempts, error)
@@ -137,7 +142,9 @@ class Runtime:
         return recovery.record_crash(job_id, token, failure)
 
     def revoke(self, task_ids: Any, revision: int | None = None) -> None:
-        self.chores.add(lambda: insist(lambda: revoking.revoke(self.app, task_ids, revision)))
+        self.background.add(
+            lambda: retry_while_down(lambda: revoking.revoke(self.app, task_ids, revision))
+        )
 
     def postpone(self, message: Any, why: str) -> None:
         job_id, mark = message.headers["id"], mark_of(message) or {}
@@ -145,11 +152,11 @@ class Runtime:
             self.sweeper.backend_chores.add(partial(self._follow_up_unknown, job_id))
         else:
             later = partial(due.postpone, job_id, Reason.UNKNOWN_TASK, why)
-            self.chores.add(lambda: move_on(self.app, insist(later)))
+            self.background.add(lambda: move_on(self.app, retry_while_down(later)))
 
     def _follow_up_unknown(self, job_id: str) -> None:
         ticket = Ticket(job_id, 0, next(self.tokens), self.name, settings().lease)
-        if job := insist(lambda: follow_ups.claim(ticket)):
+        if job := retry_while_down(lambda: follow_ups.claim(ticket)):
             replay(self.app, None, job)
 
 
@@ -167,18 +174,11 @@ def _is_alive(pid: int) -> bool:
     return False
 
 
-def _hear_revokes() -> None:
+def _hear_revoke(consumer: Any, task_ids: Any) -> None:
     """Cancel the jobs that others revoke, such as Flower or a service without this package."""
-    for command in ("revoke", "terminate"):
-        if not isinstance(Panel.data[command], partial):
-            Panel.data[command] = partial(_revoke_command, Panel.data[command])
-
-
-def _revoke_command(original: Any, panel: Any, **arguments: Any) -> Any:
-    if runtime := getattr(panel.consumer.controller, "reliable", None):
-        ids = maybe_list(arguments.get("task_id")) or []
-        runtime.revoke(ids)  # chores keep their order, so this comes before the kill's
+    if runtime := getattr(consumer.controller, "reliable", None):
+        ids = maybe_list(task_ids) or []
+        runtime.revoke(ids)  # background tasks run in order, so this precedes the kill's
         for request in runtime.holdings.started():
             if request.id in ids:
                 state.requests[request.id] = request  # a duplicate may have removed this entry
-    return original(panel, **arguments)

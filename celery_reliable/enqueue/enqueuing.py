@@ -1,0 +1,218 @@
+"""Storing calls in the caller's transaction, and publishing them when it commits."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from celery.backends.rpc import RPCBackend
+from celery.canvas import Signature
+from django.core.exceptions import ImproperlyConfigured
+from django.db import DatabaseError
+
+from ..broker import dispatch
+from ..broker.publisher import BrokerAway, Link, publisher
+from ..broker.recording import settled_config
+from ..calls import redaction
+from ..calls.collector import Collector
+from ..conf import settings
+from ..db import missing_tables
+from ..db.connections import (
+    UNAVAILABLE,
+    after_commit,
+    connection,
+    is_private,
+    private,
+    retry_while_down,
+)
+from ..db.transactions import transaction
+from ..integrations.protocols import App, Task
+from ..ledger import due
+from ..ledger import enqueue as ledger
+from ..models import Job
+from . import bad_calls, conflicts, next_steps
+from .calls import Call, build
+
+logger = logging.getLogger("celery_reliable")
+
+
+#: Set by `celery_reliable.testing`, to run jobs instead of publishing them.
+after_storing: list[Callable[[], None]] = []
+
+
+def apply_async(
+    task: Task,
+    send: Callable[..., Any] | None,
+    args: Any,
+    kwargs: Any,
+    options: dict[str, Any],
+    collector: Collector | None,
+) -> Any:
+    app, predecessor = task.app, None
+    if collector is None:
+        predecessor = next_steps.predecessor(
+            task.name, options["task_id"], options.get("parent_id")
+        )
+    keyed = collector is None or collector.with_keys
+    try:
+        call, result = build(
+            app, task, send, args, kwargs, options, keyed=keyed, predecessor=predecessor
+        )
+    except Exception as error:
+        if predecessor is None or isinstance(error, UNAVAILABLE):
+            raise
+        call = bad_calls.for_next_step(task, args, kwargs, options, predecessor, error)
+    if call is None:
+        return result
+    if collector is not None:
+        collector.append(call)
+        return result
+    if predecessor is None or next_steps.joins_transaction():
+        return enqueue(app, call)
+    # On a connection of our own, which commits. And Celery would fail a chord for an outage.
+    # A plain task's own open transaction may be what it waits for, on SQLite.
+    patience = math.inf if next_steps.in_follow_up() else settings().lease
+    return retry_while_down(partial(enqueue, app, call), patience=patience)
+
+
+def enqueue(app: App, call: Call) -> Any:
+    started = _prepare(app, [call])
+    try:
+        _resolve(app, call, conflicts.add(call))
+    except DatabaseError as error:
+        _explain(error)
+        raise
+    _publish_on_commit(app, [call], started)
+    return call.result
+
+
+def enqueue_many(task: Task, items: Iterable[Any], options: dict[str, Any]) -> list[Any]:
+    if shared := {"task_id", "idempotency_key"} & options.keys():
+        raise TypeError(f"delay_many cannot give every call one {shared.pop()}; use signatures")
+    eager = task.app.conf.task_always_eager
+    with settled_config(task.app), Collector() as collected:
+        producer = None if eager else collected
+        results = [
+            task.apply_async(producer=producer, **options | _spread(task, item)) for item in items
+        ]
+    if not collected:
+        return results
+    store_all(task.app, collected)
+    return [call.result for call in collected]
+
+
+def store_all(app: App, calls: Sequence[Call]) -> None:
+    started = _prepare(app, calls)
+    try:
+        with transaction(savepoint=True):
+            if any(call.chose_id for call in calls):
+                for call in calls:
+                    _resolve(app, call, conflicts.add(call))
+            else:
+                by_id = ledger.add_many([call.job for call in calls])
+                for call in calls:
+                    _resolve(app, call, by_id.get(call.job.id))
+    except DatabaseError as error:
+        _explain(error)
+        raise
+    _publish_on_commit(app, calls, started)
+
+
+def _explain(error: DatabaseError) -> None:
+    if not is_private() and (remedy := missing_tables.remedy(error)):
+        raise ImproperlyConfigured(remedy) from error
+
+
+def _spread(task: Task, item: Any) -> dict[str, Any]:
+    if isinstance(item, Signature):
+        if item.task != task.name:
+            raise TypeError(f"{task.name}.delay_many got a signature of {item.task}")
+        return {"args": item.args, "kwargs": item.kwargs, **item.options}
+    if isinstance(item, Mapping):
+        return {"kwargs": item}
+    if isinstance(item, tuple | list):
+        return {"args": item}
+    raise TypeError(
+        f"delay_many takes tuples, dicts or signatures, not {item!r}: write ({item!r},)"
+    )
+
+
+def _prepare(app: App, calls: Sequence[Call]) -> float:
+    direct = publisher(app).usable and _will_hear_of_commit()
+    for call in calls:
+        call.job.sent = direct and call.job.unconditional and not call.failure
+    return time.monotonic()
+
+
+def _will_hear_of_commit() -> bool:
+    current = connection()
+    return bool(current.get_autocommit() or (current.in_atomic_block and current.commit_on_exit))
+
+
+def _resolve(app: App, call: Call, existing: Job | None) -> None:
+    built = call.job
+    if existing is None:
+        return
+    with redaction.hiding(lambda: built.secrets):  # a conflict's text has the key
+        first = conflicts.settle(app, call, existing)
+    if first is None:
+        return
+    call.dropped = call.job is built
+    call.result = type(call.result)(first, backend=call.result.backend, app=app)
+    call.result.duplicate = True
+    call.result.ignored = bool(call.message.headers.get("ignore_result"))
+    call.events = []
+
+
+def _publish_on_commit(app: App, calls: Sequence[Call], started: float) -> None:
+    fresh = [call for call in calls if not call.dropped]
+    if after_storing:
+        after_storing[-1]()
+    elif fresh and _will_hear_of_commit():
+        for call in fresh:
+            if call.hides_failure:
+                after_commit(partial(conflicts.forget_failure, app, call))
+        after_commit(partial(_publish, app, fresh, started, is_private()))
+
+
+def _publish(app: App, calls: Sequence[Call], started: float, in_background: bool) -> None:
+    # The jobs are safe by now, so nothing here may fail the caller: the sweeper makes up for it.
+    try:
+        with private() if in_background else nullcontext():
+            for offset in range(0, len(calls), due.BATCH):
+                _publish_batch(app, calls[offset : offset + due.BATCH], started)
+    except Exception as error:
+        logger.warning("Leaving new jobs to the sweeper: %r", error)
+
+
+def _publish_batch(app: App, calls: Sequence[Call], started: float) -> None:
+    """Publish one batch of committed jobs. `started` is when they were inserted."""
+    if isinstance(app.backend, RPCBackend) or any(call.events for call in calls):
+        try:
+            publisher(app).use(partial(_announce, app, calls))
+        except BrokerAway:
+            logger.debug("No task-sent event, as the broker is away")
+    messages = {call.job.id: call.message for call in calls if call.job.sent}
+    outgoing = [due.Outgoing.first(call.job) for call in calls if call.job.sent]
+    # The search for lost messages relies on a job's stamp being close to its place in the queue.
+    if outgoing and time.monotonic() - started > settings().lease / 4:
+        outgoing = due.restamp(outgoing)
+    dispatch.publish(app, outgoing, [messages[job.id] for job in outgoing])
+    if gated := [call.job.id for call in calls if not call.job.sent and _looks_due(call.job.due)]:
+        dispatch.send_due(app, gated)
+
+
+def _looks_due(when: datetime | float | None) -> bool:
+    return when is None or (isinstance(when, datetime) and when <= datetime.now(UTC))
+
+
+def _announce(app: App, calls: Sequence[Call], link: Link) -> None:
+    if isinstance(app.backend, RPCBackend):
+        link.producer.maybe_declare(app.backend.binding)  # or the result would have nowhere to go
+    for call in calls:
+        for body, options in call.events:
+            link.producer.publish(body, **options | {"retry": False})

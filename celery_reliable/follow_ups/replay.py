@@ -1,0 +1,150 @@
+"""Running a follow-up from the row alone: after a crash, or for an end that no attempt saw."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from celery import signals, states
+from celery.exceptions import WorkerLostError
+from kombu.exceptions import ContentDisallowed, DecodeError
+
+from ..broker.message import SCHEDULED_FOR, Message, NewerFormat, blank
+from ..calls import redaction, secrets
+from ..calls.project_class import override
+from ..db.connections import UNAVAILABLE, alias, close_stale, retry_while_down
+from ..enqueue import next_steps
+from ..exceptions import GiveUp
+from ..integrations.protocols import App, Request, Task
+from ..integrations.state import as_current_task
+from ..ledger.replacements import is_moved_aside
+from ..models import Attempt, Job, Reason, State
+from . import continuations
+from .follow_up import FollowUp
+from .results import load_result
+
+logger = logging.getLogger("celery_reliable")
+
+#: Tries that are left to a worker that knows the task, before any worker stores the result.
+_TRIES_FOR_OWNER = 5
+
+
+def replay(app: App, task: Task | None, job: Job) -> None:
+    """Run a claimed follow-up without the attempt that ended the job."""
+    stored = retry_while_down(lambda: _stored(job))
+    if stored is None:  # a later call has just taken its id, and its lease will bring it back
+        return
+    request = _rebuild_request(app, job, stored[0])
+    follow_up = FollowUp(app, task, job.token or "", request, job.revision)
+    found = secrets.of_request(app, job.task, request.args, request.kwargs, vars(request))
+    with _as_current(task, request), redaction.hiding(lambda: found):
+        follow_up.or_later(partial(_replay, follow_up, job, stored[1]))
+
+
+def _stored(job: Job) -> Any:
+    return Job.objects.filter(pk=job.pk, token=job.token).values_list("message", "result").first()
+
+
+def _replay(follow_up: FollowUp, job: Job, result: bytes | None) -> None:
+    backend = follow_up.backend
+    if (
+        follow_up.task is None
+        and job.reason != Reason.UNKNOWN_TASK
+        and job.follow_ups < _TRIES_FOR_OWNER
+    ):
+        raise GiveUp(f"this worker does not know the task {job.task}")
+    if job.continuation_owed:
+        with suppress(Exception):  # if the backend is away, the next step says so
+            continuations.release_chord(backend, follow_up.request)
+    if job.state == State.SUCCEEDED:
+        value, replaced = load_result(follow_up.app, result), job.reason == Reason.REPLACED
+        with _signalled(
+            follow_up, job, *((states.IGNORED, None) if replaced else (states.SUCCESS, value))
+        ):
+            follow_up.succeeded(value, replaced=replaced)
+    elif job.state == State.CANCELLED:
+        with _signalled(follow_up, job, states.REVOKED, None):
+            follow_up.cancelled(job)
+    else:
+        attempts = Attempt.objects.filter(job_id=job.pk).order_by("-id")
+        trace = retry_while_down(
+            lambda: attempts.using(alias()).values_list("traceback", flat=True).first()
+        )
+        error = _rebuild_error(backend, job, result)
+        with _signalled(follow_up, job, states.FAILURE, error):
+            follow_up.gave_up(job, error, trace or "", replay=True)
+
+
+@contextmanager
+def _signalled(follow_up: FollowUp, job: Job, state: str, value: Any) -> Iterator[None]:
+    """The signals and handlers around a task, in which projects enter and leave its tenant."""
+    task, request, backend = follow_up.task, follow_up.request, follow_up.backend
+    if task is None:
+        yield
+        return
+    call = {"task_id": request.id, "args": request.args, "kwargs": request.kwargs}
+    before_start = override(task, "before_start")
+    try:
+        with next_steps.sending(None):
+            for _, answer in signals.task_prerun.send(task, task=task, **call):
+                if isinstance(answer, UNAVAILABLE):  # the tenant may not have been entered
+                    raise answer
+            if before_start:
+                _call_handler(request, before_start, task, *call.values())
+        # A chord may read its member's result under the id of the job that stood for it.
+        stood_in = job.reason == Reason.DUPLICATE and request.chord and job.continuation_owed
+        if stood_in and backend.get_state(job.duplicate_of) == states.PENDING:
+            backend.store_result(job.duplicate_of, value, state)
+        yield
+    finally:
+        with next_steps.sending(None):
+            ending = (state, value, *call.values(), follow_up.failure_info)
+            if follow_up.failure_info:
+                _call_handler(request, task.after_return, *ending)
+            elif before_start and (after_return := override(task, "after_return")):
+                _call_handler(request, after_return, task, *ending)
+            signals.task_postrun.send(task, task=task, **call, retval=value, state=state)
+
+
+def _call_handler(request: Request, handler: Callable[..., object], *args: Any) -> None:
+    try:
+        handler(*args)
+    except UNAVAILABLE:
+        raise
+    except Exception:
+        logger.exception("A handler of job %r raised", request.id)
+
+
+def _rebuild_request(app: App, job: Job, stored: bytes) -> Any:
+    try:
+        request = Message.load(stored).request(app.conf.accept_content)
+    except (ValueError, NewerFormat, ContentDisallowed, DecodeError):
+        request = blank(job.pk, job.task, job.queue).request(["json"])
+    request.id = job.duplicate_of if is_moved_aside(job) else job.pk
+    if occurrence := request.get(SCHEDULED_FOR):
+        request.scheduled_for = datetime.fromisoformat(occurrence)
+    request.retries = max(job.attempts - 1, 0)
+    return request
+
+
+def _rebuild_error(backend: Any, job: Job, stored: bytes | None) -> BaseException:
+    with suppress(Exception):
+        error: BaseException = backend.exception_to_python(json.loads(bytes(stored or b"")))
+        return error
+    if job.reason == Reason.CRASHED:
+        lost: BaseException = WorkerLostError(job.error.removeprefix("WorkerLostError: "))
+        return lost
+    return GiveUp(job.error)
+
+
+@contextmanager
+def _as_current(task: Task | None, request: Request) -> Iterator[None]:
+    with ExitStack() as stack:
+        close_stale()
+        stack.callback(close_stale)
+        if task:
+            stack.enter_context(as_current_task(task, request))
+        yield

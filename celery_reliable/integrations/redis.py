@@ -1,0 +1,86 @@
+"""kombu's Redis channel."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from kombu.transport import virtual
+
+logger = logging.getLogger("celery_reliable")
+
+
+def create_client(channel: Any) -> Any:
+    return channel._create_client()
+
+
+def send_through(channel: Any, target: Callable[[], Any]) -> None:
+    """Make the channel use ``target()``, which is a client or a pipeline.
+
+    kombu would build a client for each message, and cannot pipeline before 5.7.
+    """
+    channel.conn_or_acquire = lambda client=None: nullcontext(client or target())
+
+
+def list_name(channel: Any, queue: str, priority: int) -> str:
+    """The Redis list that holds a queue's messages of this priority."""
+    step = channel._get_message_priority({"properties": {"priority": priority}})
+    name: str = channel._q_for_pri(queue, step)
+    return name
+
+
+def disconnect(channel: Any) -> None:
+    channel._disconnect_pools()
+
+
+def acknowledge_jobs_in_memory(channel: Any, job_header: str) -> None:
+    """Redis has no acknowledgements, so kombu copies each delivery to a hash and deletes it again.
+
+    Those two round trips are half the work of a worker's main process, and a message that has a job
+    needs neither: if the worker dies, the ledger sends it again.
+    """
+    qos = channel.qos
+    if not hasattr(qos, "restore_by_tag") or "append" in vars(qos):
+        return
+    append, ack, reject, restore_by_tag = qos.append, qos.ack, qos.reject, qos.restore_by_tag
+    restore_unacked = qos.restore_unacked
+    ours: dict[str, Any] = {}
+
+    def remember(message: Any, tag: str) -> None:
+        if job_header in message.headers:
+            ours[tag] = message
+            virtual.QoS.append(qos, message, tag)
+        else:
+            append(message, tag)
+
+    def forget(tag: str) -> None:
+        if ours.pop(tag, None):
+            virtual.QoS.ack(qos, tag)
+        else:
+            ack(tag)
+
+    def refuse(tag: str, requeue: bool = False) -> None:
+        if requeue or tag not in ours:
+            reject(tag, requeue)
+        else:
+            forget(tag)
+
+    def put_back(tag: str, client: Any = None, leftmost: bool = False) -> None:
+        """A worker that stops in good order still returns what it had prefetched."""
+        if message := ours.pop(tag, None):
+            route = (message.delivery_info["exchange"], message.delivery_info["routing_key"])
+            with channel.conn_or_acquire(client) as redis:
+                channel._do_restore_message(message._raw, *route, redis, leftmost)
+        else:
+            restore_by_tag(tag, client, leftmost)
+
+    def put_all_back(client: Any = None) -> None:
+        """On a lost connection this fails, and under Celery 5.7 that would end the worker."""
+        try:
+            restore_unacked(client)
+        except Exception as error:  # the ledger has our messages, and the hash has the others
+            logger.warning("Prefetched messages could not be returned to the broker: %r", error)
+            qos._delivered.clear()
+
+    qos.restore_unacked = put_all_back
+    qos.append, qos.ack, qos.reject, qos.restore_by_tag = remember, forget, refuse, put_back
