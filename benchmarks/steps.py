@@ -104,7 +104,7 @@ def add_schedules(count, due, prefix="s"):
 
 def sweep_rate(count):
     """Due jobs published a second."""
-    from celery_reliable.broker.dispatch import send_due
+    from celery_reliable.broker.sending import send_due
     from celery_reliable.db.connections import private
 
     fill("job", count, options={"countdown": 0.001, "queue": "swept"})

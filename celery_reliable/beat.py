@@ -20,7 +20,7 @@ from .scheduling.asking import Asker
 from .scheduling.declared import Declared
 from .scheduling.entries import read_entries
 from .scheduling.fires import Fire
-from .worker.sweeper import Sweeper
+from .maintenance.sweeper import Sweeper
 
 logger = logging.getLogger("celery_reliable")
 

@@ -21,7 +21,7 @@ def sabotage(**_):
 
         claims._FENCE = claims._FENCE.replace("token = %s", "%s <> ''")
     elif os.environ.get("CHAOS_WITHOUT") == "sweeper":
-        from celery_reliable.worker.sweeper import Sweeper
+        from celery_reliable.maintenance.sweeper import Sweeper
 
         Sweeper.sweep = lambda self: 1
     elif os.environ.get("CHAOS_WITHOUT") == "retries":

@@ -15,7 +15,7 @@ from django.db import connection, transaction
 from celery_reliable.broker import dispatch
 from celery_reliable.broker.message import MARK
 from celery_reliable.broker.publisher import publisher
-from celery_reliable.ledger.due import Outgoing
+from celery_reliable.ledger.dispatch import Outgoing
 from celery_reliable.models import Job
 from tests.harness.processes import Process
 from tests.harness.waiting import wait_for

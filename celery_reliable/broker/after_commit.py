@@ -12,7 +12,7 @@ from . import dispatch
 logger = logging.getLogger("celery_reliable")
 
 
-def move_on(app: App, job: Job | None) -> None:
+def dispatch_next(app: App, job: Job | None) -> None:
     if job:
         _best_effort(partial(dispatch.after_change, app, job))
 

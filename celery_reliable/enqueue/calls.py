@@ -22,8 +22,8 @@ from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
 from ..integrations.protocols import App, Task
 from ..integrations.tasks import celery_checks_arguments
-from ..ledger.enqueue import NewJob
-from ..models.job import MAX_ID, MAX_NAME
+from ..ledger.insert import NewJob
+from ..models.base import MAX_ID, MAX_NAME
 from ..policy.durations import to_seconds
 from ..policy.ids import first_revision, job_id
 from ..policy.keys import Renderer, digest, typed_text

@@ -13,7 +13,7 @@ from ..exceptions import IdempotencyConflict
 from ..integrations.protocols import App
 from ..ledger import endings, replacements
 from ..ledger import enqueue as ledger
-from ..ledger.enqueue import NewJob
+from ..ledger.insert import NewJob
 from ..ledger.rows import lock, rules_or_safest
 from ..models import Job, Reason, State
 from ..policy.text import printable

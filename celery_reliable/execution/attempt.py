@@ -19,20 +19,20 @@ from celery.exceptions import (
 from django.db import Error
 from django.db.transaction import atomic
 
-from ..broker.after_commit import move_on, pass_turn, send_now
+from ..broker.after_commit import dispatch_next, pass_turn, send_now
 from ..calls.canvas import as_data, heir_mark, mark_heir, with_ids
 from ..calls.user_code import autocommitting, guarded
 from ..db.connections import UNAVAILABLE, alias, connection, is_shared, retry_while_down
-from ..db.transactions import lift_idle_limit, limit_idle_time, lock_sqlite, transaction
+from ..db.transactions import lift_idle_limit, limit_idle_time, lock_for_writing, transaction
 from ..enqueue import calls
 from ..enqueue.enqueuing import store_all
 from ..exceptions import GiveUp
-from ..follow_ups.follow_up import FollowUp
+from ..follow_ups.running import FollowUpRun
 from ..follow_ups.results import dump_result
 from ..integrations.protocols import Task
 from ..integrations.worker import is_process_told_to_exit
 from ..ledger import claims, follow_ups, inherited_keys
-from ..ledger.claims import Claim, Setback
+from ..ledger.claims import Claim, AttemptResult
 from ..ledger.replacements import record_id
 from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
@@ -74,7 +74,7 @@ class Attempt:
         self.taken_off: dict[str, Any] = {}
         self.replacement: Any = None
         #: Recorded once Celery has stored RETRY, which could otherwise follow the next attempt.
-        self.setback: Setback | None = None
+        self.setback: AttemptResult | None = None
 
     def run(self, body: Callable[[], Any]) -> Any:
         self.request = self.task.request
@@ -190,11 +190,11 @@ class Attempt:
     def close(self) -> None:
         """After Celery's tracer."""
         if self.setback:
-            move_on(self.task.app, self._set_back(self.setback))
+            dispatch_next(self.task.app, self._set_back(self.setback))
         # The two refer to each other, which would keep the arguments until a collection.
         vars(self).pop("request", None)
 
-    def _set_back(self, setback: Setback, *, keep_claim: bool = False) -> Job | None:
+    def _set_back(self, setback: AttemptResult, *, keep_claim: bool = False) -> Job | None:
         def record() -> Job | None:
             with transaction():
                 job = claims.set_back(claim.job_id, claim.token, setback, keep_claim=keep_claim)
@@ -207,7 +207,7 @@ class Attempt:
 
     def _give_up(self, job: Job | None, error: BaseException, failure: Failure) -> NoReturn:
         if job is None or job.state != State.GAVE_UP:
-            move_on(self.task.app, job)
+            dispatch_next(self.task.app, job)
             raise Ignore("the job is no longer this worker's")
         if job.turn_over:
             pass_turn(self.task.app, job.turn_over)
@@ -229,8 +229,8 @@ class Attempt:
         """The lease was lost, or the job cancelled. In the second case, let go of its keys."""
         claim = self.claim
         logger.info("Job %r was taken over or cancelled, so this attempt is void", claim.job_id)
-        stopped = Setback(Outcome.HANDED_BACK, Failure(""), 0)
-        move_on(
+        stopped = AttemptResult(Outcome.HANDED_BACK, Failure(""), 0)
+        dispatch_next(
             self.task.app,
             retry_while_down(lambda: claims.set_back(claim.job_id, claim.token, stopped)),
         )
@@ -279,7 +279,7 @@ def _begin() -> ExitStack:
             with ExitStack() as stack:
                 stack.enter_context(autocommitting())
                 stack.enter_context(atomic(alias()))
-                lock_sqlite()
+                lock_for_writing()
                 return stack.pop_all()
         except UNAVAILABLE:
             if connection().in_atomic_block:

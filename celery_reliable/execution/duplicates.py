@@ -5,7 +5,7 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from django.db.models import Subquery
 
-from ..broker.after_commit import move_on
+from ..broker.after_commit import dispatch_next
 from ..broker.message import Message
 from ..calls.canvas import step_with_id
 from ..calls.kinds import is_reliable
@@ -16,8 +16,8 @@ from ..follow_ups.replay import replay
 from ..follow_ups.results import dump_result, load_result
 from ..integrations.protocols import Task
 from ..ledger import claims
-from ..ledger.claims import Claim, Setback
-from ..ledger.rows import UNFINISHED, light, rules_or_safest
+from ..ledger.claims import Claim, AttemptResult
+from ..ledger.rows import UNFINISHED, without_payload, rules_or_safest
 from ..models import Job, Outcome, Reason, State
 from ..policy.text import Failure
 
@@ -28,7 +28,7 @@ def follow_first(task: Task, claim: Claim) -> None:
     # Read again, in case the first job has been moved aside since the claim.
     first_id = Job.objects.filter(pk=claim.job_id).values("duplicate_of")[:1].query
     first = retry_while_down(
-        lambda: light().defer(None).defer("message").filter(pk=Subquery(first_id)).first()
+        lambda: without_payload().defer(None).defer("message").filter(pk=Subquery(first_id)).first()
     )
     state = first.state if first else None
     result = bytes(first.result) if first and first.result else None
@@ -47,23 +47,23 @@ def follow_first(task: Task, claim: Claim) -> None:
     else:
         if first and state in UNFINISHED:
             note = Failure(f"it is a duplicate, and waits for job {first.pk}")
-            setback = Setback(Outcome.SNOOZED, note, _next_look(first))
+            setback = AttemptResult(Outcome.SNOOZED, note, _next_look(first))
         elif first and state == State.GAVE_UP:
             failure = Failure(first.error, exception=result)
-            setback = Setback(Outcome.FAILED, failure, None, Reason.DUPLICATE)
+            setback = AttemptResult(Outcome.FAILED, failure, None, Reason.DUPLICATE)
         else:
             what = _NOT_KEPT if lost else "was cancelled or removed"
             gone = Failure(f"job {claim.duplicate_of}, which held its key or id, {what}")
-            setback = Setback(Outcome.FAILED, gone, None, Reason.DUPLICATE)
+            setback = AttemptResult(Outcome.FAILED, gone, None, Reason.DUPLICATE)
         retry_while_down(
             lambda: claims.set_back(claim.job_id, claim.token, setback, keep_claim=True)
         )
-    job = retry_while_down(lambda: light().filter(pk=claim.job_id).first())
+    job = retry_while_down(lambda: without_payload().filter(pk=claim.job_id).first())
     if job and job.token == claim.token and job.state not in (*UNFINISHED, State.CANCELLED):
         replay(task.app, task, job)
     elif job and job.token == claim.token:
-        stopped = Setback(Outcome.HANDED_BACK, Failure(""), 0)
-        move_on(
+        stopped = AttemptResult(Outcome.HANDED_BACK, Failure(""), 0)
+        dispatch_next(
             task.app, retry_while_down(lambda: claims.set_back(claim.job_id, claim.token, stopped))
         )
 

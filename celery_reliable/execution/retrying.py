@@ -14,7 +14,7 @@ from ..calls.errors import describe
 from ..enqueue.calls import Call, moment, new_id
 from ..exceptions import GiveUp
 from ..integrations.protocols import Task
-from ..ledger.claims import Claim, Setback
+from ..ledger.claims import Claim, AttemptResult
 from ..models import Outcome, Reason
 from ..policy.keys import digest
 from .verdicts import mark_final, steers
@@ -109,13 +109,13 @@ class Retries:
     def as_error(self) -> Retry:
         return Retry(exc=self.asked[0].options["exc"])
 
-    def setback(self, error: Retry) -> Setback:
+    def setback(self, error: Retry) -> AttemptResult:
         """The job's own retry."""
         wait = self.asked[0].call.job.due
         if isinstance(wait, datetime):
             wait = max(wait.timestamp() - time.time(), 0)
         failure = describe(error.exc or error)
-        return Setback(Outcome.FAILED, failure, wait or 0, Reason.EXHAUSTED, True, self._revised())
+        return AttemptResult(Outcome.FAILED, failure, wait or 0, Reason.EXHAUSTED, True, self._revised())
 
     def _revised(self) -> dict[str, Any]:
         """What its retry changes in the job's row."""

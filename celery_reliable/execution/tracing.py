@@ -11,7 +11,7 @@ from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
 from django.db import Error
 
-from ..broker.after_commit import move_on
+from ..broker.after_commit import dispatch_next
 from ..broker.message import ETA, HEIR, MARK, SCHEDULED_FOR
 from ..calls import redaction, secrets
 from ..calls.errors import describe
@@ -21,15 +21,15 @@ from ..enqueue.next_steps import running_attempt
 from ..follow_ups.replay import replay
 from ..integrations.protocols import Task
 from ..ledger import claims, follow_ups, recovery
-from ..ledger.claims import Claim, Ticket
+from ..ledger.claims import Claim, ClaimRequest
 from .attempt import Attempt
 from .duplicates import follow_first
 
 logger = logging.getLogger("celery_reliable")
 
 
-def ticket_for(task: Task, job_id: str, mark: dict[str, Any]) -> Ticket:
-    return Ticket(job_id, mark["revision"], mark["token"], mark["worker"], task.reliable.lease)
+def ticket_for(task: Task, job_id: str, mark: dict[str, Any]) -> ClaimRequest:
+    return ClaimRequest(job_id, mark["revision"], mark["token"], mark["worker"], task.reliable.lease)
 
 
 def trace(
@@ -57,7 +57,7 @@ def trace(
 
 
 def _claim_and_run(
-    task: Task, tracer: Any, ticket: Ticket, args: Any, kwargs: Any, request: dict[str, Any]
+    task: Task, tracer: Any, ticket: ClaimRequest, args: Any, kwargs: Any, request: dict[str, Any]
 ) -> Any:
     follow_up = request[MARK].get("follow_up")
     take = follow_ups.claim if follow_up else claims.claim
@@ -77,7 +77,7 @@ def _claim_and_run(
     elif claimed and follow_up:
         replay(task.app, task, claimed)
     else:
-        move_on(task.app, claimed)
+        dispatch_next(task.app, claimed)
     return None
 
 
@@ -105,13 +105,13 @@ def _attempt(
         attempt.close()
 
 
-def _abandon(task: Task, ticket: Ticket, error: BaseException) -> None:
+def _abandon(task: Task, ticket: ClaimRequest, error: BaseException) -> None:
     job_id, token = ticket.job_id, ticket.token
     if isinstance(error, Exception):
         job = retry_while_down(lambda: recovery.record_crash(job_id, token, describe(error)))
     else:
         job = retry_while_down(lambda: recovery.hand_back(job_id, token), patience=ticket.lease)
-    move_on(task.app, job)
+    dispatch_next(task.app, job)
 
 
 def _nothing_to_report() -> Any:

@@ -7,7 +7,7 @@ from celery.exceptions import Reject, Retry
 from ..calls.errors import describe
 from ..exceptions import GiveUp, RetryAfter, Snooze
 from ..integrations.protocols import Task
-from ..ledger.claims import Setback
+from ..ledger.claims import AttemptResult
 from ..models import Outcome, Reason
 from ..policy.rules import Rules
 from ..policy.text import Failure
@@ -26,17 +26,17 @@ def steers(task: Task, error: BaseException | None) -> bool:
     return isinstance(error, (GiveUp, RetryAfter, Snooze, *task.reliable.give_up_on))
 
 
-def judge(task: Task, rules: Rules, attempts: int, error: BaseException) -> Setback:
+def judge(task: Task, rules: Rules, attempts: int, error: BaseException) -> AttemptResult:
     failure = describe(error)
 
-    def end(reason: Reason, *, blame: bool = False) -> Setback:
-        return Setback(Outcome.FAILED, failure, None, reason, blame)
+    def end(reason: Reason, *, blame: bool = False) -> AttemptResult:
+        return AttemptResult(Outcome.FAILED, failure, None, reason, blame)
 
     if isinstance(error, Snooze):
-        return Setback(Outcome.SNOOZED, Failure(failure.error), error.seconds)
+        return AttemptResult(Outcome.SNOOZED, Failure(failure.error), error.seconds)
     if isinstance(error, Reject) and error.requeue:
         revised = {"policy": replace(rules, requeued=True).stored}
-        return Setback(Outcome.SNOOZED, failure, _REQUEUE_WAIT, revised=revised)
+        return AttemptResult(Outcome.SNOOZED, failure, _REQUEUE_WAIT, revised=revised)
     if isinstance(error, GiveUp | Reject):
         return end(Reason.REQUESTED)
     if final := vars(error).pop(_FINAL, None):
@@ -48,4 +48,4 @@ def judge(task: Task, rules: Rules, attempts: int, error: BaseException) -> Setb
         options = task.reliable
         if isinstance(error, options.give_up_on) or not isinstance(error, options.retry_on):
             return end(Reason.NOT_RETRYABLE)
-    return Setback(Outcome.FAILED, failure, wait, counts_against_breaker=True)
+    return AttemptResult(Outcome.FAILED, failure, wait, counts_against_breaker=True)

@@ -23,7 +23,7 @@ from ..integrations.state import as_current_task
 from ..ledger.replacements import is_moved_aside
 from ..models import Attempt, Job, Reason, State
 from . import continuations
-from .follow_up import FollowUp
+from .running import FollowUpRun
 from .results import load_result
 
 logger = logging.getLogger("celery_reliable")

@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 
 from ..db.clock import database_now
 from ..integrations.state import get_current_app
-from ..ledger.rows import light
+from ..ledger.rows import without_payload
 from ..models import Job, Schedule
 from ..policy.durations import format_duration
 from ..policy.ids import fire_id
@@ -27,7 +27,7 @@ MOST_READ = 1000
 def last_jobs(rows: Sequence[Schedule]) -> dict[int, Job]:
     """The job of each row's last fire, unless it has been purged."""
     ids = {fire_id(r.pk, r.created_at, r.last_fired_at): r.pk for r in rows if r.last_fired_at}
-    return {ids[job_id]: job for job_id, job in light().in_bulk(ids).items()}
+    return {ids[job_id]: job for job_id, job in without_payload().in_bulk(ids).items()}
 
 
 def zone_of(row: Schedule) -> tzinfo | None:

@@ -10,7 +10,7 @@ from celery.utils.time import delta_resolution
 from ..integrations.beat import crontab_text, set_crontab_text
 from ..integrations.protocols import App
 from ..models import Schedule
-from ..models.job import MAX_NAME
+from ..models.base import MAX_NAME
 from ..policy.cron import split_cron
 from ..policy.text import storable
 from ..policy.times import find_zone

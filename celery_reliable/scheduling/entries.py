@@ -13,7 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 from ..db.clock import to_utc
 from ..integrations.protocols import App
 from ..models import Schedule
-from ..models.job import MAX_ID
+from ..models.base import MAX_ID
 from ..models.schedule_fields import from_json, to_json
 from ..policy.durations import to_seconds
 from ..policy.text import storable

@@ -19,7 +19,7 @@ from ..integrations import worker
 from ..integrations.messages import set_payload
 from ..integrations.protocols import App, Task
 from ..integrations.redis import acknowledge_jobs_in_memory
-from ..ledger.due import Outgoing
+from ..ledger.dispatch import Outgoing
 from .request import ReliableRequest
 
 logger = logging.getLogger("celery_reliable")

@@ -14,7 +14,7 @@ from celery.exceptions import Retry, TimeLimitExceeded
 from celery.utils.functional import maybe_list
 from celery.worker import state
 
-from ..broker.after_commit import move_on
+from ..broker.after_commit import dispatch_next
 from ..broker.publisher import publisher
 from ..calls import redaction, secrets
 from ..calls.errors import describe
@@ -27,10 +27,10 @@ from ..follow_ups.replay import replay
 from ..integrations.protocols import WorkerRequest
 from ..integrations.worker import before_revoke_is_handled
 from ..ledger import claims, due, follow_ups, recovery
-from ..ledger.claims import Ticket
-from ..ledger.rows import light, rules_or_safest
+from ..ledger.claims import ClaimRequest
+from ..ledger.rows import without_payload, rules_or_safest
 from ..models import Job, Reason
-from ..models.job import MAX_NAME
+from ..models.base import MAX_NAME
 from .background import BackgroundTasks
 from .heartbeat import Heartbeat, Holdings
 from .receiving import intercept, mark_of
@@ -120,7 +120,7 @@ class Runtime:
                 job = retry_while_down(partial(self._record, request, error, told_to_stop))
             finally:
                 del self.holdings.lingering[token]
-            move_on(self.app, job)
+            dispatch_next(self.app, job)
             self.sweeper.crashed(job)
             return False
 
@@ -130,7 +130,7 @@ class Runtime:
         self, request: WorkerRequest, error: BaseException, told_to_stop: bool
     ) -> Job | None:
         job_id, token = request.id, request.ticket.token
-        if isinstance(error, TimeLimitExceeded) and (job := light().filter(pk=job_id).first()):
+        if isinstance(error, TimeLimitExceeded) and (job := without_payload().filter(pk=job_id).first()):
             setback = judge(request.task, rules_or_safest(job), job.attempts, error)
             if recorded := claims.set_back(job_id, token, setback):
                 return recorded
@@ -149,13 +149,13 @@ class Runtime:
     def postpone(self, message: Any, why: str) -> None:
         job_id, mark = message.headers["id"], mark_of(message) or {}
         if mark.get("follow_up"):
-            self.sweeper.backend_chores.add(partial(self._follow_up_unknown, job_id))
+            self.sweeper.backend_tasks.add(partial(self._follow_up_unknown, job_id))
         else:
             later = partial(due.postpone, job_id, Reason.UNKNOWN_TASK, why)
-            self.background.add(lambda: move_on(self.app, retry_while_down(later)))
+            self.background.add(lambda: dispatch_next(self.app, retry_while_down(later)))
 
     def _follow_up_unknown(self, job_id: str) -> None:
-        ticket = Ticket(job_id, 0, next(self.tokens), self.name, settings().lease)
+        ticket = ClaimRequest(job_id, 0, next(self.tokens), self.name, settings().lease)
         if job := retry_while_down(lambda: follow_ups.claim(ticket)):
             replay(self.app, None, job)
 

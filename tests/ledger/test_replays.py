@@ -58,7 +58,7 @@ def test_a_dead_workers_results_are_stored_again_but_no_chord_is_counted_twice(d
     ended = [row.id for row in testing.drain()]
     long_ago = datetime.now(UTC) - timedelta(hours=1)
     Process.objects.create(id="p", kind="sweeper", name="drain", seen_at=long_ago, holding=ended)
-    list(processes.bury_the_silent())
+    list(processes.remove_dead())
     assert (len(ended), [row.id for row in testing.drain()]) == (2, [alone.id])
 
 

@@ -19,7 +19,7 @@ from celery_reliable.ledger import (
     recovery,
     time_travel,
 )
-from celery_reliable.ledger.claims import Claim, Setback, Ticket
+from celery_reliable.ledger.claims import Claim, AttemptResult, ClaimRequest
 from celery_reliable.models import Job, Outcome, Phase
 from celery_reliable.policy.text import Failure
 from tests.project.shop import tasks
@@ -58,7 +58,7 @@ class Walk:
         if row and row.held_key not in (None, row.scoped_key):
             return  # none is sent before the job has inherited its key
         self.count += 1
-        ticket = row and Ticket(row.pk, row.revision, f"t{self.count}", "w", 10)
+        ticket = row and ClaimRequest(row.pk, row.revision, f"t{self.count}", "w", 10)
         if row and row.state in ENDED and follow_ups.claim(ticket):
             follow_ups.continued(row.pk, ticket.token, hook_next=False)
         elif row and isinstance(claim := claims.claim(ticket), Claim):
@@ -77,10 +77,10 @@ class Walk:
         elif how == "crash":
             recovery.record_crash(claim.job_id, claim.token, Failure("died"))
         elif how == "snooze":
-            claims.set_back(claim.job_id, claim.token, Setback(Outcome.SNOOZED, Failure(""), 1))
+            claims.set_back(claim.job_id, claim.token, AttemptResult(Outcome.SNOOZED, Failure(""), 1))
         elif how == "fail":
             wait = claim.rules.wait_after_failure(claim.attempts)
-            setback = Setback(Outcome.FAILED, Failure("boom"), wait, counts_against_breaker=True)
+            setback = AttemptResult(Outcome.FAILED, Failure("boom"), wait, counts_against_breaker=True)
             claims.set_back(claim.job_id, claim.token, setback)
         else:
             recovery.hand_back(claim.job_id, claim.token)

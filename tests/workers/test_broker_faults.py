@@ -9,7 +9,7 @@ from django.db import transaction
 
 from celery_reliable.broker import dispatch
 from celery_reliable.broker.publisher import publisher
-from celery_reliable.ledger.due import Outgoing
+from celery_reliable.ledger.dispatch import Outgoing
 from celery_reliable.models import Job, Lease, Phase, Process
 from tests.harness.waiting import free_port, wait_for
 from tests.project.shop import tasks

@@ -214,7 +214,7 @@ def test_a_job_that_kills_its_process_gives_up_and_others_finish(site, results):
 DYING_SWEEPER = """
 import os, random, signal
 from django.db.backends.utils import CursorWrapper
-from celery_reliable.worker.sweeper import Sweeper
+from celery_reliable.maintenance.sweeper import Sweeper
 execute, left = CursorWrapper._execute, [{writes}]
 def counted(self, sql, *rest):
     result = execute(self, sql, *rest)

@@ -8,9 +8,9 @@ from django.db import transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.enqueue import conflicts
-from celery_reliable.follow_ups.follow_up import FollowUp
+from celery_reliable.follow_ups.running import FollowUpRun
 from celery_reliable.ledger import replacements, retention
-from celery_reliable.ledger.enqueue import NewJob
+from celery_reliable.ledger.insert import NewJob
 from celery_reliable.models import Job, Phase
 from celery_reliable.policy.rules import Rules
 from tests.project.shop import tasks

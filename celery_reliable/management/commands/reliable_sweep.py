@@ -11,7 +11,7 @@ from ...db.connections import close_private, private
 from ...integrations.state import get_current_app
 from ...ledger import agenda
 from ...scheduling.checking import load_tasks
-from ...worker.sweeper import Sweeper
+from ...maintenance.sweeper import Sweeper
 from .. import base
 
 

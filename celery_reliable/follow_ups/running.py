@@ -16,7 +16,7 @@ from ..calls.errors import describe
 from ..calls.give_up_hook import run_hook
 from ..calls.user_code import autocommitting, guarded
 from ..db.connections import alias, retry_while_down
-from ..db.transactions import lock_sqlite
+from ..db.transactions import lock_for_writing
 from ..enqueue import calls, next_steps
 from ..exceptions import GiveUp
 from ..integrations.backends import counts_chords_in_database, keeping_chord_counters
@@ -109,7 +109,7 @@ class FollowUp:
         )
         if counts_chords_in_database(self.backend):
             with autocommitting(), atomic(alias()):
-                lock_sqlite()
+                lock_for_writing()
                 with next_steps.sending(self.request, in_transaction=True):
                     yield
                 # A replacement that has taken over the id has also settled this job.

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..db.connections import is_private
 from ..ledger import due, lines
-from ..ledger.due import Outgoing
+from ..ledger.dispatch import Outgoing
 from ..models import Job, Phase, Reason
 from .message import FORMAT, MARK, Message, NewerFormat, blank
 from .publisher import publisher

@@ -72,11 +72,11 @@ class Sweeper:
         # At once, so that a process that lives for less than a period purges too.
         self.tidying = _Routine(self._tidy, self._tidy_period, 0)
         self.burying = _Routine(
-            processes.bury_the_silent, processes.silence_limit, processes.silence_limit()
+            processes.remove_dead, processes.silence_limit, processes.silence_limit()
         )
         self.thread = threading.Thread(target=self.run, name="reliable-sweeper", daemon=True)
         #: A result backend that is down blocks for long, so it gets a thread of its own.
-        self.backend_chores = Chores("reliable-backend")
+        self.backend_tasks = Chores("reliable-backend")
 
     def start(self) -> None:
         self.thread.start()
@@ -85,7 +85,7 @@ class Sweeper:
         self.stopped = True
         self.wake()
         self.thread.join(5)
-        self.backend_chores.finish(2)  # a follow-up that this cuts short is recovered
+        self.backend_tasks.finish(2)  # a follow-up that this cuts short is recovered
 
     def wake(self) -> None:
         self.woken.set()
@@ -179,7 +179,7 @@ class Sweeper:
         self.wake()
         task = self.app.tasks.get(job.task)
         if task and rules_or_safest(job).watched and calls.stores(task, None, errors=True):
-            self.backend_chores.add(partial(self._show_retry, task, job))
+            self.backend_tasks.add(partial(self._show_retry, task, job))
 
     def _show_retry(self, task: Any, job: Job) -> None:
         with private():
