@@ -14,7 +14,12 @@ from django.db.migrations.executor import MigrationExecutor
 from .broker.transports import require_supported_broker
 from .conf import settings
 from .db.connections import UNAVAILABLE
-from .db.support import VENDORS, is_configured, require_supported_vendor, require_supported_version
+from .db.support import (
+    is_configured,
+    is_supported,
+    require_supported_vendor,
+    require_supported_version,
+)
 from .integrations.private_names import require_private_names
 from .integrations.protocols import App
 from .ledger import processes
@@ -97,7 +102,7 @@ def warn_of_other_scheduler(scheduler: Any) -> None:
 
 
 def _has_ignored_rows() -> bool:
-    if connections[settings().database].vendor not in VENDORS:
+    if not is_supported(connections[settings().database]):
         return False
     try:
         served = processes.living(Process.BEAT).exists()  # by a beat that was started with -S

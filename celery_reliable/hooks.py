@@ -9,10 +9,12 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 from .calls.canvas import pass_on_heirs_marks
+from .calls.chords import headers_are_reliable
 from .calls.kinds import is_reliable
 from .calls.redaction import cut_record
 from .calls.reuse import copy_if_it_makes_jobs
 from .integrations.canvas import before_replacement_is_sent, substitute_canvases
+from .integrations.chords import around_chords
 from .integrations.private_names import require_private_names
 from .integrations.protocols import App
 from .integrations.tasks import add_request_attributes, filter_task_logs
@@ -114,12 +116,16 @@ def connect() -> None:
 
 @functools.cache  # Django calls ready() again when a test changes INSTALLED_APPS
 def patch_celery() -> None:
+    from .enqueue import chords
+    from .tasks import accumulate  # noqa: F401  (it registers the task)
+
     add_request_attributes("scheduled_for", "reliable_attempt", "reliable_scope", "reliable_caller")
     filter_task_logs(cut_record)
     try:
         substitute_canvases(copy_if_it_makes_jobs)
         before_replacement_is_sent(pass_on_heirs_marks)
         before_revoke_is_sent(_cancel_jobs)
+        around_chords(chords.start, headers_are_reliable)
     except AttributeError:
         require_private_names()  # for its clearer error
         raise

@@ -146,14 +146,18 @@ def ended(result, state="succeeded", timeout=30):
     """Wait until a job has nothing left to do, and check how it ended."""
     rows = Job.objects.filter(pk=getattr(result, "id", result))
     found = wait_for(
-        lambda: (row := rows.first()) and row.phase >= 7 and row, timeout, f"job {result} to end"
+        lambda: (
+            rows.filter(phase__gte=7).exists() and not rows.unsettled().exists() and rows.first()
+        ),
+        timeout,
+        f"job {result} to end",
     )
     assert found.state == state, (found.state, found.reason, found.error)
     return found
 
 
 def all_ended(timeout=60):
-    wait_for(lambda: not Job.objects.filter(phase__lt=7).exists(), timeout, "all jobs to end", 0.1)
+    wait_for(lambda: not Job.objects.unsettled().exists(), timeout, "all jobs to end", 0.1)
 
 
 def started(name, count=1, timeout=30):

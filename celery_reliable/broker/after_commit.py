@@ -6,23 +6,22 @@ from functools import partial
 
 from ..db.connections import private
 from ..integrations.protocols import App
+from ..ledger.claims import Claim
+from ..ledger.gates import among
 from ..models import Job
-from . import dispatch
+from . import sending
 
 logger = logging.getLogger("celery_reliable")
 
 
 def dispatch_next(app: App, job: Job | None) -> None:
     if job:
-        _best_effort(partial(dispatch.after_change, app, job))
+        _best_effort(partial(sending.after_change, app, job))
 
 
-def pass_turn(app: App, line: str) -> None:
-    _best_effort(partial(dispatch.pass_turn, app, line))
-
-
-def send_now(app: App, job_id: str) -> None:
-    _best_effort(partial(dispatch.send_due, app, [job_id]))
+def after_success(app: App, claim: Claim) -> None:
+    if claim.kinds and (claim.asked or any(gate.marks_each_end for gate in among(claim.kinds))):
+        _best_effort(partial(sending.after_end, app, claim.number, claim.kinds, asked=claim.asked))
 
 
 def _best_effort(step: Callable[[], object]) -> None:

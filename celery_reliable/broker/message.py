@@ -20,6 +20,10 @@ ETA = "reliable_eta"
 SCHEDULED_FOR = "reliable_scheduled_for"
 #: The header that lets a call take over the id of a job that was replaced.
 HEIR = "reliable_heir"
+#: The header with the place at an ordering key that a replacement takes over.
+PLACE = "reliable_place"
+#: The header with the id under which a chord waits for a job that had to take another.
+MEMBER = "reliable_member"
 #: The header that names the tenant in which a call was made.
 SCOPE = "reliable_scope"
 #: The header that names the keyed job whose body made a call, or started its canvas.

@@ -10,7 +10,7 @@ from uuid import UUID
 from celery.canvas import maybe_signature
 from celery.utils.functional import regen
 
-from ..broker.message import HEIR
+from ..broker.message import HEIR, PLACE
 from ..integrations.canvas import is_lazy
 from ..integrations.protocols import App, Request
 from ..policy.keys import digest
@@ -23,17 +23,17 @@ _LINKS = ("link", "link_error")
 _IDS = ("task_id", "group_id")
 
 
-def _signatures(canvas: Any, *, ahead: bool = True) -> Iterator[dict[str, Any]]:
+def signatures(canvas: Any, *, ahead: bool = True) -> Iterator[dict[str, Any]]:
     """All that a signature, or a list of them, leads to."""
     if not isinstance(canvas, dict):
         for part in canvas or ():
-            yield from _signatures(part, ahead=ahead)
+            yield from signatures(part, ahead=ahead)
         return
     yield canvas
     if _is_container(canvas):
-        yield from _signatures(map(canvas["kwargs"].get, _PARTS), ahead=ahead)
+        yield from signatures(map(canvas["kwargs"].get, _PARTS), ahead=ahead)
     if ahead:
-        yield from _signatures(ahead_of(canvas["options"]))
+        yield from signatures(ahead_of(canvas["options"]))
 
 
 def ahead_of(options: dict[str, Any]) -> list[Any]:
@@ -47,15 +47,15 @@ def _is_container(signature: dict[str, Any]) -> bool:
 
 def steps(canvas: Any) -> Iterator[dict[str, Any]]:
     """The single calls that a canvas is made of."""
-    return (step for step in _signatures(canvas, ahead=False) if not _is_container(step))
+    return (step for step in signatures(canvas, ahead=False) if not _is_container(step))
 
 
 def task_names(canvas: Any) -> Iterator[str]:
     return (step["task"] for step in steps(canvas))
 
 
-def step_ids(signatures: Any) -> list[str]:
-    return [step["options"].get("task_id") for step in steps(signatures)]
+def step_ids(canvas: Any) -> list[str]:
+    return [step["options"].get("task_id") for step in steps(canvas)]
 
 
 def place_of(headers: dict[str, Any], canvas: dict[str, Any]) -> str | None:
@@ -73,7 +73,7 @@ def _has_id(signature: dict[str, Any], job_id: str) -> bool:
 
 
 def step_with_id(canvas: Any, job_id: str) -> dict[str, Any] | None:
-    return next((step for step in _signatures(canvas) if _has_id(step, job_id)), None)
+    return next((step for step in signatures(canvas) if _has_id(step, job_id)), None)
 
 
 def heir_mark(job_id: str, revision: int) -> str:
@@ -81,7 +81,7 @@ def heir_mark(job_id: str, revision: int) -> str:
 
 
 def mark_heir(replacement: Any, job_id: str, marks: list[str]) -> None:
-    for signature in _signatures(replacement):
+    for signature in signatures(replacement):
         headers = signature["options"].get("headers") or {}
         # A container's headers overwrite those of its steps.
         if _has_id(signature, job_id) or (headers and _is_container(signature)):
@@ -93,6 +93,14 @@ def pass_on_heirs_marks(request: Request, replacement: Any) -> None:
     """A plain task that replaced a job may replace itself too, and Celery drops its headers."""
     if marks := request.get(HEIR):
         mark_heir(replacement, request.id, marks)
+
+
+def keep_place(replacement: Any, gate: str, position: int) -> None:
+    """Its steps that have the replaced job's ordering key take that job's place in the queue."""
+    for signature in signatures(replacement, ahead=False):
+        headers = signature["options"].get("headers") or {}
+        if headers or not _is_container(signature):
+            signature["options"]["headers"] = {**headers, PLACE: [gate, position]}
 
 
 def as_data(canvas: Any) -> Any:
@@ -137,10 +145,10 @@ def derived_id(*parts: str) -> str:
 def with_ids(app: App, canvas: Any, seed: str) -> Any:
     """A frozen copy, whose new ids follow from `seed`. Sending it twice makes each job once."""
     frozen = maybe_signature(copied(canvas), app=app)
-    ids = {s["options"].get(name) for s in _signatures(frozen) for name in _IDS} | {None}
+    ids = {s["options"].get(name) for s in signatures(frozen) for name in _IDS} | {None}
     renamed = {given: given for given in ids}
     frozen.freeze()
-    for options in {id(s["options"]): s["options"] for s in _signatures(frozen)}.values():
+    for options in {id(s["options"]): s["options"] for s in signatures(frozen)}.values():
         for name in _IDS:
             if old := options.get(name):
                 options[name] = renamed.setdefault(old, derived_id(seed, str(len(renamed))))

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery.utils.saferepr import saferepr
 
-from ..broker.message import ETA, MARK, SCHEDULED_FOR
+from ..broker.message import ETA, MARK, MEMBER, PLACE, SCHEDULED_FOR
 from ..integrations.protocols import App, Task
 from ..policy.masking import Masker, Parameters
 from ..policy.parameters import signature_of
@@ -20,7 +20,7 @@ _PLAIN_HEADERS = {
     *("lang", "task", "id", "eta", "expires", "group", "group_index", "retries", "timelimit"),
     *("root_id", "parent_id", "origin", "ignore_result", "replaced_task_nesting", "compression"),
     *("stamped_headers", *REPRS),
-    *(MARK, ETA, SCHEDULED_FOR, "celery_beat_task", "periodic_task_name"),
+    *(MARK, ETA, MEMBER, PLACE, SCHEDULED_FOR, "celery_beat_task", "periodic_task_name"),
 }
 _AS_LISTS = str.maketrans("()", "[]", ",")
 _UNKNOWN = Parameters()

@@ -67,7 +67,9 @@ class MySQL(Dialect):
 
     def lift_idle_limit(self, connection: Any) -> None:
         if _is_limited(connection) and not _keeps_limit(connection):
-            connection.connection.reliable_limit = False  # first: if this fails, the session is gone
+            connection.connection.reliable_limit = (
+                False  # first: if this fails, the session is gone
+            )
             run(connection, f"SET SESSION {_timeout(connection)} = @reliable_timeout")
 
     def set_up_private(self, connection: Any) -> None:

@@ -37,7 +37,7 @@ def _adopt(
     try:
         call = _call(task, message.with_payload(*payload) if reencode else message, payload)
         _read_options(task, call, payload)
-        call.job.sent = call.job.unconditional and not reencode
+        call.job.sent = call.job.may_go_at_once and not reencode
     except UNAVAILABLE:
         raise
     except Exception as error:  # it must not run without its job or its keys

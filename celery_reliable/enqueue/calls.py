@@ -12,7 +12,7 @@ from celery.backends.base import DisabledBackend
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.serialization import registry
 
-from ..broker.message import ETA, SCOPE, Message, round_trip
+from ..broker.message import ETA, PLACE, SCOPE, Message, round_trip
 from ..broker.recording import Recorder
 from ..calls import redaction
 from ..calls.canvas import ahead_of, place_of
@@ -162,6 +162,12 @@ def new_job(
         rules = replace(rules, scope=scope)
     secrets = mask_headers(app, headers, payload)
     job = NewJob(headers["id"], headers["task"], queue, priority, message.dump(), rules)
+    if is_usable(parent := headers.get("parent_id"), MAX_ID):
+        root = headers.get("root_id")
+        job.parent_id, job.root_id = parent, root if is_usable(root, MAX_ID) else parent
+    match headers.get(PLACE):
+        case [str(gate), int(position)] if 0 <= position < 2**63:
+            job.ordering_place = gate, position
     if secrets is not None:
         redaction.also_hide(secrets)
         place = place_of(headers, message.canvas([message.content_type])) if in_canvas else None
@@ -218,7 +224,11 @@ def ignores(task: Task, ignore_result: bool | None) -> bool:
 def stores(task: Task, ignore_result: bool | None, *, errors: bool = False) -> bool:
     """Whether Celery would store this call's result, or its error."""
     wanted = not ignores(task, ignore_result) or (errors and task.store_errors_even_if_ignored)
-    return bool(wanted) and not isinstance(task.backend, DisabledBackend)
+    return bool(wanted) and has_backend(task.backend)
+
+
+def has_backend(backend: Any) -> bool:
+    return not isinstance(backend, DisabledBackend)
 
 
 def moment(app: App, value: Any, what: str = "it") -> datetime:

@@ -5,15 +5,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from ..broker.message import CALLER
+from ..broker.message import CALLER, MEMBER
 from ..calls.canvas import derived_id, step_with_id
 from ..calls.errors import describe
 from ..db.transactions import transaction
 from ..exceptions import IdempotencyConflict
 from ..integrations.protocols import App
-from ..ledger import endings, replacements
-from ..ledger import enqueue as ledger
-from ..ledger.insert import NewJob
+from ..ledger import endings, insert, replacements
+from ..ledger.insert import Existing, NewJob
 from ..ledger.rows import lock, rules_or_safest
 from ..models import Job, Reason, State
 from ..policy.text import printable
@@ -24,53 +23,54 @@ from .next_steps import running_attempt
 logger = logging.getLogger("celery_reliable")
 
 
-def add(call: Call) -> Job | None:
-    """Store the call's job, or return the existing job."""
+def add(call: Call) -> Existing | None:
+    """Store the call's job, or return the job that has its id or its key."""
     if call.failure is None:
-        return ledger.add(call.job)
+        return insert.add([call.job])[0]
     with transaction(savepoint=True):
-        existing = ledger.add(call.job)
+        (existing,) = insert.add([call.job])
         if existing is None and (job := lock(call.job.id)):
             endings.give_up(job, Reason.BAD_CALL, call.failure)
         return existing
 
 
-def settle(app: App, call: Call, existing: Job | None) -> str | None:
-    """Store the call if the existing job gives way. Else returns the job it is merged into."""
-    if existing is None:
+def settle(app: App, call: Call, found: Existing | None) -> str | None:
+    """Store the call if the existing job gives way. Else returns the job that it is merged into."""
+    if found is None:
         return None
     # One transaction, so that no job is moved aside for a call that is then not stored.
-    may_move = replacements.stands_in(existing) or replacements.has_failed(existing)
+    may_move = replacements.stands_in(found.job) or replacements.has_failed(found.job)
     with transaction(savepoint=True) if may_move else nullcontext():
-        return _settle(app, call, existing)
+        return _settle(app, call, found)
 
 
-def _settle(app: App, call: Call, existing: Job | None) -> str | None:
-    if existing and existing.pk == call.job.id and repeats.is_further_retry(call, existing):
+def _settle(app: App, call: Call, found: Existing | None) -> str | None:
+    if found and not found.key and repeats.is_further_retry(call, found.job):
         _rename(call, repeats.content(call.message))
         call.job.idempotency_key, call.job.sent = None, False
-        existing = add(call)
-    if existing and existing.pk == call.job.id and _takes_id(call, existing):
-        # A chord may yet have to read its member's failure.
-        call.hides_failure = replacements.has_failed(existing) and not repeats.was_in_group(
-            existing
-        )
-        replacements.move_aside(existing, call.job)
-        existing = add(call)
-    if existing and _waits_for(existing, call):
-        replacements.yield_key(existing)
-        existing = add(call)
-    if existing and existing.pk != call.job.id and _runs_after(existing, call):
-        call.job.rules, call.job.sent = replace(call.job.rules, inherits_key=True), False
-        existing = add(call)
-    if existing is None:
+        found = add(call)
+    if not (found and not found.key and _takes_id(call, old := found.job)):
+        return _merge(app, call, found)
+    # A chord that the result backend counts may yet have to read its member's failure.
+    call.hides_failure = replacements.has_failed(old) and not repeats.was_in_group(old)
+    moved = replacements.move_aside(old, call.job)
+    first = _merge(app, call, add(call))
+    if moved and old.reason == Reason.REPLACED:
+        replacements.hand_over(old)
+    return first
+
+
+def _merge(app: App, call: Call, found: Existing | None) -> str | None:
+    if found and found.key and _waits_for(found.job, call):
+        replacements.yield_key(found.key)
+        found = add(call)
+    if found and found.key and _runs_after(found.job, call):
+        call.job.inherits_key, call.job.sent = True, False
+        found = add(call)
+    if found is None:
         return None
     call.job.sent = False
-    return (
-        _merge_by_id(app, call, existing)
-        if existing.pk == call.job.id
-        else _merge_by_key(call, existing)
-    )
+    return _merge_by_key(call, found.job) if found.key else _merge_by_id(app, call, found.job)
 
 
 def _takes_id(call: Call, existing: Job) -> bool:
@@ -92,9 +92,9 @@ def forget_failure(app: App, call: Call) -> None:
 
 def _waits_for(existing: Job, call: Call) -> bool:
     """Whether the call is part of what replaced the holder of its key, so cannot wait for that."""
-    if existing.pk == call.job.id or existing.reason != Reason.REPLACED:
+    if existing.reason != Reason.REPLACED:
         return False
-    holder = existing.duplicate_of or existing.pk
+    holder = existing.former_id or existing.id
     return holder == call.job.id or step_with_id(call.ahead, holder) is not None
 
 
@@ -102,17 +102,15 @@ def _runs_after(holder: Job, call: Call) -> bool:
     """Whether the holder of the key cannot stand for the call: it made it, or is cancelled."""
     attempt = None if call.unattended else running_attempt.get()
     callers = {call.message.headers.get(CALLER), attempt and attempt.claim.job_id} - {None}
-    return holder.state == State.CANCELLED or not callers.isdisjoint(
-        (holder.pk, holder.duplicate_of)
-    )
+    return holder.state == State.CANCELLED or not callers.isdisjoint((holder.id, holder.former_id))
 
 
 def _merge_by_key(call: Call, existing: Job) -> str:
-    job, first = call.job, existing.duplicate_of or existing.pk
+    job, first = call.job, existing.former_id or existing.id
     if call.literal_key and _has_other_arguments(job, existing):
         _refuse(call, f"idempotency key {job.idempotency_key!r}", first, "with other arguments")
     elif call.in_canvas or call.unattended:  # its canvas or its sender is waiting on this id
-        call.job = as_follower(job, first)
+        call.job = as_follower(job, existing)
         add(call)
     return first
 
@@ -137,16 +135,16 @@ def _merge_by_id(app: App, call: Call, existing: Job) -> str:
 def _drop(app: App, call: Call, existing: Job) -> None:
     expected = repeats.was_sent_before(call, existing) and not call.redelivered
     line = "A call of %s is dropped, because its id belongs to job %s (%s)"
-    about = (printable(call.job.task), printable(existing.pk), existing.status)
+    about = (printable(call.job.task), printable(existing.id), existing.status)
     logger.log(logging.DEBUG if expected else logging.WARNING, line, *about)
     if canvas := repeats.waiting_canvas(app, call, existing):
         _rename(call, canvas, existing.enqueued_at.isoformat())
-        call.job = as_follower(call.job, existing.pk)
+        call.job = as_follower(call.job, existing)
         add(call)
 
 
 def _has_other_arguments(job: NewJob, existing: Job) -> bool:
-    return len({job.arguments_digest, existing.arguments_digest} - {None}) > 1
+    return len({job.arguments_digest, rules_or_safest(existing).arguments} - {None}) > 1
 
 
 def _refuse(call: Call, what: str, holder: str, how: str) -> None:
@@ -162,18 +160,20 @@ def _refuse(call: Call, what: str, holder: str, how: str) -> None:
 def _rename(call: Call, *seed: str) -> None:
     """Give the call an id of its own, which is the same if it is sent again."""
     job_id = derived_id(call.job.id, call.job.task, *seed)
-    call.message = call.message.with_id(job_id)
+    call.message = call.message.with_id(
+        job_id, **{MEMBER: call.message.headers.get(MEMBER, call.job.id)}
+    )
     call.job = replace(call.job, id=job_id, message=call.message.dump())
 
 
 def without_keys(job: NewJob) -> NewJob:
     """For a job that runs no body."""
     unkeyed: dict[str, Any] = dict.fromkeys(("idempotency_key", "ordering_key", "breaker_key"))
-    rules = replace(job.rules, breaker=None, inherits_key=False)
-    return replace(job, rules=rules, sent=False, **unkeyed)
+    rules = replace(job.rules, breaker=None)
+    return replace(job, rules=rules, inherits_key=False, sent=False, **unkeyed)
 
 
-def as_follower(job: NewJob, first: str) -> NewJob:
+def as_follower(job: NewJob, first: Job) -> NewJob:
     """A job that runs no body, and only waits for the outcome of `first`."""
     job = without_keys(job)
-    return replace(job, rules=replace(job.rules, hook=False, watched=True), duplicate_of=first)
+    return replace(job, rules=replace(job.rules, hook=False, watched=True), original=first)

@@ -3,8 +3,11 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from copy import copy
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -14,7 +17,7 @@ from celery.canvas import Signature
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError
 
-from ..broker import dispatch
+from ..broker import sending
 from ..broker.publisher import BrokerAway, Link, publisher
 from ..broker.recording import settled_config
 from ..calls import redaction
@@ -31,9 +34,8 @@ from ..db.connections import (
 )
 from ..db.transactions import transaction
 from ..integrations.protocols import App, Task
-from ..ledger import due
-from ..ledger import enqueue as ledger
-from ..models import Job
+from ..ledger import chords, dispatch, insert
+from ..ledger.insert import Existing
 from . import bad_calls, conflicts, next_steps
 from .calls import Call, build
 
@@ -42,6 +44,47 @@ logger = logging.getLogger("celery_reliable")
 
 #: Set by `celery_reliable.testing`, to run jobs instead of publishing them.
 after_storing: list[Callable[[], None]] = []
+
+
+@dataclass
+class Batch:
+    """The calls that applying a canvas makes, built and not yet stored."""
+
+    calls: list[Call] = field(default_factory=list)
+    chords: list[chords.NewChord] = field(default_factory=list)
+
+    def store(self, app: App) -> None:
+        """In the caller's transaction. If that is undone, this may be called again."""
+        calls = [copy(call) for call in self.calls]
+        for call in calls:
+            call.job = copy(call.job)
+        with transaction(savepoint=True) if self.chords else nullcontext():
+            store_all(app, calls)
+            # If every member was dropped, the chord is a repeat of one that has been started.
+            if not (calls and all(call.dropped for call in calls)):
+                for chord in self.chords:
+                    chords.start(chord)
+
+    def store_now(self, app: App) -> None:
+        _stored(partial(self.store, app), unattended=any(call.unattended for call in self.calls))
+
+
+_batch: ContextVar[Batch | None] = ContextVar("batch", default=None)
+
+
+@contextmanager
+def collecting(*, join: bool = False) -> Iterator[Batch]:
+    """Reliable calls in this block are only built. With `join`, into a batch that is open."""
+    batch = (join and _batch.get()) or Batch()
+    token = _batch.set(batch)
+    try:
+        yield batch
+    finally:
+        _batch.reset(token)
+
+
+def is_collecting() -> bool:
+    return _batch.get() is not None
 
 
 def apply_async(
@@ -71,12 +114,19 @@ def apply_async(
     if collector is not None:
         collector.append(call)
         return result
-    if predecessor is None or next_steps.joins_transaction():
-        return enqueue(app, call)
+    if batch := _batch.get():
+        batch.calls.append(call)
+        return result
+    return _stored(partial(enqueue, app, call), unattended=predecessor is not None)
+
+
+def _stored(store: Callable[[], Any], *, unattended: bool) -> Any:
+    if not unattended or next_steps.joins_transaction():
+        return store()
     # On a connection of our own, which commits. And Celery would fail a chord for an outage.
     # A plain task's own open transaction may be what it waits for, on SQLite.
     patience = math.inf if next_steps.in_follow_up() else settings().lease
-    return retry_while_down(partial(enqueue, app, call), patience=patience)
+    return retry_while_down(store, patience=patience)
 
 
 def enqueue(app: App, call: Call) -> Any:
@@ -108,14 +158,16 @@ def enqueue_many(task: Task, items: Iterable[Any], options: dict[str, Any]) -> l
 def store_all(app: App, calls: Sequence[Call]) -> None:
     started = _prepare(app, calls)
     try:
-        with transaction(savepoint=True):
-            if any(call.chose_id for call in calls):
-                for call in calls:
-                    _resolve(app, call, conflicts.add(call))
-            else:
-                by_id = ledger.add_many([call.job for call in calls])
-                for call in calls:
-                    _resolve(app, call, by_id.get(call.job.id))
+        with transaction(savepoint=not is_private()):
+            # Together, unless one's conflict could move it behind the next on an ordering key.
+            singly = any(
+                c.failure or (c.chose_id and c.job.ordering_key is not None) for c in calls
+            )
+            found = (
+                map(conflicts.add, calls) if singly else insert.add([call.job for call in calls])
+            )
+            for call, existing in zip(calls, found, strict=True):
+                _resolve(app, call, existing)
     except DatabaseError as error:
         _explain(error)
         raise
@@ -144,7 +196,7 @@ def _spread(task: Task, item: Any) -> dict[str, Any]:
 def _prepare(app: App, calls: Sequence[Call]) -> float:
     direct = publisher(app).usable and _will_hear_of_commit()
     for call in calls:
-        call.job.sent = direct and call.job.unconditional and not call.failure
+        call.job.sent = direct and call.job.may_go_at_once and not call.failure
     return time.monotonic()
 
 
@@ -153,7 +205,7 @@ def _will_hear_of_commit() -> bool:
     return bool(current.get_autocommit() or (current.in_atomic_block and current.commit_on_exit))
 
 
-def _resolve(app: App, call: Call, existing: Job | None) -> None:
+def _resolve(app: App, call: Call, existing: Existing | None) -> None:
     built = call.job
     if existing is None:
         return
@@ -183,8 +235,8 @@ def _publish(app: App, calls: Sequence[Call], started: float, in_background: boo
     # The jobs are safe by now, so nothing here may fail the caller: the sweeper makes up for it.
     try:
         with private() if in_background else nullcontext():
-            for offset in range(0, len(calls), due.BATCH):
-                _publish_batch(app, calls[offset : offset + due.BATCH], started)
+            for offset in range(0, len(calls), dispatch.BATCH):
+                _publish_batch(app, calls[offset : offset + dispatch.BATCH], started)
     except Exception as error:
         logger.warning("Leaving new jobs to the sweeper: %r", error)
 
@@ -197,13 +249,13 @@ def _publish_batch(app: App, calls: Sequence[Call], started: float) -> None:
         except BrokerAway:
             logger.debug("No task-sent event, as the broker is away")
     messages = {call.job.id: call.message for call in calls if call.job.sent}
-    outgoing = [due.Outgoing.first(call.job) for call in calls if call.job.sent]
+    outgoing = [dispatch.Outgoing.first(call.job) for call in calls if call.job.sent]
     # The search for lost messages relies on a job's stamp being close to its place in the queue.
-    if outgoing and time.monotonic() - started > settings().lease / 4:
-        outgoing = due.restamp(outgoing)
-    dispatch.publish(app, outgoing, [messages[job.id] for job in outgoing])
+    late = time.monotonic() - started > settings().lease / 4
+    outgoing = dispatch.before_first_publish(outgoing, late=late)
+    sending.publish(app, outgoing, [messages[job.id] for job in outgoing])
     if gated := [call.job.id for call in calls if not call.job.sent and _looks_due(call.job.due)]:
-        dispatch.send_due(app, gated)
+        sending.send_due(app, gated)
 
 
 def _looks_due(when: datetime | float | None) -> bool:

@@ -18,7 +18,7 @@ def stamp_messages() -> None:
     signals.before_task_publish.connect(_stamp)
 
 
-def _stamp(sender: str, headers: dict[str, Any], body: Any, **_: Any) -> None:
+def _stamp(sender: str, headers: dict[str, Any], **_: Any) -> None:
     if "id" not in headers:  # protocol 1
         return
     before = next_steps.predecessor(sender, headers["id"], headers.get("parent_id"))
@@ -28,10 +28,7 @@ def _stamp(sender: str, headers: dict[str, Any], body: Any, **_: Any) -> None:
     if before is not None:
         if caller := before.get(CALLER):
             headers[CALLER] = caller
-    elif attempt and attempt.claim.key:
+    elif attempt and attempt.claim.holds_key:
         headers[CALLER] = attempt.claim.job_id
-        attempt.passes_key = (
-            attempt.passes_key or sender == attempt.task.name or any(body[2].values())
-        )
     if SCOPE not in headers and (scope := scopes.of_call(before)) is not None:
         headers[SCOPE] = scope

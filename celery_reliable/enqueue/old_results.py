@@ -14,6 +14,8 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
 from ..broker.message import Message
+from ..calls.canvas import signatures
+from ..calls.chords import counted_in, members_among
 from ..db.transactions import transaction
 from ..integrations.backends import stored_state
 from ..ledger.rows import UNFINISHED, lock, rules_or_safest
@@ -61,10 +63,17 @@ def _forget_unless_ended(backend: Any, job_id: str, later: Sequence[str]) -> Non
 
 
 def later_steps(job: Job) -> list[str]:
-    """The ids in its chain, to which Celery has spread the failure. A chord's members keep it."""
+    """The ids in its chain, to which Celery has spread the failure. See `is_read_by_chord`."""
     canvas = Message.load(job.message).canvas(["json"]) if rules_or_safest(job).canvas else {}
     options = [step.get("options") or {} for step in canvas.get("chain") or ()]
-    return [each["task_id"] for each in options if each.get("task_id") and "chord" not in each]
+    later = [each["task_id"] for each in options if each.get("task_id") and "chord" not in each]
+    callbacks = [callback for callback, _ in members_among(canvas.get("chain"))]
+    callbacks += [canvas["chord"]] if counted_in(canvas.get("chord")) else []
+    # The ledger takes the failure back from the chords that it counts, and so from their callbacks.
+    later += [i for _, ids in members_among(canvas.get("chain")) for i in ids]
+    return later + [
+        s["options"]["task_id"] for s in signatures(callbacks) if s["options"].get("task_id")
+    ]
 
 
 def is_read_by_chord(job: Job) -> bool:
@@ -76,4 +85,5 @@ def is_read_by_chord(job: Job) -> bool:
         return False
     if message.content_type != "application/json":  # nothing is unpickled outside a worker
         return True
-    return bool(message.payload(["json"])[2].get("chord"))
+    callback = message.payload(["json"])[2].get("chord")
+    return bool(callback) and not counted_in(callback)

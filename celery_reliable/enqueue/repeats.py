@@ -21,7 +21,7 @@ def is_heir(call: Call, existing: Job) -> bool:
     if existing.reason != Reason.REPLACED:
         return True
     if HEIR in headers:
-        return heir_mark(existing.pk, existing.revision) in headers[HEIR]
+        return heir_mark(existing.id, existing.revision) in headers[HEIR]
     # A plain heir that replaces itself on a worker without this package passes no mark on.
     return _replacements_before(headers) > _replacements_before(
         Message.load(existing.message).headers
@@ -38,7 +38,7 @@ def is_further_retry(call: Call, existing: Job) -> bool:
     return (
         job.rules.is_retry
         and job.task == existing.task
-        and job.arguments_digest != existing.arguments_digest
+        and job.arguments_digest != rules_or_safest(existing).arguments
     )
 
 
@@ -75,7 +75,7 @@ def waiting_canvas(app: App, call: Call, existing: Job) -> str | None:
 
 def _failures_ahead(app: App, canvas: dict[str, Any]) -> list[str]:
     """A canvas with chosen ids that has failed is run again from there."""
-    ahead = Job.objects.filter(pk__in=step_ids([canvas.get("chord"), canvas.get("chain")]))
+    ahead = Job.objects.filter(id__in=step_ids([canvas.get("chord"), canvas.get("chain")]))
     failures = [
         str(job.finished_at)
         for job in ahead.only("state", "finished_at")
@@ -91,7 +91,7 @@ def _failures_ahead(app: App, canvas: dict[str, Any]) -> list[str]:
 def _places(app: App, job: Job) -> Iterator[str | None]:
     """Of the job, and of those that it replaced."""
     for row in (job, *replacements.records(job)):
-        if (rules := rules_or_safest(row)).secrets:
+        if (rules := rules_or_safest(row)).secrets or rules.place:
             yield rules.place
         else:
             with suppress(ValueError, NewerFormat):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from celery.canvas import Signature
 from celery.exceptions import (
     Ignore,
     Reject,
@@ -19,25 +20,28 @@ from celery.exceptions import (
 from django.db import Error
 from django.db.transaction import atomic
 
-from ..broker.after_commit import dispatch_next, pass_turn, send_now
-from ..calls.canvas import as_data, heir_mark, mark_heir, with_ids
+from ..broker.after_commit import after_success, dispatch_next
+from ..calls.canvas import as_data, heir_mark, keep_place, mark_heir, with_ids
+from ..calls.chords import ACCUMULATE
 from ..calls.user_code import autocommitting, guarded
 from ..db.connections import UNAVAILABLE, alias, connection, is_shared, retry_while_down
 from ..db.transactions import lift_idle_limit, limit_idle_time, lock_for_writing, transaction
 from ..enqueue import calls
-from ..enqueue.enqueuing import store_all
+from ..enqueue.enqueuing import Batch, store_all
 from ..exceptions import GiveUp
-from ..follow_ups.running import FollowUpRun
-from ..follow_ups.results import dump_result
+from ..follow_ups.results import dump_result, outline
+from ..follow_ups.running import FollowUpRun, has_long_canvas, seed_of
+from ..follow_ups.successors import Successors
+from ..integrations.chords import append_to_groups
 from ..integrations.protocols import Task
 from ..integrations.worker import is_process_told_to_exit
-from ..ledger import claims, follow_ups, inherited_keys
-from ..ledger.claims import Claim, AttemptResult
-from ..ledger.replacements import record_id
-from ..models import Job, Outcome, Reason, State
+from ..ledger import attempts, endings, follow_ups
+from ..ledger.attempts import AttemptResult, Success
+from ..ledger.claims import Claim
+from ..models import FollowUp, Job, Outcome, Reason, State
 from ..policy.text import Failure
 from .kept_results import keep
-from .retrying import Retries
+from .retrying import Retries, ordering_key
 from .verdicts import judge
 
 logger = logging.getLogger("celery_reliable")
@@ -46,10 +50,9 @@ logger = logging.getLogger("celery_reliable")
 @dataclass
 class _Success:
     value: Any
-    stored: bytes | None = None
-    owed: bool = False
-    reason: str = ""
-    brief: bool = False
+    record: Success
+    #: The reliable steps that follow it, which commit with it.
+    successors: Batch | None = None
 
 
 class _ClaimLost(Exception):
@@ -65,16 +68,14 @@ class Attempt:
     def __init__(self, task: Task, claim: Claim, earlier_retries: int) -> None:
         self.task, self.claim = task, claim
         self.retries = Retries(task, claim, earlier_retries)
+        self.seed = seed_of(claim.job_id, claim.revision)
         #: Retries that become jobs of their own, in the transaction that ends this attempt.
         self.further: list[calls.Call] = []
-        #: Whether this attempt or an earlier one may have enqueued a job with its own key.
-        self.passes_key = claim.attempts > 1
-        self.next_job: str | None = None
         #: Options of the call that its request no longer shows to Celery.
         self.taken_off: dict[str, Any] = {}
         self.replacement: Any = None
         #: Recorded once Celery has stored RETRY, which could otherwise follow the next attempt.
-        self.setback: AttemptResult | None = None
+        self.result: AttemptResult | None = None
 
     def run(self, body: Callable[[], Any]) -> Any:
         self.request = self.task.request
@@ -100,14 +101,47 @@ class Attempt:
         except Ignore:
             if self.replacement is not None:
                 self.further = self.retries.further(job_retries=False)
-                stored = dump_result(as_data(self.replacement), self.task.serializer)
-                return _Success(self.replacement, stored, True, Reason.REPLACED)
+                return self._replaced()
             if not self.retries.asked:
-                return _Success(None, reason=Reason.IGNORED)
+                return _Success(None, Success(self.claim, reason=Reason.IGNORED))
         if self.retries.asked:  # with throw=False
             raise self.retries.as_error()
-        kept = keep(self.task, self.request, self.claim, value)
-        return _Success(value, kept.stored, kept.owed, brief=kept.brief)
+        return self._returned(value)
+
+    def _returned(self, value: Any) -> _Success:
+        task, claim, request = self.task, self.claim, self.request
+        kept, rules = keep(task, request, claim, value), claim.rules
+        followed, batch = bool(request.callbacks or request.chain), None
+        if followed:
+            batch = self._as_jobs(task.backend.prepare_value(value), None)
+        unsent, stores = followed and batch is None, calls.stores(task, request.ignore_result)
+        # A follow-up may be replayed with the call's arguments, so it is what erases them.
+        erases = rules.secrets and (stores or rules.watched)
+        owes = (
+            unsent or erases or request.chord or (followed and (stores or has_long_canvas(request)))
+        )
+        owed = endings.follow_up(claim.token, next_owed=unsent) if owes else None
+        return _Success(value, Success(claim, kept.stored, "", owed, kept.brief), batch)
+
+    def _replaced(self) -> _Success:
+        claim, signature, owed = self.claim, self.replacement, None
+        if (batch := self._as_jobs(None, signature)) is None:
+            stored = dump_result(as_data(signature), self.task.serializer)
+            owed = endings.follow_up(claim.token, next_owed=True, replacement=stored)
+        elif has_long_canvas(self.request):
+            owed = endings.follow_up(claim.token)
+        result = outline(signature, claim.job_id)
+        return _Success(None, Success(claim, result, Reason.REPLACED, owed), batch)
+
+    def _as_jobs(self, value: Any, replacement: Any) -> Batch | None:
+        """Nothing that goes wrong here is the body's failure. The follow-up tries again."""
+        following = Successors(self.task.app, self.request, self.seed, value, replacement)
+        try:
+            with atomic(alias()) if self.task.runs_atomically else nullcontext():
+                return following.as_jobs()
+        except Exception:
+            logger.debug("Job %r leaves its next steps to its follow-up", self.claim.job_id)
+            return None
 
     def _run_atomically(self, body: Callable[[], Any]) -> _Success:
         success = None
@@ -130,41 +164,36 @@ class Attempt:
         return success
 
     def _succeed(self, success: _Success) -> bool:
-        claim = self.claim
-        key = claim.key if self.passes_key else None
-        with transaction() if key or self.further else nullcontext():
-            if not claims.succeed(
-                claim, success.stored, owed=success.owed, reason=success.reason, brief=success.brief
-            ):
+        with transaction() if success.successors or self.further else nullcontext():
+            if not attempts.succeed([success.record]):
                 return False
             if self.further:
                 store_all(self.task.app, self.further)
-            if key:
-                self.next_job = inherited_keys.pass_on(key)
+            if success.successors:
+                success.successors.store(self.task.app)
         return True
 
     def _succeeded(self) -> bool:
-        return claims.state_under(self.claim) == State.SUCCEEDED
+        return attempts.state_under(self.claim) == State.SUCCEEDED
 
     def _follow_success(self, success: _Success) -> Any:
         task, claim, request = self.task, self.claim, self.request
         self.has_ended = True
-        if claim.line:
-            pass_turn(task.app, claim.line)
-        if self.next_job:
-            send_now(task.app, self.next_job)
-        if success.owed:
-            value = success.value if success.reason else task.backend.prepare_value(success.value)
-            self._follow_up().succeeded(value, replaced=bool(success.reason))
-        elif not success.reason and calls.stores(task, request.ignore_result):
+        record = success.record
+        after_success(task.app, claim)
+        if owed := record.follow_up:
+            owed.job_id, value = claim.number, task.backend.prepare_value(success.value)
+            more = claim.rules.secrets or record.brief
+            self._follow_up(owed).succeeded(value, record.result, self.replacement, has_more=more)
+        elif not record.reason and calls.stores(task, request.ignore_result):
             try:
                 task.backend.mark_as_done(claim.job_id, success.value, request)
             except Exception as error:
                 logger.warning("The result of job %r will be stored later: %r", claim.job_id, error)
-                if success.stored:
-                    retry_while_down(lambda: follow_ups.owe_result(claim.job_id, claim.token))
-        if success.reason:
-            raise Ignore(success.reason)
+                if record.result:
+                    retry_while_down(lambda: follow_ups.owe_result_of(claim.number, claim.token))
+        if record.reason:
+            raise Ignore(record.reason)
         self._leave_celery_nothing_to_send()
         request.ignore_result = True
         return success.value
@@ -172,32 +201,32 @@ class Attempt:
     def _fail(self, error: BaseException) -> NoReturn:
         claim = self.claim
         if isinstance(error, Retry) and self.retries.asked:
-            setback = self.retries.setback(error)
+            result = self.retries.own_retry(error)
             self.further = self.retries.further(job_retries=True)
         else:
-            setback = judge(self.task, claim.rules, claim.attempts, error)
+            result = judge(self.task, claim.rules, claim.attempts, error)
             # A job that runs again as it was will come to the same retries again.
-            self.further = self.retries.further(job_retries=False) if setback.wait is None else []
-        if setback.wait is None:
-            self._give_up(self._set_back(setback, keep_claim=True), error, setback.failure)
-        if retry_while_down(lambda: claims.state_under(claim)) != State.RUNNING:
+            self.further = self.retries.further(job_retries=False) if result.wait is None else []
+        if result.wait is None:
+            self._give_up(self._record(result, keep_claim=True), error, result.failure)
+        if retry_while_down(lambda: attempts.state_under(claim)) != State.RUNNING:
             self._stand_down()
-        self.setback = setback
+        self.result = result
         self._leave_celery_nothing_to_send()
         cause = error.exc if isinstance(error, Retry) else error
-        raise Retry(exc=cause, when=round(setback.wait, 3)) from error
+        raise Retry(exc=cause, when=round(result.wait, 3)) from error
 
     def close(self) -> None:
         """After Celery's tracer."""
-        if self.setback:
-            dispatch_next(self.task.app, self._set_back(self.setback))
+        if self.result:
+            dispatch_next(self.task.app, self._record(self.result))
         # The two refer to each other, which would keep the arguments until a collection.
         vars(self).pop("request", None)
 
-    def _set_back(self, setback: AttemptResult, *, keep_claim: bool = False) -> Job | None:
+    def _record(self, result: AttemptResult, *, keep_claim: bool = False) -> Job | None:
         def record() -> Job | None:
             with transaction():
-                job = claims.set_back(claim.job_id, claim.token, setback, keep_claim=keep_claim)
+                job = attempts.record(claim.job_id, claim.token, result, keep_claim=keep_claim)
                 if self.further and job and job.state != State.CANCELLED:
                     store_all(self.task.app, self.further)
                 return job
@@ -209,20 +238,20 @@ class Attempt:
         if job is None or job.state != State.GAVE_UP:
             dispatch_next(self.task.app, job)
             raise Ignore("the job is no longer this worker's")
-        if job.turn_over:
-            pass_turn(self.task.app, job.turn_over)
+        if job.kinds:
+            dispatch_next(self.task.app, job)
         rejection = error if isinstance(error, Reject) else None  # what Celery's get() raises
         if isinstance(error, Retry | Reject | MemoryError):  # Celery would act on these
             cause, error = error, GiveUp(failure.error)
             error.__cause__ = cause
-        self._follow_up().gave_up(job, rejection or error, failure.traceback)
+        self._follow_up(job.follow_up).gave_up(job, rejection or error, failure.traceback)
         self.has_ended = True
         self._leave_celery_nothing_to_send()
         self.request.ignore_result = True
         # Celery may store the failure once more, and the hook or an errback may have taken the id.
-        record = record_id(job.pk, job.revision)
-        if job.revision and retry_while_down(lambda: Job.objects.filter(pk=record).exists()):
-            self.request.id = record
+        if job.revision:
+            ids = Job.objects.filter(number=job.number).values_list("id", flat=True)
+            self.request.id = retry_while_down(lambda: ids.using(alias()).first()) or job.id
         raise error
 
     def _stand_down(self) -> NoReturn:
@@ -232,14 +261,12 @@ class Attempt:
         stopped = AttemptResult(Outcome.HANDED_BACK, Failure(""), 0)
         dispatch_next(
             self.task.app,
-            retry_while_down(lambda: claims.set_back(claim.job_id, claim.token, stopped)),
+            retry_while_down(lambda: attempts.record(claim.job_id, claim.token, stopped)),
         )
         raise Ignore("the job is no longer this worker's") from None
 
-    def _follow_up(self) -> FollowUp:
-        return FollowUp(
-            self.task.app, self.task, self.claim.token, self.request, self.claim.revision
-        )
+    def _follow_up(self, owed: FollowUp) -> FollowUpRun:
+        return FollowUpRun(self.task.app, self.task, self.request, owed, self.claim.revision)
 
     def _leave_celery_nothing_to_send(self) -> None:
         request = self.request
@@ -256,16 +283,28 @@ class Attempt:
             return celery_retry(**self.taken_off | options)
         return self.retries.ask(celery_retry, options)
 
-    def freeze_links(self) -> None:
-        """A replacement takes them over, and may be sent twice."""
-        request, seed = self.task.request, self._follow_up().seed
+    def prepare_replacement(self, signature: Any) -> Any:
+        """Before Celery adds the job's links and the rest of its chain."""
+        app, request = self.task.app, self.task.request
+        # A plain replacement takes the links over, and may be sent twice.
         request.callbacks = [
-            with_ids(self.task.app, link, f"{seed} link {index}")
+            with_ids(app, link, f"{self.seed} link {index}")
             for index, link in enumerate(request.callbacks or ())
         ] or None
+        if (key := ordering_key(self.claim)) and key.position is not None:
+            keep_place(signature, key.gate, key.position)
+        if not isinstance(signature, dict) or signature.get("subtask_type") not in (
+            "group",
+            "chain",
+        ):
+            return signature
+        queues = Job.objects.filter(number=self.claim.number).values_list("queue", flat=True)
+        options = {"queue": retry_while_down(lambda: queues.using(alias()).first())}
+        options["ignore_result"] = calls.ignores(self.task, request.ignore_result)
+        return append_to_groups(signature, Signature(ACCUMULATE, options=options, app=app))
 
     def replace(self, signature: Any) -> NoReturn:
-        """The replacement is this job's continuation, so it is sent after the job has ended."""
+        """A reliable replacement commits with this job's end, and any other is sent after that."""
         claim = self.claim
         mark_heir(signature, claim.job_id, [heir_mark(claim.job_id, claim.revision)])
         self.replacement = signature

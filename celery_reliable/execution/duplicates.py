@@ -1,9 +1,8 @@
-"""A duplicate inside a canvas runs no body. It waits for the first job and takes its outcome."""
+"""A duplicate inside a canvas runs no body. Once its original has ended, it takes that outcome."""
 
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
-from django.db.models import Subquery
 
 from ..broker.after_commit import dispatch_next
 from ..broker.message import Message
@@ -11,25 +10,23 @@ from ..calls.canvas import step_with_id
 from ..calls.kinds import is_reliable
 from ..db.connections import retry_while_down
 from ..enqueue import calls
-from ..follow_ups.continuations import takes_value
 from ..follow_ups.replay import replay
 from ..follow_ups.results import dump_result, load_result
+from ..follow_ups.successors import takes_value
 from ..integrations.protocols import Task
-from ..ledger import claims
-from ..ledger.claims import Claim, AttemptResult
-from ..ledger.rows import UNFINISHED, without_payload, rules_or_safest
-from ..models import Job, Outcome, Reason, State
+from ..ledger import attempts, endings
+from ..ledger.attempts import AttemptResult, Success
+from ..ledger.claims import Claim
+from ..ledger.gates.original import original_of
+from ..ledger.rows import UNFINISHED, rules_or_safest, without_payload
+from ..models import Job, Key, Kind, Outcome, Reason, State
 from ..policy.text import Failure
 
 _NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret in it"
 
 
 def follow_first(task: Task, claim: Claim) -> None:
-    # Read again, in case the first job has been moved aside since the claim.
-    first_id = Job.objects.filter(pk=claim.job_id).values("duplicate_of")[:1].query
-    first = retry_while_down(
-        lambda: without_payload().defer(None).defer("message").filter(pk=Subquery(first_id)).first()
-    )
+    key, first = retry_while_down(lambda: _original(claim))
     state = first.state if first else None
     result = bytes(first.result) if first and first.result else None
     if first and first.reason == Reason.REPLACED:
@@ -41,31 +38,43 @@ def follow_first(task: Task, claim: Claim) -> None:
     if lost and retry_while_down(lambda: _needs_value(task, claim, or_stores=brief)):
         state = None
     if state == State.SUCCEEDED:
-        retry_while_down(
-            lambda: claims.succeed(claim, result, owed=True, reason=Reason.DUPLICATE, brief=brief)
-        )
+        owed = endings.follow_up(claim.token, next_owed=True)
+        success = Success(claim, result, Reason.DUPLICATE, owed, brief)
+        retry_while_down(lambda: attempts.succeed([success]))
     else:
-        if first and state in UNFINISHED:
-            note = Failure(f"it is a duplicate, and waits for job {first.pk}")
-            setback = AttemptResult(Outcome.SNOOZED, note, _next_look(first))
+        if first and state in UNFINISHED:  # it was retried, or only the backend will know
+            note = Failure(f"it is a duplicate, and waits for job {first.id}")
+            ending = AttemptResult(Outcome.SNOOZED, note, _next_look(first))
         elif first and state == State.GAVE_UP:
             failure = Failure(first.error, exception=result)
-            setback = AttemptResult(Outcome.FAILED, failure, None, Reason.DUPLICATE)
+            ending = AttemptResult(Outcome.FAILED, failure, None, Reason.DUPLICATE)
         else:
             what = _NOT_KEPT if lost else "was cancelled or removed"
-            gone = Failure(f"job {claim.duplicate_of}, which held its key or id, {what}")
-            setback = AttemptResult(Outcome.FAILED, gone, None, Reason.DUPLICATE)
+            gone = Failure(f"job {key.text}, which held its key or id, {what}")
+            ending = AttemptResult(Outcome.FAILED, gone, None, Reason.DUPLICATE)
         retry_while_down(
-            lambda: claims.set_back(claim.job_id, claim.token, setback, keep_claim=True)
+            lambda: attempts.record(claim.job_id, claim.token, ending, keep_claim=True)
         )
-    job = retry_while_down(lambda: without_payload().filter(pk=claim.job_id).first())
-    if job and job.token == claim.token and job.state not in (*UNFINISHED, State.CANCELLED):
+    job = retry_while_down(lambda: _with_follow_up(claim))
+    if job and job.owed and job.owed.token == claim.token:
+        dispatch_next(task.app, job)
         replay(task.app, task, job)
     elif job and job.token == claim.token:
         stopped = AttemptResult(Outcome.HANDED_BACK, Failure(""), 0)
         dispatch_next(
-            task.app, retry_while_down(lambda: claims.set_back(claim.job_id, claim.token, stopped))
+            task.app, retry_while_down(lambda: attempts.record(claim.job_id, claim.token, stopped))
         )
+
+
+def _original(claim: Claim) -> tuple[Key, Job | None]:
+    key = Key.objects.get(job=claim.number, kind=Kind.ORIGINAL)
+    if first := original_of(key):
+        first.refresh_from_db(fields=["result"])
+    return key, first
+
+
+def _with_follow_up(claim: Claim) -> Job | None:
+    return without_payload().select_related("follow_up").filter(number=claim.number).first()
 
 
 def _outcome_in_backend(task: Task, first: Job) -> tuple[str, bytes | None]:
@@ -73,7 +82,7 @@ def _outcome_in_backend(task: Task, first: Job) -> tuple[str, bytes | None]:
     if isinstance(task.backend, DisabledBackend | RPCBackend):
         return State.SUCCEEDED, None
     try:
-        meta = task.backend.get_task_meta(first.pk)
+        meta = task.backend.get_task_meta(first.id)
     except Exception:  # it is down, so wait for it
         return State.PENDING, None
     known = meta["status"] == states.SUCCESS
@@ -81,21 +90,21 @@ def _outcome_in_backend(task: Task, first: Job) -> tuple[str, bytes | None]:
 
 
 def _needs_value(task: Task, claim: Claim, *, or_stores: bool) -> bool:
-    stored = Job.objects.values_list("message", flat=True).get(pk=claim.job_id)
+    stored = Job.objects.values_list("message", flat=True).get(number=claim.number)
     request = Message.load(stored).request(task.app.conf.accept_content)
     return takes_value(request) or (or_stores and calls.stores(task, request.ignore_result))
 
 
 def _outcome_of_replacement(task: Task, first: Job) -> tuple[str, bytes | None]:
     """Until a reliable replacement takes over the id, only the result backend knows."""
-    step = step_with_id(load_result(task.app, first.result), first.pk) or {"options": {}}
+    step = step_with_id(load_result(task.app, first.result), first.id) or {"options": {}}
     heir = task.app.tasks.get(step.get("task", ""))
     stores = calls.stores(heir or task, step["options"].get("ignore_result"))
     if not (stores or is_reliable(heir)):
         return State.SUCCEEDED, None  # nobody will ever say more
     if isinstance(task.backend, DisabledBackend):
         return State.PENDING, None
-    result = task.AsyncResult(first.pk)
+    result = task.AsyncResult(first.id)
     if result.successful():
         return State.SUCCEEDED, dump_result(result.result, task.backend.serializer)
     return State.CANCELLED if result.ready() else State.PENDING, None

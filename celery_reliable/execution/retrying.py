@@ -11,11 +11,13 @@ from celery.exceptions import MaxRetriesExceededError, Reject, Retry
 from ..broker.message import SCHEDULED_FOR
 from ..calls.collector import Collector
 from ..calls.errors import describe
+from ..db.connections import retry_while_down
 from ..enqueue.calls import Call, moment, new_id
 from ..exceptions import GiveUp
 from ..integrations.protocols import Task
-from ..ledger.claims import Claim, AttemptResult
-from ..models import Outcome, Reason
+from ..ledger.attempts import AttemptResult
+from ..ledger.claims import Claim
+from ..models import Key, Kind, Outcome, Reason
 from ..policy.keys import digest
 from .verdicts import mark_final, steers
 
@@ -51,6 +53,14 @@ class _Asked(NamedTuple):
 
 def _has_new_arguments(options: dict[str, Any]) -> bool:
     return options["args"] is not None or options["kwargs"] is not None
+
+
+def ordering_key(claim: Claim) -> Key | None:
+    if not claim.kinds & Kind.ORDERING:
+        return None
+    return retry_while_down(
+        lambda: Key.objects.filter(job=claim.number, kind=Kind.ORDERING).first()
+    )
 
 
 class Retries:
@@ -97,8 +107,8 @@ class Retries:
             self.asked = [asked, *(other for other in self.asked if other.has_new_arguments)]
             return
         key = asked.call.job.ordering_key
-        # The job keeps its own turn, so it would run beside the other key's jobs.
-        if not self.asked and key is not None and self.claim.line not in (None, digest(key)):
+        # The job keeps its own ordering lock, so it would run beside the other key's jobs.
+        if not self.asked and key is not None and self._has_other_ordering_key(key):
             shown = asked.call.job.shown(key)
             raise GiveUp(
                 f"self.retry() cannot move a job to the ordering key {shown!r}. "
@@ -106,30 +116,34 @@ class Retries:
             )
         self.asked.append(asked)
 
+    def _has_other_ordering_key(self, text: str) -> bool:
+        key = ordering_key(self.claim)
+        return key is not None and key.digest != digest(text)
+
     def as_error(self) -> Retry:
         return Retry(exc=self.asked[0].options["exc"])
 
-    def setback(self, error: Retry) -> AttemptResult:
+    def own_retry(self, error: Retry) -> AttemptResult:
         """The job's own retry."""
         wait = self.asked[0].call.job.due
         if isinstance(wait, datetime):
             wait = max(wait.timestamp() - time.time(), 0)
         failure = describe(error.exc or error)
-        return AttemptResult(Outcome.FAILED, failure, wait or 0, Reason.EXHAUSTED, True, self._revised())
+        moves = self.claim.rules.breaker and self.asked[0].has_new_arguments
+        new_call = self.asked[0].call.job if moves else None
+        return AttemptResult(
+            Outcome.FAILED, failure, wait or 0, Reason.EXHAUSTED, True, self._revised(), new_call
+        )
 
     def _revised(self) -> dict[str, Any]:
         """What its retry changes in the job's row."""
         asked, claim = self.asked[0], self.claim
         job, rules = asked.call.job, claim.rules
         revised = {"message": job.message, "queue": job.queue, "priority": job.priority}
-        if rules.breaker and asked.has_new_arguments:
-            key = job.breaker_key
-            revised["breaker"] = None if key is None else digest(key)
-            revised["breaker_key"] = job.shown(key or "")
         # Celery's limit may allow more attempts than the backoff.
         beyond = rules.celery_retries or claim.attempts >= rules.backoff.attempts
         rules = replace(rules, secrets=job.rules.secrets, place=job.rules.place)
-        revised["policy"] = replace(rules, celery_retries=beyond, requeued=False).stored
+        revised["stored_rules"] = replace(rules, celery_retries=beyond, requeued=False).stored
         if "expires" in asked.options:
             expires = asked.call.message.headers["expires"]
             revised["expires_at"] = expires and moment(self.task.app, expires)

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery.utils.functional import maybe_list
 
-from ..broker import dispatch
+from ..broker import sending
 from ..calls.event_loops import blocking, in_event_loop
 from ..db.connections import connection
 from ..integrations.protocols import App
@@ -21,11 +21,11 @@ logger = logging.getLogger("celery_reliable")
 def revoke(app: App, task_ids: Any, revision: int | None = None) -> None:
     ids = [str(task_id) for task_id in maybe_list(task_ids) or ()]
     for job_id in list(
-        Job.objects.filter(pk__in=ids, state__in=UNFINISHED).values_list("pk", flat=True)
+        Job.objects.filter(id__in=ids, state__in=UNFINISHED).values_list("id", flat=True)
     ):
         with suppress(interventions.Refused):
             job = interventions.cancel(job_id, Reason.REVOKED, revision)
-            connection().on_commit(partial(dispatch.after_change, app, job), robust=True)
+            connection().on_commit(partial(sending.after_change, app, job), robust=True)
 
 
 def revoke_from_caller(app: App, task_ids: Any) -> None:

@@ -12,7 +12,7 @@ from celery.exceptions import Ignore
 from django.db import Error
 
 from ..broker.after_commit import dispatch_next
-from ..broker.message import ETA, HEIR, MARK, SCHEDULED_FOR
+from ..broker.message import ETA, HEIR, MARK, PLACE, SCHEDULED_FOR
 from ..calls import redaction, secrets
 from ..calls.errors import describe
 from ..calls.user_code import leave_earlier_tasks_blocks
@@ -22,6 +22,7 @@ from ..follow_ups.replay import replay
 from ..integrations.protocols import Task
 from ..ledger import claims, follow_ups, recovery
 from ..ledger.claims import Claim, ClaimRequest
+from ..models import Kind
 from .attempt import Attempt
 from .duplicates import follow_first
 
@@ -29,7 +30,14 @@ logger = logging.getLogger("celery_reliable")
 
 
 def ticket_for(task: Task, job_id: str, mark: dict[str, Any]) -> ClaimRequest:
-    return ClaimRequest(job_id, mark["revision"], mark["token"], mark["worker"], task.reliable.lease)
+    return ClaimRequest(
+        job_id,
+        mark["revision"],
+        mark["token"],
+        mark["worker"],
+        task.reliable.lease,
+        mark.get("kinds", 0),
+    )
 
 
 def trace(
@@ -60,7 +68,7 @@ def _claim_and_run(
     task: Task, tracer: Any, ticket: ClaimRequest, args: Any, kwargs: Any, request: dict[str, Any]
 ) -> Any:
     follow_up = request[MARK].get("follow_up")
-    take = follow_ups.claim if follow_up else claims.claim
+    take = follow_ups.claim if follow_up else lambda request: claims.claim([request])[0]
     try:
         claimed = retry_while_down(lambda: take(ticket), patience=ticket.lease)
     except Error as error:
@@ -71,7 +79,7 @@ def _claim_and_run(
         )
         return None
     if isinstance(claimed, Claim):
-        if not claimed.duplicate_of:
+        if not claimed.kinds & Kind.ORIGINAL:
             return _attempt(task, tracer, claimed, args, kwargs, dict(request))
         follow_first(task, claimed)
     elif claimed and follow_up:
@@ -89,6 +97,7 @@ def _attempt(
         redaction.hidden()  # find them now, as the body may change its arguments
     del request[MARK]
     request.pop(HEIR, None)
+    request.pop(PLACE, None)
     request["reliable_attempt"] = attempt
     request["retries"] = attempt.retries.earlier + rules.retries(claim.attempts, claim.crashes)
     # What the broker would say. Its own flag is about a message that may never have run.

@@ -7,7 +7,7 @@ from celery.exceptions import Reject, Retry
 from ..calls.errors import describe
 from ..exceptions import GiveUp, RetryAfter, Snooze
 from ..integrations.protocols import Task
-from ..ledger.claims import AttemptResult
+from ..ledger.attempts import AttemptResult
 from ..models import Outcome, Reason
 from ..policy.rules import Rules
 from ..policy.text import Failure
@@ -35,7 +35,7 @@ def judge(task: Task, rules: Rules, attempts: int, error: BaseException) -> Atte
     if isinstance(error, Snooze):
         return AttemptResult(Outcome.SNOOZED, Failure(failure.error), error.seconds)
     if isinstance(error, Reject) and error.requeue:
-        revised = {"policy": replace(rules, requeued=True).stored}
+        revised = {"stored_rules": replace(rules, requeued=True).stored}
         return AttemptResult(Outcome.SNOOZED, failure, _REQUEUE_WAIT, revised=revised)
     if isinstance(error, GiveUp | Reject):
         return end(Reason.REQUESTED)

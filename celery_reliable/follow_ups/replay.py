@@ -14,17 +14,17 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 
 from ..broker.message import SCHEDULED_FOR, Message, NewerFormat, blank
 from ..calls import redaction, secrets
+from ..calls.chords import counted_in
 from ..calls.project_class import override
 from ..db.connections import UNAVAILABLE, alias, close_stale, retry_while_down
 from ..enqueue import next_steps
 from ..exceptions import GiveUp
 from ..integrations.protocols import App, Request, Task
 from ..integrations.state import as_current_task
-from ..ledger.replacements import is_moved_aside
-from ..models import Attempt, Job, Reason, State
-from . import continuations
-from .running import FollowUpRun
+from ..models import Attempt, Job, Kind, Reason, State
+from . import successors
 from .results import load_result
+from .running import FollowUpRun
 
 logger = logging.getLogger("celery_reliable")
 
@@ -35,41 +35,45 @@ _TRIES_FOR_OWNER = 5
 def replay(app: App, task: Task | None, job: Job) -> None:
     """Run a claimed follow-up without the attempt that ended the job."""
     stored = retry_while_down(lambda: _stored(job))
-    if stored is None:  # a later call has just taken its id, and its lease will bring it back
+    if stored is None:  # it has been deleted
         return
-    request = _rebuild_request(app, job, stored[0])
-    follow_up = FollowUp(app, task, job.token or "", request, job.revision)
+    request = _rebuild_request(app, job, *stored[:2])
+    follow_up = FollowUpRun(app, task, request, job.follow_up, job.revision)
     found = secrets.of_request(app, job.task, request.args, request.kwargs, vars(request))
     with _as_current(task, request), redaction.hiding(lambda: found):
-        follow_up.or_later(partial(_replay, follow_up, job, stored[1]))
+        follow_up.or_later(partial(_replay, follow_up, job, *stored[2:]))
 
 
 def _stored(job: Job) -> Any:
-    return Job.objects.filter(pk=job.pk, token=job.token).values_list("message", "result").first()
+    columns = ("message", "former__task_id", "result", "follow_up__replacement")
+    return Job.objects.filter(number=job.number).values_list(*columns).first()
 
 
-def _replay(follow_up: FollowUp, job: Job, result: bytes | None) -> None:
+def _replay(
+    follow_up: FollowUpRun, job: Job, result: bytes | None, replacement: bytes | None
+) -> None:
     backend = follow_up.backend
     if (
         follow_up.task is None
         and job.reason != Reason.UNKNOWN_TASK
-        and job.follow_ups < _TRIES_FOR_OWNER
+        and follow_up.owed.failures < _TRIES_FOR_OWNER
     ):
         raise GiveUp(f"this worker does not know the task {job.task}")
-    if job.continuation_owed:
+    if follow_up.owed.outcome_owed:
         with suppress(Exception):  # if the backend is away, the next step says so
-            continuations.release_chord(backend, follow_up.request)
+            successors.release_chord(backend, follow_up.request)
     if job.state == State.SUCCEEDED:
         value, replaced = load_result(follow_up.app, result), job.reason == Reason.REPLACED
         with _signalled(
             follow_up, job, *((states.IGNORED, None) if replaced else (states.SUCCESS, value))
         ):
-            follow_up.succeeded(value, replaced=replaced)
+            signature = load_result(follow_up.app, replacement or result) if replaced else None
+            follow_up.succeeded(value, result and bytes(result), signature, has_more=True)
     elif job.state == State.CANCELLED:
         with _signalled(follow_up, job, states.REVOKED, None):
             follow_up.cancelled(job)
     else:
-        attempts = Attempt.objects.filter(job_id=job.pk).order_by("-id")
+        attempts = Attempt.objects.filter(job=job.number).order_by("-id")
         trace = retry_while_down(
             lambda: attempts.using(alias()).values_list("traceback", flat=True).first()
         )
@@ -79,7 +83,7 @@ def _replay(follow_up: FollowUp, job: Job, result: bytes | None) -> None:
 
 
 @contextmanager
-def _signalled(follow_up: FollowUp, job: Job, state: str, value: Any) -> Iterator[None]:
+def _signalled(follow_up: FollowUpRun, job: Job, state: str, value: Any) -> Iterator[None]:
     """The signals and handlers around a task, in which projects enter and leave its tenant."""
     task, request, backend = follow_up.task, follow_up.request, follow_up.backend
     if task is None:
@@ -95,9 +99,11 @@ def _signalled(follow_up: FollowUp, job: Job, state: str, value: Any) -> Iterato
             if before_start:
                 _call_handler(request, before_start, task, *call.values())
         # A chord may read its member's result under the id of the job that stood for it.
-        stood_in = job.reason == Reason.DUPLICATE and request.chord and job.continuation_owed
-        if stood_in and backend.get_state(job.duplicate_of) == states.PENDING:
-            backend.store_result(job.duplicate_of, value, state)
+        stood_in = job.reason == Reason.DUPLICATE and follow_up.owed.outcome_owed
+        if stood_in and request.chord and not counted_in(request.chord):
+            key = retry_while_down(lambda: job.key(Kind.ORIGINAL))
+            if key and backend.get_state(key.text) == states.PENDING:
+                backend.store_result(key.text, value, state)
         yield
     finally:
         with next_steps.sending(None):
@@ -118,12 +124,12 @@ def _call_handler(request: Request, handler: Callable[..., object], *args: Any) 
         logger.exception("A handler of job %r raised", request.id)
 
 
-def _rebuild_request(app: App, job: Job, stored: bytes) -> Any:
+def _rebuild_request(app: App, job: Job, stored: bytes, former_id: str | None) -> Any:
     try:
         request = Message.load(stored).request(app.conf.accept_content)
     except (ValueError, NewerFormat, ContentDisallowed, DecodeError):
-        request = blank(job.pk, job.task, job.queue).request(["json"])
-    request.id = job.duplicate_of if is_moved_aside(job) else job.pk
+        request = blank(job.id, job.task, job.queue).request(["json"])
+    request.id = former_id or job.id
     if occurrence := request.get(SCHEDULED_FOR):
         request.scheduled_for = datetime.fromisoformat(occurrence)
     request.retries = max(job.attempts - 1, 0)

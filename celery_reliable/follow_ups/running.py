@@ -1,85 +1,114 @@
-"""What follows a job's end. Its result, its continuation and its hook are sent or run."""
+"""Running a follow-up: plain next steps, the job's outcome, and its give-up hook."""
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
-from celery.canvas import maybe_signature
+from celery.exceptions import TaskRevokedError
 from django.db.transaction import atomic
-from kombu.exceptions import EncodeError
 
+from ..broker.message import Message, NewerFormat
+from ..calls.canvas import ahead_of, place_of, signatures
+from ..calls.chords import counted_in
 from ..calls.errors import describe
 from ..calls.give_up_hook import run_hook
 from ..calls.user_code import autocommitting, guarded
 from ..db.connections import alias, retry_while_down
-from ..db.transactions import lock_for_writing
+from ..db.transactions import lock_for_writing, transaction
 from ..enqueue import calls, next_steps
 from ..exceptions import GiveUp
-from ..integrations.backends import counts_chords_in_database, keeping_chord_counters
+from ..integrations.backends import counts_chords_in_database
 from ..integrations.protocols import App, Request, Task
-from ..ledger import follow_ups
-from ..ledger.rows import claimed_id
-from ..models import Hook, Job, Reason
-from . import continuations
-from .results import outline
+from ..ledger import erasure, follow_ups
+from ..models import FollowUp, Hook, Job, Reason
+from . import chords, successors
+from .successors import Successors, Unsendable
 
 logger = logging.getLogger("celery_reliable")
 
-#: Sending the successor again would fail again, so the canvas fails, as it does in Celery.
-_PERMANENT = (TypeError, ValueError, EncodeError, NotImplementedError)
+#: A succeeded job keeps a canvas of up to so many further steps.
+_STEPS_KEPT = 4
 
 
-class FollowUp:
-    """A claimed follow-up. `task` is None on a worker that does not know it."""
+def has_long_canvas(request: Request) -> bool:
+    ahead = signatures(ahead_of(vars(request)))
+    return any(index >= _STEPS_KEPT for index, _ in enumerate(ahead))
+
+
+class FollowUpRun:
+    """One try of a claimed follow-up. `task` is None on a worker that does not know it."""
 
     def __init__(
-        self, app: App, task: Task | None, token: str, request: Request, revision: int
+        self, app: App, task: Task | None, request: Request, owed: FollowUp, revision: int
     ) -> None:
-        self.app, self.task, self.token, self.request = app, task, token, request
-        #: For the ids of links and errbacks. It changes when an operator retries the job.
-        self.seed = f"{request.id} {revision}"
+        self.app, self.task, self.request, self.owed = app, task, request, owed
+        self.number, self.token = owed.job_id, owed.token or ""
+        self.seed = seed_of(request.id, revision)
         self.backend = task.backend if task else app.backend
         self.error: str | None = None
+        #: What this try has done, and has not yet recorded.
+        self.done: dict[str, Any] = {}
         #: Set once ``on_failure`` has been called for an end that no attempt saw.
         self.failure_info: Any = None
-        #: What a replaced job keeps of its replacement, once that is sent.
-        self.outline: bytes | None = None
+        chords.count_plain_members(self.backend)
 
-    def succeeded(self, value: Any, *, replaced: bool) -> None:
-        self.or_later(partial(self._continue_success, value, replaced))
+    def succeeded(
+        self, value: Any, stored: bytes | None, replacement: Any, *, has_more: bool
+    ) -> None:
+        """`has_more` if the job may have secrets, a brief result or an original."""
+        following = Successors(self.app, self.request, self.seed, value, replacement)
+        unsendable: list[Exception] = []
+        if self.owed.next_owed and not self._tried(partial(self._send, following, unsendable)):
+            pass
+        elif unsendable:
+            error = unsendable[0]
+            logger.error("What follows job %r cannot be sent", self.request.id, exc_info=error)
+            self._tried(partial(self._announce_failure, error, describe(error).traceback, False))
+        elif replacement is None and self.owed.outcome_owed:
+            self._tried(partial(self._announce_success, value))
+            # Also if the backend is down, which the ledger's count does not need.
+            if not self._tried(partial(chords.count_success, self.app, self.request, stored)):
+                self.done.pop("outcome_owed", None)
+        long = has_long_canvas(self.request)
+        if self.error or has_more or long:
+            self._finish(partial(erasure.trim_canvas, self.number, _trimmed) if long else None)
+        else:
+            retry_while_down(lambda: follow_ups.close(self.number, self.token))
 
     def gave_up(self, job: Job, error: BaseException, trace: str, *, replay: bool = False) -> None:
-        hook = job.hook != Hook.DONE and job.reason != Reason.DUPLICATE
-        hook = hook and bool(self.task.reliable.hook if self.task else job.hook)
-        if job.continuation_owed:
-            self._tried(partial(self._continue_failure, error, trace, replay, hook))
-        hook_ran = hook and self._tried(partial(self._run_hook, job))
-        if hook or self.error or not job.continuation_owed:
-            self._finish(hook_ran=hook_ran)
+        hook = self.owed.hook != Hook.DONE and job.reason != Reason.DUPLICATE
+        hook = hook and bool(self.task.reliable.hook if self.task else self.owed.hook)
+        if self.owed.outcome_owed:
+            self._tried(partial(self._announce_failure, error, trace, replay))
+        if hook and self.owed.outcome_owed:  # so that a crash in the hook repeats nothing else
+            self._record(**self.done, hook=Hook.OWED)
+        if hook and self._tried(partial(self._run_hook, job)):
+            self.done["hook"] = Hook.DONE
+        self._finish()
 
     def cancelled(self, job: Job) -> None:
         request = self.request
 
         def announce() -> None:
+            chords.count_failure(self.app, request, TaskRevokedError(job.reason), self.number)
             with self._once():
                 stores = self._stores(errors=True)
-                self.backend.mark_as_revoked(
-                    self._result_id(), job.reason, request, store_result=stores
-                )
+                self.backend.mark_as_revoked(self._result_id(), job.reason, request, stores)
             if job.reason == Reason.EXPIRED:
                 details = {"terminated": False, "signum": None, "expired": True}
                 signals.task_revoked.send(self.task, request=self.request, **details)
 
-        self.or_later(announce)
+        self._tried(announce)
+        self._finish()
 
     def or_later(self, step: Callable[[], None]) -> None:
         """Do `step`, and if it fails, have the follow-up tried again."""
         if not self._tried(step):
-            self._finish(hook_ran=False)
+            self._finish()
 
     def _tried(self, step: Callable[[], None]) -> bool:
         try:
@@ -91,84 +120,66 @@ class FollowUp:
             return False
         return True
 
-    def _finish(self, *, hook_ran: bool) -> None:
-        job_id = self.request.id
-        retry_while_down(
-            lambda: follow_ups.finish(job_id, self.token, hook_ran=hook_ran, error=self.error)
-        )
+    def _record(self, **done: Any) -> bool:
+        return retry_while_down(lambda: follow_ups.record(self.number, self.token, **done))
+
+    def _finish(self, trim: Callable[[], None] | None = None) -> None:
+        claim = (self.number, self.token)
+        retry_while_down(lambda: follow_ups.finish(*claim, self.error, trim, **self.done))
 
     @contextmanager
-    def _once(self, *, hook_next: bool = False) -> Iterator[None]:
-        """Record the continuation as sent: with the backend's own writes, where it has any."""
-        done = partial(
-            follow_ups.continued,
-            self.request.id,
-            self.token,
-            hook_next=hook_next,
-            outline=self.outline,
-        )
-        if counts_chords_in_database(self.backend):
+    def _once(self) -> Iterator[None]:
+        """Tell the backend. If that counts chords in our database, record it in the same commit."""
+        request = self.request
+        may_count = request.chain or (request.chord and not counted_in(request.chord))
+        if may_count and counts_chords_in_database(self.backend):
             with autocommitting(), atomic(alias()):
                 lock_for_writing()
-                with next_steps.sending(self.request, in_transaction=True):
+                with next_steps.sending(request, in_transaction=True):
                     yield
-                # A replacement that has taken over the id has also settled this job.
-                if not (
-                    done() or Job.objects.filter(duplicate_of=self.request.id, token=self.token)
-                ):
+                if not follow_ups.record(self.number, self.token, outcome_owed=False):
                     raise GiveUp("the follow-up has passed to another worker")
         else:
             yield
-            retry_while_down(done)
+        self.done["outcome_owed"] = False
 
-    def _continue_success(self, value: Any, replaced: bool) -> None:
-        app, request = self.app, self.request
-        self.outline = outline(value, request.id) if replaced else None
-        following = (
-            [value] if replaced else [*(request.callbacks or ()), *(request.chain or ())[-1:]]
-        )
-        # A plain task's message cannot wait for a commit, so it goes out before any transaction.
-        together = continuations.all_reliable(app, following)
+    def _send(self, following: Successors, unsendable: list[Exception]) -> None:
+        """The reliable steps commit with the record that all were sent."""
         try:
-            with ExitStack() as stack:
-                if together:
-                    stack.enter_context(self._once())
-                self._send(value, replaced)
-                if not together:
-                    stack.enter_context(self._once())
-                if not replaced:
-                    self.backend.mark_as_done(request.id, value, request, self._stores())
-        except _Unsendable as unsendable:
-            error = unsendable.args[0]
-            logger.error("What follows job %r cannot be sent", request.id, exc_info=error)
-            self._continue_failure(error, describe(error).traceback, replay=False, hook_next=False)
+            batch = following.send()
+        except Unsendable as error:
+            unsendable.append(error.cause)
+            return
 
-    def _send(self, value: Any, replaced: bool) -> None:
-        try:
-            with keeping_chord_counters(self.app.backend):
-                if replaced:
-                    maybe_signature(value, app=self.app).delay()
-                else:
-                    continuations.successors(self.app, self.request, value, self.seed)
-        except _PERMANENT as error:
-            raise _Unsendable(error) from None
+        def store() -> None:
+            with transaction():
+                if follow_ups.record_next_sent(self.number, self.token):
+                    batch.store(self.app)
 
-    def _continue_failure(
-        self, error: BaseException, trace: str, replay: bool, hook_next: bool
-    ) -> None:
+        retry_while_down(store)
+
+    def _announce_success(self, value: Any) -> None:
+        with self._once():
+            self.backend.mark_as_done(self.request.id, value, self.request, self._stores())
+
+    def _announce_failure(self, error: BaseException, trace: str, replay: bool) -> None:
         backend, request, stores = self.backend, self.request, self._stores(errors=True)
         # Errbacks are user code, so they stay outside the transaction that counts a chord.
         if stores:
             backend.store_result(self._result_id(), error, states.FAILURE, trace, request=request)
-        continuations.errbacks(backend, request, error, trace, self.seed)
+        successors.errbacks(backend, request, error, trace, self.seed)
         if replay and self.task:
             with next_steps.sending(None):
                 self._call_handlers(self.task, error)
-        with self._once(hook_next=hook_next):
-            if request.chord or request.chain:
-                backend.mark_as_failure(
-                    self._result_id(), error, trace, request, stores, call_errbacks=False
-                )
+        chords.count_failure(self.app, request, error, self.number)
+        # Celery asks for the state of a chain's steps, which with no backend it cannot.
+        if not ((request.chord or request.chain) and calls.has_backend(backend)):
+            self.done["outcome_owed"] = False
+            return
+        with self._once():
+            backend.mark_as_failure(
+                self._result_id(), error, trace, request, stores, call_errbacks=False
+            )
 
     def _call_handlers(self, task: Task, error: BaseException) -> None:
         """What Celery's tracer does when the failure happens inside it."""
@@ -196,10 +207,10 @@ class FollowUp:
 
     def _result_id(self) -> str:
         """A later call that has taken the job's id must not get its failure. A chord needs it."""
-        job_id: str = self.request.id
-        if self.request.chord:
-            return job_id
-        return retry_while_down(lambda: claimed_id(job_id, self.token)) or job_id
+        if self.request.chord and not counted_in(self.request.chord):
+            return self.request.id
+        ids = Job.objects.filter(number=self.number).values_list("id", flat=True)
+        return retry_while_down(lambda: ids.using(alias()).first()) or self.request.id
 
     def _stores(self, *, errors: bool = False) -> bool:
         if self.task is None:
@@ -207,5 +218,14 @@ class FollowUp:
         return calls.stores(self.task, self.request.ignore_result, errors=errors)
 
 
-class _Unsendable(Exception):
-    pass
+def seed_of(job_id: str, revision: int) -> str:
+    """For the ids of links and errbacks. It changes when an operator retries the job."""
+    return f"{job_id} {revision}"
+
+
+def _trimmed(stored: bytes) -> tuple[bytes, str | None]:
+    with suppress(ValueError, NewerFormat):
+        message = Message.load(stored)
+        args, kwargs, canvas = message.payload([message.content_type])
+        return message.with_payload(args, kwargs, {}).dump(), place_of(message.headers, canvas)
+    return stored, None

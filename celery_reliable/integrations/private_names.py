@@ -17,8 +17,13 @@ ATTRIBUTES = {
     "celery.app.control:Control": "revoke",
     "celery.app.task:Task": "__trace__ _app _get_exec_options on_replace replace",
     "celery.backends.base:BaseKeyValueStoreBackend": "_get_task_meta_for",
-    "celery.backends.base:Backend": "_call_task_errbacks apply_chord on_task_call",
+    "celery.backends.base:Backend": (
+        "_call_task_errbacks add_to_chord apply_chord chord_error_from_stack ensure_chords_allowed "
+        "on_chord_part_return on_task_call set_chord_size"
+    ),
     "celery.canvas": "_chain",
+    "celery.canvas:_chain": "prepare_steps",
+    "celery.canvas:chord": "run",
     "celery.fixups.django:DjangoWorkerFixup": "validate_models",
     "celery.local:Proxy": "_get_current_object",
     "celery.utils.functional": "_regen",

@@ -74,7 +74,9 @@ def _ending(success: Success, drop_result: bool) -> Ending:
     if success.follow_up:
         columns["token"] = None  # it passes to the follow-up
     fence = (claim.number, claim.kinds, claim.token)
-    return Ending(Event.SUCCEED, *fence, columns, claim.rules.key_ttl, success.follow_up, claim.lease)
+    return Ending(
+        Event.SUCCEED, *fence, columns, claim.rules.key_ttl, success.follow_up, claim.lease
+    )
 
 
 def _tell_gates(job: Job, verdict: Verdict) -> None:
@@ -88,7 +90,9 @@ def state_under(claim: Claim) -> str | None:
     return next((state for state, *tokens in rows if claim.token in tokens), None)
 
 
-def record(job_id: str, token: str, result: AttemptResult, *, keep_claim: bool = False) -> Job | None:
+def record(
+    job_id: str, token: str, result: AttemptResult, *, keep_claim: bool = False
+) -> Job | None:
     """Record an attempt that did not succeed. Returns None if the claim is lost."""
     with transaction():
         job = lock_claimed(job_id, token)

@@ -33,21 +33,23 @@ class Complete(NamedTuple):
     retried: bool
 
 
-def _leaves(shape: Shape) -> Iterator[str]:
+def leaves(shape: Shape) -> Iterator[str]:
     for part in shape:
-        yield from _leaves(part) if isinstance(part, list) else [part]
+        yield from leaves(part) if isinstance(part, list) else [part]
 
 
-def _mapped(shape: Shape, change: Any) -> Shape:
-    return [_mapped(part, change) if isinstance(part, list) else change(part) for part in shape]
+def mapped(shape: Shape, change: Any) -> Shape:
+    return [mapped(part, change) if isinstance(part, list) else change(part) for part in shape]
 
 
 def start(new: NewChord) -> None:
     """In the transaction that stores its members' jobs. A second start changes nothing."""
-    chord, shape = digest(new.group_id), _mapped(new.shape, lambda each: digest(new.group_id, each))
+    chord, shape = digest(new.group_id), mapped(new.shape, lambda each: digest(new.group_id, each))
     into = "INTO celery_reliable_chord (id, shape) VALUES (%s, %s)"
     if execute(dialect().insert_ignoring(into), [chord, json.dumps(shape)]).rowcount:
-        members = (Member(chord_id=chord, digest=each, state=State.PENDING) for each in _leaves(shape))
+        members = (
+            Member(chord_id=chord, digest=each, state=State.PENDING) for each in leaves(shape)
+        )
         Member.objects.bulk_create(members, 1000)
 
 
@@ -90,8 +92,8 @@ def results(group_id: str) -> Shape:
     shapes = Chord.objects.filter(pk=chord).values_list("shape", flat=True)
     rows = sorted(Member.objects.filter(chord=chord).values_list("id", "digest", "result"))
     stored, shape = {key: result for _, key, result in rows}, json.loads(shapes.first() or "[]")
-    listed = set(_leaves(shape))
-    return _mapped(shape + [key for key in stored if key not in listed], stored.get)
+    listed = set(leaves(shape))
+    return mapped(shape + [key for key in stored if key not in listed], stored.get)
 
 
 def _closed_by(group_id: str, closer: str) -> QuerySet[Chord]:

@@ -11,7 +11,7 @@ from django.db import IntegrityError
 from ..db.base import Statement
 from ..db.statements import Rows, by_row, execute, marks, write
 from ..db.transactions import transaction
-from ..models import Job, Phase, Reason
+from ..models import Job, Kind, Phase, Reason
 from ..policy.rules import NewerRules, Rules, load_rules
 from ..policy.text import Failure
 from . import admission, dispatch, endings, gates, states
@@ -45,6 +45,10 @@ class Claim:
     rules: Rules
     #: A gate had to be asked, and so must hear of a success.
     asked: bool
+
+    @property
+    def holds_key(self) -> bool:
+        return bool(self.kinds & Kind.IDEMPOTENCY)
 
 
 _RETURNED = ("number", "token", "attempts", "crashes", "kinds", "stored_rules")

@@ -108,7 +108,9 @@ def _within_budget(due: list[Any]) -> list[Any]:
 
 def _add_messages(outgoing: list[Outgoing], jobs: list[Job]) -> None:
     messages = {job.number: job.message for job in jobs if "message" in vars(job)}
-    unread = Job.objects.filter(number__in=[job.number for job in jobs if job.number not in messages])
+    unread = Job.objects.filter(
+        number__in=[job.number for job in jobs if job.number not in messages]
+    )
     messages.update(unread.values_list("number", "message"))
     for job in outgoing:
         job.message = messages[job.number]
@@ -162,7 +164,9 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
         untouched = [j for j in rows if (j.phase, j.sends, j.attempts) == (Phase.SENT, 1, 0)]
         stamps = {job.id: job.now for job in admission.admit(untouched)}
         admitted = [job for job in untouched if job.id in stamps]
-        states.move_all(Event.SEND, [job.number for job in admitted], wake_at=admitted and admitted[0].now)
+        states.move_all(
+            Event.SEND, [job.number for job in admitted], wake_at=admitted and admitted[0].now
+        )
     for job in jobs:
         job.sent_at = stamps.get(job.id)
     return [job for job in jobs if job.sent_at or job.id not in doubtful]
@@ -184,7 +188,9 @@ def forwarded(jobs: Collection[Outgoing]) -> None:
     """Plain tasks' messages are on the broker, which is where their jobs end."""
     columns = {"reason": Reason.SENT, "error": ""}
     with transaction() if any(job.secrets for job in jobs) else nullcontext():
-        done = endings.end([endings.Ending(Event.FORWARD, j.number, 0, None, columns) for j in jobs])
+        done = endings.end(
+            [endings.Ending(Event.FORWARD, j.number, 0, None, columns) for j in jobs]
+        )
         for job in jobs:
             if job.secrets and job.number in done:
                 erasure.erase_message(job.number)

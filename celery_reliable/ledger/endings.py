@@ -66,7 +66,9 @@ def _end_alike(group: list[Ending]) -> list[int]:
         name: states.each(name, {each.number: each.columns[name] for each in group})
         for name in first.columns
     }
-    then = [each for gate in gates.among(first.kinds) for each in gate.on_end(numbers, first.key_ttl)]
+    then = [
+        each for gate in gates.among(first.kinds) for each in gate.on_end(numbers, first.key_ttl)
+    ]
     then += [_owe(each, each.follow_up) for each in group if each.follow_up]
     change = states.statement(first.event, columns, where)
     return [row[0] for row in write(change, "number", then, lambda _: [(n,) for n in numbers])]
@@ -91,7 +93,13 @@ def _owe(ending: Ending, owed: FollowUp) -> Statement:
 
 def follow_up(token: str | None = None, **duties: Any) -> FollowUp:
     """With `token`, it starts out claimed."""
-    plain = {"next_owed": False, "outcome_owed": True, "hook": Hook.NONE, "failures": 0, "error": ""}
+    plain = {
+        "next_owed": False,
+        "outcome_owed": True,
+        "hook": Hook.NONE,
+        "failures": 0,
+        "error": "",
+    }
     return FollowUp(phase=Phase.RUNNING if token else Phase.WAITING, token=token, **plain | duties)
 
 
@@ -99,7 +107,9 @@ def give_up(job: Job, reason: Reason, failure: Failure, *, keep_claim: bool = Fa
     """End a locked job in failure. With `keep_claim` the caller goes on to run the follow-up."""
     hook = Hook.OWED if rules_or_safest(job).hook else Hook.NONE
     owed = follow_up(job.token if keep_claim else None, hook=hook)
-    _end_locked(Event.GIVE_UP, job, owed, reason=reason, error=failure.error, result=failure.exception)
+    _end_locked(
+        Event.GIVE_UP, job, owed, reason=reason, error=failure.error, result=failure.exception
+    )
     events.gave_up(job, logged_by_celery=keep_claim)
     return job
 
@@ -126,6 +136,6 @@ def _end_locked(event: Event, job: Job, owed: FollowUp | None, **columns: Any) -
     if not end([Ending(event, job.number, job.kinds, None, columns, None, owed, lease)]):
         raise states.WrongPhase(f"{job} cannot {event.name} in phase {job.phase}")
     if owed:
-        job.follow_up = owed
+        owed.job_id, job.follow_up = job.number, owed
     times = {"finished_at": job.finished_at or job.now, "wake_at": job.now, "expires_at": None}
     return states.note(event, job, **columns, **times)

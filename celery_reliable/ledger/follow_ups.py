@@ -44,13 +44,22 @@ def claim(request: ClaimRequest) -> Job | None:
         if owed.phase == Phase.WAITING and owed.wake_at > job.now:
             return None
         until = job.now + timedelta(seconds=request.lease)
-        states.move(Event.CLAIM, owed, token=request.token, started_at=job.now, wake_at=until, sends=0)
+        states.move(
+            Event.CLAIM, owed, token=request.token, started_at=job.now, wake_at=until, sends=0
+        )
         return job
 
 
 def record(number: int, token: str, **done: Any) -> bool:
     """Note a part that is done. False if the claim is lost."""
     return bool(_row(number).filter(token=token).update(**done))
+
+
+def record_next_sent(number: int, token: str) -> bool:
+    """In the transaction that stores the reliable ones. False if that is no longer to be done."""
+    lock(number)  # first, because a replacement is about to take its id
+    unsent = _row(number).filter(token=token, next_owed=True)
+    return bool(unsent.update(next_owed=False, replacement=None))
 
 
 def close(number: int, token: str) -> None:

@@ -110,7 +110,13 @@ class NewJob:
         if self.ordering_key is not None:
             gate = ordering_gate(digest(self.ordering_key))
             its_gate, position = self.ordering_place or (None, None)
-            key(Kind.ORDERING, self.ordering_key, gate, None, position if its_gate == gate else AT_THE_BACK)
+            key(
+                Kind.ORDERING,
+                self.ordering_key,
+                gate,
+                None,
+                position if its_gate == gate else AT_THE_BACK,
+            )
         if self.idempotency_key is not None:
             place = AT_THE_BACK if self.inherits_key else None
             key(Kind.IDEMPOTENCY, self.idempotency_key, self.key_gate or "", self.held_key, place)
@@ -165,7 +171,9 @@ def _add_chunk(jobs: list[NewJob]) -> list[Existing | None]:
         left = [job for job in left if job.id not in found]
         if not (left := left and _insert(left)):
             return [found.get(job.id) for job in jobs]
-    raise RuntimeError(f"the database neither stores job {left[0].id!r} nor shows a duplicate of it")
+    raise RuntimeError(
+        f"the database neither stores job {left[0].id!r} nor shows a duplicate of it"
+    )
 
 
 def _existing(jobs: list[NewJob], *, by_id: bool, latest: bool) -> dict[str, Existing]:
@@ -267,7 +275,9 @@ def _insert_alike(rows: list[tuple[Any, NewJob]]) -> list[NewJob]:
         found = Job.objects.filter(id__in=[job.id for job in jobs])
         ours = {(job.id, job.revision) for job in jobs}
         stored = found.filter(keys=None).values_list("id", "revision", "number")
-        numbers = {job_id: number for job_id, revision, number in stored if (job_id, revision) in ours}
+        numbers = {
+            job_id: number for job_id, revision, number in stored if (job_id, revision) in ours
+        }
     for job in jobs:
         job.number = numbers.get(job.id, 0)
     return [job for job in jobs if job.number]

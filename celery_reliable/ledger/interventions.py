@@ -59,7 +59,9 @@ def run_now(job_id: str) -> Job:
     """End a job's wait for its time, or send its message again."""
     with _locked(job_id) as job:
         check_run_now(job)
-        return states.move(Event.WAKE, job, due_at=min(job.due_at, job.now), wake_at=job.now, sends=0)
+        return states.move(
+            Event.WAKE, job, due_at=min(job.due_at, job.now), wake_at=job.now, sends=0
+        )
 
 
 def check_run_now(job: Job) -> None:
@@ -117,7 +119,11 @@ def key_conflicts(jobs: Sequence[Job], taken: dict[str, str] | None = None) -> d
         batch = {job.number: job.id for job in jobs[start : start + _BATCH]}
         wanted = list(_idempotency_keys(jobs[start : start + _BATCH]).values_list("job", "gate"))
         held = Key.objects.filter(held__in={gate for _, gate in wanted})
-        holders = dict(held.exclude(job__phase=Phase.SUCCEEDED, held_until__lte=Now()).values_list("held", "job__id"))
+        holders = dict(
+            held.exclude(job__phase=Phase.SUCCEEDED, held_until__lte=Now()).values_list(
+                "held", "job__id"
+            )
+        )
         order = {number: index for index, number in enumerate(batch)}
         for number, gate in sorted(wanted, key=lambda pair: order[pair[0]]):
             job_id = batch[number]
@@ -133,7 +139,9 @@ def _rejoin_gates(job: Job) -> None:
         queued = Key.objects.filter(job=job.number, kind__in=(Kind.ORDERING, Kind.ORIGINAL))
         queued.update(position=job.number)
     for key in _idempotency_keys([job]):
-        lapsed = Key.objects.filter(held=key.gate, job__phase=Phase.SUCCEEDED, held_until__lte=Now())
+        lapsed = Key.objects.filter(
+            held=key.gate, job__phase=Phase.SUCCEEDED, held_until__lte=Now()
+        )
         Key.objects.filter(pk__in=list(lapsed.values_list("pk", flat=True))).update(held=None)
         try:
             with transaction(savepoint=True):

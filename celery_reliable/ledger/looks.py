@@ -6,8 +6,8 @@ from typing import Any
 from django.db.models import QuerySet
 
 from ..db.clock import Now
-from ..db.statements import dialect, execute
 from ..db.connections import connection
+from ..db.statements import dialect, execute
 from ..db.transactions import transaction
 from ..models import Job, Key, Kind, Phase
 from . import gates, states
@@ -30,11 +30,14 @@ def marked() -> QuerySet[Key]:
     return Key.objects.filter(look_at__isnull=False)
 
 
-def after_end(number: int, kinds: int) -> list[int]:
-    """Once a job's end has committed. Returns the jobs that this wakes."""
-    expected = sum(gate.marks_each_end for gate in gates.among(kinds))
-    if expected and dialect().updates_from_own_table(connection()):
-        if execute(_NOBODY_WAITS, [number, str(number)]).rowcount == len(gates.among(kinds)):
+def after_end(number: int, kinds: int, *, asked: bool) -> list[int]:
+    """Once a job's end has committed. Returns the jobs that this wakes.
+
+    A success that never `asked` a gate has marked only the keys that every end marks.
+    """
+    if not asked and dialect().updates_from_own_table(connection()):
+        expected = sum(gate.marks_each_end for gate in gates.among(kinds))
+        if execute(_NOBODY_WAITS, [number, str(number)]).rowcount == expected:
             return []
     return _look(Key.objects.filter(job=number))[1]
 

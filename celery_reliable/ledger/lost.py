@@ -70,11 +70,17 @@ def resend(route: Route, before: datetime, limit: int, lease: float) -> int:
     total = 0
     for model in _ID_OF:
         with transaction():
-            rows = _sent_before(model, route, before).order_by("wake_at").values_list("pk", flat=True)
+            rows = (
+                _sent_before(model, route, before).order_by("wake_at").values_list("pk", flat=True)
+            )
             # Apart, so that the lock is on this table alone.
             locked = model.objects.filter(pk__in=list(rows[: limit - total]))
-            found = locked.select_for_update(skip_locked=True).values_list("pk", "sends", "phase", "wake_at")
-            lost = {pk: sends for pk, sends, phase, at in found if phase == Phase.SENT and at < before}
+            found = locked.select_for_update(skip_locked=True).values_list(
+                "pk", "sends", "phase", "wake_at"
+            )
+            lost = {
+                pk: sends for pk, sends, phase, at in found if phase == Phase.SENT and at < before
+            }
             for sends in set(lost.values()):
                 numbers = [pk for pk, count in lost.items() if count == sends]
                 wait = growing(sends - _PROMPT_RESENDS, first=lease, cap=LONGEST_WAIT)

@@ -19,7 +19,9 @@ def without_payload() -> QuerySet[Job]:
 def lock(job: str | int, *, skip_locked: bool = False) -> Job | None:
     """By id or number alone: with more conditions, a planner may scan another index."""
     rows = without_payload().select_for_update(skip_locked=skip_locked)
-    return next(iter(rows.filter(id=job) if isinstance(job, str) else rows.filter(number=job)), None)
+    return next(
+        iter(rows.filter(id=job) if isinstance(job, str) else rows.filter(number=job)), None
+    )
 
 
 def lock_claimed(job_id: str, token: str) -> Job | None:

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from ..broker.publisher import REFUSALS, publisher
 from ..conf import settings
 from ..db.clock import database_now
-from ..ledger import due, lost
+from ..integrations.protocols import App
+from ..ledger import dispatch, lost
 from ..ledger.lost import Route
 
 logger = logging.getLogger("celery_reliable")
@@ -29,13 +30,14 @@ class _Backlog(NamedTuple):
 
 
 class LostSearch:
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: App) -> None:
         self.app = app
         self.arrivals: Counter[Route] = Counter()
         #: The last few jobs that arrived, with their stamps if they were sent by a sweeper.
         self.latest: dict[Route, deque[tuple[str, str | None]]] = defaultdict(
             partial(deque, maxlen=4)
         )
+        self.latest_at_start: dict[Route, list[tuple[str, str | None]]] = {}
         self.backlogs: dict[Route, _Backlog] = {}
         #: Every message of the route that was sent before this time has left the broker.
         self.horizons: dict[Route, datetime] = {}
@@ -50,10 +52,15 @@ class LostSearch:
     def search(self) -> Iterator[None]:
         """One round, in small steps."""
         earlier, self.horizons = self.horizons, {}
-        routes = list(lost.routes())
+        # One reading of each for all routes. An earlier time only makes the evidence weaker.
+        now, routes = database_now(), lost.routes()
+        self.latest_at_start = {route: list(found) for route, found in list(self.latest.items())}
+        enqueued = lost.enqueue_times(
+            [i for found in self.latest_at_start.values() for i, _ in found]
+        )
         self.backlogs = {route: self.backlogs[route] for route in routes if route in self.backlogs}
-        for route in routes:
-            now = database_now()
+        for route, oldest in routes.items():
+            yield
             try:
                 depth = publisher(self.app).depth(*route)
             except REFUSALS as error:
@@ -61,20 +68,20 @@ class LostSearch:
                     "Queue %r cannot be searched for lost messages: %r", route.queue, error
                 )
                 continue
-            if horizon := self._horizon(route, now, depth):
+            if horizon := self._horizon(route, now, depth, enqueued):
                 self.horizons[route] = horizon
-            if route in earlier:
+            if route in earlier and oldest < earlier[route]:
                 yield from self._resend(route, earlier[route])
 
-    def _horizon(self, route: Route, now: datetime, depth: int) -> datetime | None:
+    def _horizon(
+        self, route: Route, now: datetime, depth: int, enqueued: dict[str, datetime]
+    ) -> datetime | None:
         if depth == 0:
             return now
         witnesses = [other for other in list(self.arrivals) if self._waits_behind(other, route)]
-        latest = [entry for other in witnesses for entry in list(self.latest.get(other, ()))]
+        latest = [entry for other in witnesses for entry in self.latest_at_start.get(other, ())]
         times = [datetime.fromisoformat(stamp) for _, stamp in latest if stamp]
-        first_sends = [job_id for job_id, stamp in latest if not stamp]
-        if first_sends and (enqueued := lost.latest_enqueue(first_sends)):
-            times.append(enqueued)
+        times += [enqueued[job_id] for job_id, stamp in latest if not stamp and job_id in enqueued]
         arrived = sum(self.arrivals[other] for other in witnesses)
         backlog = self.backlogs.get(route)
         if backlog and arrived > backlog.gone_after:
@@ -91,13 +98,13 @@ class LostSearch:
 
     def _resend(self, route: Route, horizon: datetime) -> Iterator[None]:
         lease = settings().lease
-        if not lost.sent_before(route, horizon).exists():
+        if not lost.any_sent_before(route, horizon):
             return
         # A stamp is up to half a lease older than its message's place in the queue. So close to
         # the horizon, resend only as many as the broker provably lacks.
         certain = horizon - timedelta(seconds=lease / 2)
         total = 0
-        while count := lost.resend(route, certain, due.BATCH, lease):
+        while count := lost.resend(route, certain, dispatch.BATCH, lease):
             total += count
             publisher(self.app).forget_declarations()
             yield
@@ -105,7 +112,8 @@ class LostSearch:
             depth = publisher(self.app).depth(*route)
             any_priority = publisher(self.app).read_side.kind != "redis"
             missing = (
-                lost.count_sent(route, any_priority=any_priority, up_to=depth + due.BATCH) - depth
+                lost.count_sent(route, any_priority=any_priority, up_to=depth + dispatch.BATCH)
+                - depth
             )
             if missing <= 0 or not (count := lost.resend(route, horizon, missing, lease)):
                 break

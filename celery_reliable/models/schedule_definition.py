@@ -19,8 +19,7 @@ from ..policy.cron_words import describe_cron
 from ..policy.durations import format_duration, to_seconds
 from ..policy.times import find_zone, in_range
 from ..policy.timing import Timing
-from .base import LedgerModel
-from .base import MAX_ID, MAX_NAME
+from .base import MAX_ID, MAX_NAME, LedgerModel
 from .schedule_fields import ArgumentsField, DurationField, TimeField, to_json
 
 MIN_INTERVAL = timedelta(milliseconds=100)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from .backoff import DEFAULT_BACKOFF, Backoff
 
-
 #: Goes up when a process that ignored the change would do wrong. Version 1 did not name itself.
 VERSION = 2
 

@@ -179,9 +179,15 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         return self.request.reliable_attempt.retry(super().retry, options)
 
     def replace(self, sig: Any) -> Any:
+        sig = copied(sig)
         if self.request.get("reliable_attempt") is not None and not self.request.is_eager:
-            self.request.reliable_attempt.freeze_links()
-        return super().replace(copied(sig))
+            sig = self.request.reliable_attempt.prepare_replacement(sig)
+        return super().replace(sig)
+
+    def add_to_chord(self, sig: Any, lazy: bool = False) -> Any:
+        from ..enqueue.chords import add_to_chord
+
+        return add_to_chord(self, functools.partial(super().add_to_chord, sig, lazy), sig)
 
     def on_replace(self, sig: Any) -> Any:
         if self.request.get("reliable_attempt") is None or self.request.is_eager:

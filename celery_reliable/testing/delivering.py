@@ -7,14 +7,14 @@ from typing import Any
 
 from celery.app.trace import build_tracer
 
-from ..broker import dispatch
+from ..broker import sending
 from ..broker.message import MARK, Message
 from ..calls.kinds import is_reliable
 from ..db.connections import connection
 from ..execution.tracing import trace
 from ..integrations.protocols import App
 from ..integrations.state import get_current_app
-from ..ledger import due, recovery
+from ..ledger import dispatch, recovery
 from ..policy.text import Failure
 
 
@@ -33,21 +33,21 @@ def as_received(app: App, message: Message) -> tuple[Any, Any, dict[str, Any]]:
     return request.pop("args"), request.pop("kwargs"), request
 
 
-def deliver(app: App, job: due.Outgoing) -> Any:
+def deliver(app: App, job: dispatch.Outgoing) -> Any:
     """Returns what Celery's tracer did, if it ran."""
-    message, task = dispatch.load(app, job), app.tasks.get(job.task)
+    message, task = sending.load(app, job), app.tasks.get(job.task)
     if message is None:
         return None
     args, kwargs, request = as_received(app, message)
     if job.plain:
-        due.forwarded([job])
+        dispatch.forwarded([job])
         if task:
             task.apply(args, kwargs, task_id=job.id)
         return None
     if not is_reliable(task):
         raise AssertionError(f"{job.task} is not a registered reliable task")
     token = os.urandom(16).hex()
-    request[MARK] = dispatch.mark(job) | {"token": token, "worker": "drain"}
+    request[MARK] = sending.mark(job) | {"token": token, "worker": "drain"}
     try:
         return trace(task, build_tracer(task.name, task, app=app), job.id, args, kwargs, request)
     except Crash:

@@ -10,7 +10,7 @@ from celery.worker import strategy as celery_strategy
 from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils.imports import symbol_by_name
 
-from ..broker import dispatch
+from ..broker import sending
 from ..broker.message import FORMAT, MARK
 from ..calls.kinds import is_reliable
 from ..db.connections import UNAVAILABLE
@@ -86,7 +86,7 @@ def _adopt(runtime: Any, task: Task, message: Any, body: Any) -> bool:
     else:
         payload, headers = message.payload, message.headers
     if job := adoption.adopt(task, message, headers, payload, reencode=old_protocol):
-        message.headers[MARK] = dispatch.mark(Outgoing.first(job))
+        message.headers[MARK] = sending.mark(Outgoing.first(job))
         return True
     runtime.sweeper.wake()
     return False

@@ -23,18 +23,19 @@ from ..conf import settings
 from ..db.connections import close_djangos, close_private, retry_while_down
 from ..execution import revoking
 from ..execution.verdicts import judge
+from ..follow_ups.chords import count_plain_members
 from ..follow_ups.replay import replay
 from ..integrations.protocols import WorkerRequest
 from ..integrations.worker import before_revoke_is_handled
-from ..ledger import claims, due, follow_ups, recovery
+from ..ledger import attempts, dispatch, follow_ups, recovery
 from ..ledger.claims import ClaimRequest
-from ..ledger.rows import without_payload, rules_or_safest
+from ..ledger.rows import rules_or_safest, without_payload
+from ..maintenance.background import BackgroundTasks
+from ..maintenance.sweeper import Sweeper
 from ..models import Job, Reason
 from ..models.base import MAX_NAME
-from .background import BackgroundTasks
 from .heartbeat import Heartbeat, Holdings
 from .receiving import intercept, mark_of
-from .sweeper import Sweeper
 
 _SHUTDOWN_PATIENCE = 10
 
@@ -49,6 +50,7 @@ class Runtime:
         self.stopping = False
         self.running = False
         self.closing = threading.Lock()
+        count_plain_members(self.app.backend)  # before the pool forks
 
     def start(self) -> None:
         tasks = [task for task in self.app.tasks.values() if is_reliable(task)]
@@ -130,9 +132,11 @@ class Runtime:
         self, request: WorkerRequest, error: BaseException, told_to_stop: bool
     ) -> Job | None:
         job_id, token = request.id, request.ticket.token
-        if isinstance(error, TimeLimitExceeded) and (job := without_payload().filter(pk=job_id).first()):
+        if isinstance(error, TimeLimitExceeded) and (
+            job := without_payload().filter(id=job_id).first()
+        ):
             setback = judge(request.task, rules_or_safest(job), job.attempts, error)
-            if recorded := claims.set_back(job_id, token, setback):
+            if recorded := attempts.record(job_id, token, setback):
                 return recorded
         elif told_to_stop:
             return recovery.hand_back(job_id, token)
@@ -151,7 +155,7 @@ class Runtime:
         if mark.get("follow_up"):
             self.sweeper.backend_tasks.add(partial(self._follow_up_unknown, job_id))
         else:
-            later = partial(due.postpone, job_id, Reason.UNKNOWN_TASK, why)
+            later = partial(dispatch.postpone, job_id, Reason.UNKNOWN_TASK, why)
             self.background.add(lambda: dispatch_next(self.app, retry_while_down(later)))
 
     def _follow_up_unknown(self, job_id: str) -> None:

@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from ..broker.message import MARK
 from ..broker.publisher import publisher
 from ..broker.recording import destination
+from ..calls.chords import ACCUMULATE
 from ..calls.kinds import is_reliable
 from ..conf import settings
 from ..enqueue.adoption import as_message
@@ -37,7 +38,7 @@ def _routes(app: App) -> Iterator[tuple[str, str]]:
     scheduled = [(e.get("task"), e.get("options") or {}) for e in app.conf.beat_schedule.values()]
     for name, options in (*((name, {}) for name in app.tasks), *scheduled):
         task = app.tasks.get(name)
-        if not is_reliable(task):
+        if not is_reliable(task) or name == ACCUMULATE:  # it goes where the job that it follows did
             continue
         try:
             route = router.route(routing_options(task) | options, name, (), {}, task)

@@ -19,7 +19,7 @@ from celery_reliable.ledger import (
     recovery,
     time_travel,
 )
-from celery_reliable.ledger.claims import Claim, AttemptResult, ClaimRequest
+from celery_reliable.ledger.claims import AttemptResult, Claim, ClaimRequest
 from celery_reliable.models import Job, Outcome, Phase
 from celery_reliable.policy.text import Failure
 from tests.project.shop import tasks
@@ -77,10 +77,14 @@ class Walk:
         elif how == "crash":
             recovery.record_crash(claim.job_id, claim.token, Failure("died"))
         elif how == "snooze":
-            claims.set_back(claim.job_id, claim.token, AttemptResult(Outcome.SNOOZED, Failure(""), 1))
+            claims.set_back(
+                claim.job_id, claim.token, AttemptResult(Outcome.SNOOZED, Failure(""), 1)
+            )
         elif how == "fail":
             wait = claim.rules.wait_after_failure(claim.attempts)
-            setback = AttemptResult(Outcome.FAILED, Failure("boom"), wait, counts_against_breaker=True)
+            setback = AttemptResult(
+                Outcome.FAILED, Failure("boom"), wait, counts_against_breaker=True
+            )
             claims.set_back(claim.job_id, claim.token, setback)
         else:
             recovery.hand_back(claim.job_id, claim.token)

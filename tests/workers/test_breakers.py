@@ -1,10 +1,10 @@
 from itertools import pairwise
 
 import pytest
+from celery_reliable.ledger.breakers import RELEASE_BATCH
 
 from celery_reliable import operations, testing
 from celery_reliable.ledger import retention
-from celery_reliable.ledger.breakers import RELEASE_BATCH
 from celery_reliable.models import BreakerState, Job, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks

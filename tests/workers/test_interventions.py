@@ -6,7 +6,6 @@ from django.db import transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.broker import dispatch
-from celery_reliable.follow_ups.running import FollowUpRun
 from celery_reliable.ledger import follow_ups, lines
 from celery_reliable.ledger.dispatch import Outgoing
 from celery_reliable.models import Job, Phase

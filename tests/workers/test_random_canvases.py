@@ -66,7 +66,7 @@ def settle(site):
         before = len(notes("ran"))
         tasks.plain.delay(marker := next(markers))
         started(marker, timeout=120)
-        busy = site.depth() or Job.objects.filter(phase__lt=7).exists()
+        busy = site.depth() or Job.objects.unsettled().exists()
         return not busy and len(notes("ran")) == before
 
     for _ in range(2):

@@ -8,7 +8,6 @@ from django.db import transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.enqueue import conflicts
-from celery_reliable.follow_ups.running import FollowUpRun
 from celery_reliable.ledger import replacements, retention
 from celery_reliable.ledger.insert import NewJob
 from celery_reliable.models import Job, Phase

@@ -150,7 +150,9 @@ def _count_failure(state: BreakerState, job: Job) -> None:
 def _is_probing(state: BreakerState) -> bool:
     """Whether the probe is running or on its way. One that ended gave no verdict."""
     rows = Job.objects.filter(number=state.probe_job).annotate(clock=Now())
-    for phase, wake_at, now in rows.values_list("phase", "wake_at", "clock") if state.probe_job else ():
+    for phase, wake_at, now in (
+        rows.values_list("phase", "wake_at", "clock") if state.probe_job else ()
+    ):
         due = phase == Phase.WAITING and wake_at <= now
         return bool(due or phase in (Phase.SENT, Phase.RUNNING, Phase.STOPPING))
     return False

@@ -26,7 +26,9 @@ class Idempotency(Gate):
     def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
         # A key that came from a replaced job has its time already.
         if key_ttl:
-            return [cls.update("look_at = {now}, held_until = COALESCE(held_until, {later})", key_ttl)]
+            return [
+                cls.update("look_at = {now}, held_until = COALESCE(held_until, {later})", key_ttl)
+            ]
         held = "NULL" if key_ttl is None else "CASE WHEN held_until IS NOT NULL THEN held END"
         return [cls.update(f"look_at = {{now}}, position = NULL, held = {held}")]
 

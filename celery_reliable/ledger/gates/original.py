@@ -1,8 +1,7 @@
 """A duplicate inside a canvas runs no body, and waits here for the end of the original job."""
 
-from datetime import datetime
-
 from collections.abc import Collection, Sequence
+from datetime import datetime
 
 from ...db.base import Statement
 from ...models import FormerId, Job, Key, Kind, Phase, Reason

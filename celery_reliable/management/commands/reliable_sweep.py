@@ -9,7 +9,7 @@ from ...checks import require_ready
 from ...conf import settings
 from ...db.connections import close_private, private
 from ...integrations.state import get_current_app
-from ...ledger import agenda
+from ...maintenance import duties
 from ...scheduling.checking import load_tasks
 from ...maintenance.sweeper import Sweeper
 from .. import base
@@ -46,19 +46,20 @@ class Command(base.Command):
 
     def sweep_once(self, sweeper: Sweeper) -> None:
         with private():
-            plan = agenda.read()
+            work = duties.read_due_work()
         # Both recovery and the search for lost messages need two looks, some time apart.
-        searches = 2 if plan.any_sent else 0
+        searches = 2 if work.any_sent else 0
         deadline = time.monotonic() + 2 * settings().lease
-        sweeper.tidying.next_at = sweeper.burying.next_at = 0
+        for routine in sweeper.routines.values():
+            routine.next_at = 0
         while True:
             pause = sweeper.sweep()
             with private():
-                plan = agenda.read()
+                work = duties.read_due_work()
             if not publisher(sweeper.app).usable:
                 raise CommandError("The broker cannot be reached. The jobs wait in the database.")
-            searching = plan.any_sent and sweeper.search.rounds < searches
-            unsettled = searching or plan.any_lease_expired or plan.reached(plan.next_due)
+            searching = work.any_sent and sweeper.search.rounds < searches
+            unsettled = searching or any(map(work.has, duties.TIMED))
             if pause and not (unsettled and time.monotonic() < deadline):
                 break
             time.sleep(pause)

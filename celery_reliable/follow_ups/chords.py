@@ -1,0 +1,139 @@
+"""Counting a member's end in its chord, and sending or failing the callback after the last."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from celery import states
+from celery.canvas import maybe_signature
+from celery.exceptions import ChordError
+
+from ..broker.message import MEMBER
+from ..calls.canvas import copied, steps
+from ..calls.chords import COUNTED, counted_in, members_among
+from ..calls.errors import describe
+from ..db.connections import retry_while_down
+from ..db.transactions import transaction
+from ..enqueue import next_steps
+from ..integrations.chords import intercept
+from ..integrations.protocols import App, Request
+from ..integrations.state import get_current_app
+from ..ledger import chords
+from ..models import Member, State
+from ..policy.text import Failure
+from . import successors
+from .results import dump_result, load_result
+
+logger = logging.getLogger("celery_reliable")
+
+
+def count_success(app: App, request: Request, result: bytes | None) -> None:
+    if group_id := counted_in(request.chord):
+        ids = [_member_id(request)]
+        retry_while_down(lambda: chords.record(group_id, ids, State.SUCCEEDED, result, None))
+        _settle(app, request, request.chord)
+
+
+def count_failure(app: App, request: Request, error: BaseException, job: int | None) -> None:
+    """Also in the chords that wait for the rest of its chain. `job` is its job's number."""
+    waiting = list(members_among(request.chain))
+    if counted_in(request.chord):
+        waiting.append((request.chord, [_member_id(request)]))
+    cause = {"id": request.id, "exception": (describe(error).exception or b"").decode()}
+    _fail_members(app, request, waiting, json.dumps(cause).encode(), job)
+
+
+def _member_id(request: Request) -> str:
+    return str(request.get(MEMBER) or request.id)
+
+
+def _fail_members(
+    app: App, request: Request, waiting: list[Any], cause: bytes, job: int | None
+) -> None:
+    for callback, ids in waiting:
+        record = partial(chords.record, counted_in(callback) or "", ids, State.GAVE_UP, cause, job)
+        retry_while_down(record)
+    for callback in {counted_in(callback): callback for callback, _ in waiting}.values():
+        _settle(app, request, callback)
+
+
+def _settle(app: App, request: Request, callback: Any) -> None:
+    group_id, closer = counted_in(callback) or "", request.id
+    # Again after a failure, in case the member that failed has succeeded meanwhile.
+    while complete := retry_while_down(lambda: chords.close(group_id, closer)):
+        signature = maybe_signature(copied(callback), app=app)
+        del signature.options[COUNTED]
+        if complete.failure:
+            _fail(app, request, signature, _error_of(app, complete.failure), complete.failure)
+            retry_while_down(lambda: chords.mark_failed(group_id, closer))
+            continue
+        try:
+            _send(app, request, signature, group_id, complete.retried)
+        except successors.Unsendable as unsendable:
+            cause = {
+                "id": closer,
+                "exception": (describe(unsendable.cause).exception or b"").decode(),
+            }
+            error = ChordError(f"Callback error: {unsendable.cause!r}")
+            _fail(app, request, signature, error, Member(result=json.dumps(cause).encode()))
+            retry_while_down(transaction()(lambda: chords.finish(group_id, closer)))
+
+
+def _send(app: App, request: Request, signature: Any, group_id: str, retried: bool) -> None:
+    values = []
+    if not all(step.get("immutable") for step in steps(signature)):
+        stored = retry_while_down(lambda: chords.results(group_id))
+        values = chords.mapped(stored, partial(load_result, app))
+    batch = successors.collect(app, request, lambda: signature.delay(values))
+    for call in batch.calls:
+        call.job.retried = retried
+
+    def store() -> None:
+        with transaction():
+            if chords.finish(group_id, request.id):
+                batch.store(app)
+
+    retry_while_down(store)
+
+
+def _error_of(app: App, member: Member) -> ChordError:
+    cause = json.loads(bytes(member.result or b""))
+    original: BaseException = Exception(cause["exception"])
+    with suppress(Exception):
+        original = app.backend.exception_to_python(json.loads(cause["exception"]))
+    error = ChordError(f"Dependency {cause['id']} raised {original!r}")
+    error.__cause__ = original
+    return error
+
+
+def _fail(app: App, request: Request, callback: Any, error: ChordError, member: Member) -> None:
+    outer = list(members_among([callback, callback.options.get("chain")]))
+    _fail_members(app, request, outer, bytes(member.result or b""), member.failed_job)
+    try:
+        raise error
+    except ChordError:
+        logger.error("A chord has failed: %s", Failure.of(error, str).error)
+        with next_steps.sending(request):
+            app.backend.chord_error_from_stack(callback, error)
+
+
+def count_plain_members(backend: Any) -> None:
+    """A member may be replaced by a plain task, whose end only the result backend is told of."""
+    intercept(backend, "on_chord_part_return", _on_part_return)
+
+
+def _on_part_return(
+    original: Callable[..., Any], request: Request, state: str, value: Any, **options: Any
+) -> Any:
+    if not counted_in(request.chord):
+        return original(request, state, value, **options)
+    if next_steps.in_follow_up():  # which does its own counting
+        return None
+    app = get_current_app()
+    if state == states.SUCCESS:
+        result = dump_result(app.backend.prepare_value(value), app.backend.serializer)
+        return count_success(app, request, result)
+    return count_failure(app, request, value, None)

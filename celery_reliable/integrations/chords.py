@@ -1,0 +1,83 @@
+"""Keeping the result backend out of the chords that the ledger counts."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from celery import canvas
+
+Callback = Callable[..., Any]
+
+_overrides: ContextVar[dict[str, Callback] | None] = ContextVar("overrides", default=None)
+
+
+def ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
+@contextmanager
+def overriding(backend: Any, **methods: Callback | None) -> Iterator[None]:
+    """In this block and this context only, call these instead. None is the backend's own."""
+    for name in methods:
+        intercept(backend, name, _overridden(name))
+    merged = (_overrides.get() or {}) | methods
+    token = _overrides.set({name: call for name, call in merged.items() if call})
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def _overridden(name: str) -> Callback:
+    def call(original: Callback, /, *args: Any, **options: Any) -> Any:
+        return (_overrides.get() or {}).get(name, original)(*args, **options)
+
+    return call
+
+
+def intercept(backend: Any, name: str, wrapper: Callback) -> None:
+    """Pass a method's calls through ``wrapper(original, ...)``. Each thread has a backend."""
+    kind = type(backend)
+    if hasattr(original := getattr(kind, name), "reliable_wrapper"):
+        return
+
+    @functools.wraps(original)
+    def method(self: Any, /, *args: Any, **options: Any) -> Any:
+        return wrapper(functools.partial(original, self), *args, **options)
+
+    vars(method)["reliable_wrapper"] = wrapper
+    setattr(kind, name, method)
+
+
+def around_chords(start: Callback, may_need_no_backend: Callable[[Any], bool]) -> None:
+    """Each chord starts through ``start(run, chord, header, body)``."""
+    run, prepare_steps = canvas.chord.run, canvas._chain.prepare_steps
+
+    @functools.wraps(run)
+    def run_chord(self: Any, header: Any, body: Any, *args: Any, **options: Any) -> Any:
+        return start(lambda: run(self, header, body, *args, **options), self, header, body)
+
+    @functools.wraps(prepare_steps)
+    def prepare(self: Any, *args: Any, **options: Any) -> Any:
+        backend = self.app.backend
+        try:
+            backend.ensure_chords_allowed()
+        except NotImplementedError:
+            if may_need_no_backend(self):
+                with overriding(backend, ensure_chords_allowed=ignore):
+                    return prepare_steps(self, *args, **options)
+        return prepare_steps(self, *args, **options)
+
+    canvas.chord.run, canvas._chain.prepare_steps = run_chord, prepare
+
+
+def append_to_groups(replacement: Any, step: Any) -> Any:
+    """Where Celery would add its own ``accumulate`` to a replacement, add this step instead."""
+    if isinstance(replacement, canvas.group):
+        return replacement | step
+    is_chain = isinstance(replacement, canvas._chain) and replacement.tasks
+    if is_chain and isinstance(replacement.tasks[-1], canvas.group):
+        replacement.tasks = [*replacement.tasks[:-1], replacement.tasks[-1] | step]
+    return replacement

@@ -1,0 +1,1 @@
+"""The sweeper and its duties. Every worker and beat has one."""
