@@ -17,6 +17,7 @@ class App(Protocol):
     send_task: Callable[..., Any]
     autofinalize: bool
     finalized: bool
+    set_current: Callable[[], None]
     finalize: Callable[[], None]
     now: Callable[[], datetime]
     connection_for_read: Callable[..., Any]

@@ -107,11 +107,16 @@ def record_locked(job: Job, result: AttemptResult, *, keep_claim: bool = False) 
     blamed = result.counts_against_breaker and not stopping
     _tell_gates(job, Verdict.FAILS if blamed else Verdict.NONE)
     if job.phase == Phase.STOPPING:
-        return endings.cancel(job, job.reason)
+        return endings.cancel(job, Reason(job.reason))
     if result.wait is None:
         return endings.give_up(job, result.reason, result.failure, keep_claim=keep_claim)
     due = job.now + timedelta(seconds=result.wait)
-    columns = {"due_at": due, "wake_at": due, "token": None, "error": result.failure.error}
+    columns: dict[str, Any] = {
+        "due_at": due,
+        "wake_at": due,
+        "token": None,
+        "error": result.failure.error,
+    }
     if result.outcome in (Outcome.SNOOZED, Outcome.HANDED_BACK):
         columns["attempts"] = job.attempts - 1
     if "message" in result.revised:
@@ -129,7 +134,7 @@ def _change_breaker(job: Job, call: insert.NewJob) -> int:
     if old := job.key(Kind.BREAKER):
         old.delete()
         breaker.call_for_look(old.gate)
-    keys = [key for key in call.keys() if key.kind == Kind.BREAKER]
+    keys = [key for key in call.key_rows() if key.kind == Kind.BREAKER]
     insert.add_keys([(job.number, key) for key in keys])
     return int(job.kinds & ~Kind.BREAKER | (Kind.BREAKER if keys else 0))
 

@@ -1,4 +1,4 @@
-"""Starting attempts. Every later write carries the claim's token, so a stale one changes nothing."""
+"""Starting attempts. Each later write carries the claim's token, so a stale one does nothing."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -60,8 +60,8 @@ class Outgoing:
     @classmethod
     def of(cls, job: Job, **more: Any) -> "Outgoing":
         rules, address = rules_or_safest(job), (job.id, job.task, job.queue, job.priority)
-        about = (job.revision, job.kinds, job.number, rules.retried, job.now)
-        return cls(*address, b"", *about, secrets=rules.secrets, **more)
+        about = {"retried": rules.retried, "sent_at": job.now, "secrets": rules.secrets} | more
+        return cls(*address, b"", job.revision, job.kinds, job.number, **about)
 
 
 def take_due(phase: Phase) -> tuple[int, list[Outgoing]]:
@@ -113,7 +113,7 @@ def _add_messages(outgoing: list[Outgoing], jobs: list[Job]) -> None:
     )
     messages.update(unread.values_list("number", "message"))
     for job in outgoing:
-        job.message = messages[job.number]
+        job.message = bytes(messages[job.number])
 
 
 def readable_rules(job: Job) -> Rules | None:

@@ -25,7 +25,7 @@ def trim_canvas(number: int, trimmed: Callable[[bytes], tuple[bytes, str | None]
     """
     job = Job.objects.defer("result").get(number=number)
     if not job.rules.secrets:
-        message, place = trimmed(job.message)
+        message, place = trimmed(bytes(job.message))
         rules = replace(job.rules, place=place).stored
         Job.objects.filter(number=number).update(message=message, stored_rules=rules)
 
@@ -44,6 +44,10 @@ def after_follow_up(job: Job) -> None:
 
 
 def _drop_brief_result(job: Job | None) -> None:
-    if job and job.phase == Phase.SUCCEEDED and rules_or_safest(job).brief_result:
-        if not (job.owed or awaited([job.number])):
-            Job.objects.filter(number=job.number).update(result=None)
+    if (
+        job
+        and job.phase == Phase.SUCCEEDED
+        and rules_or_safest(job).brief_result
+        and not (job.owed or awaited([job.number]))
+    ):
+        Job.objects.filter(number=job.number).update(result=None)

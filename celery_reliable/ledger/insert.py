@@ -100,7 +100,7 @@ class NewJob:
         """Its message can go out when it commits, unless a gate turns out to be closed."""
         return self.due is None and not (self.rules.plain or self.inherits_key or self.original)
 
-    def keys(self) -> list[NewKey]:
+    def key_rows(self) -> list[NewKey]:
         def key(kind: Kind, text: str, gate: str, held: Any = None, position: Any = None) -> None:
             keys.append(NewKey(kind.value, self.shown(text), digest(text), gate, held, position))
 
@@ -232,7 +232,7 @@ def _insert_alone(job: NewJob) -> bool:
     if not job.kinds:
         return bool(execute(sql, params).rowcount)
     then = []
-    for *fields, position in job.keys():
+    for *fields, position in job.key_rows():
         place = Statement("number") if position == AT_THE_BACK else Statement("%s", [position])
         select = f"SELECT {marks(fields)}, {place.sql}, number FROM {{changed}}"
         then.append(Statement(f"INSERT {_INTO_KEYS} {select}", [*fields, *place.params]))
@@ -251,7 +251,7 @@ def _insert_in_transaction(jobs: list[NewJob]) -> list[NewJob]:
     stored: list[NewJob] = []
     for _, alike in groupby(((_row(job), job) for job in jobs), key=lambda pair: pair[0][0]):
         stored += _insert_alike(list(alike))
-    keys = [(job.number, key) for job in stored if job.kinds for key in job.keys()]
+    keys = [(job.number, key) for job in stored if job.kinds for key in job.key_rows()]
     if add_keys(keys) < len(keys):
         held = Key.objects.filter(job__in=[job.number for job in stored], held__isnull=False)
         winners = set(held.values_list("job", flat=True))

@@ -178,9 +178,9 @@ def _require_at_rest(job: Job) -> None:
     if job.phase in CLAIMED or (owed and owed.phase == Phase.RUNNING):
         raise Refused("a worker is still busy with it")
     # The hook comes after the outcome, so a try that failed before that did not reach it.
-    if owed and owed.hook == Hook.OWED and not _is_hopeless(owed):
-        if owed.outcome_owed or not owed.failures:
-            raise Refused("its give-up hook has not run yet")
+    untried = owed and (owed.outcome_owed or not owed.failures) and not _is_hopeless(owed)
+    if owed and untried and owed.hook == Hook.OWED:
+        raise Refused("its give-up hook has not run yet")
 
 
 def _is_hopeless(owed: FollowUp) -> bool:

@@ -77,7 +77,8 @@ def statement(
     event: Event, columns: Mapping[str, object], where: Statement, model: Any = Job
 ) -> Statement:
     """The one way to change a phase. A row that `event` cannot happen to is left alone."""
-    (sql, guard), params = _frame(event, model), []
+    sql, guard = _frame(event, model)
+    params: list[object] = []
     for name, value in columns.items():
         if isinstance(value, Statement):
             sql += f", {name} = {value.sql}"

@@ -5,10 +5,10 @@ from .attempt import Attempt
 from .breaker import BreakerState
 from .choices import Hook, Kind, Outcome, Phase, Reason, State
 from .chord import Chord, Member
+from .follow_up import FollowUp
 from .job import Job, Overview
 from .key import FormerId, Key
 from .process import Lease, Process, Tally
-from .running import FollowUpRun
 from .schedule import Schedule, Skip
 
 __all__ = [

@@ -102,7 +102,7 @@ class Job(Delivery):
     former: FormerId
     keys: "models.Manager[Key]"
 
-    objects: ClassVar[JobManager] = JobManager()  # type: ignore[assignment]
+    objects: ClassVar[JobManager] = JobManager()
 
     class Meta(Delivery.Meta):
         default_permissions = ("view", "delete")

@@ -27,7 +27,7 @@ class Enqueued:
 
 def enqueued(task: object = None) -> list[Enqueued]:
     """The pending jobs, of one task if it or its name is given, oldest first."""
-    jobs = Job.objects.filter(state=State.PENDING).order_by("enqueued_at", "wake_at")
+    jobs = Job.objects.filter(state=State.PENDING).order_by("number")
     found = []
     for job in jobs.filter(task=getattr(task, "name", task)) if task else jobs:
         args, kwargs, _ = Message.load(job.message).payload(the_app().conf.accept_content)

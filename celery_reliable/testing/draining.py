@@ -1,6 +1,6 @@
 """Running jobs and schedules when a test says so."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from typing import Any
@@ -10,8 +10,10 @@ from ..broker.publisher import switched_off
 from ..db.clock import to_utc
 from ..db.connections import shared
 from ..integrations.protocols import Task
-from ..ledger import agenda, breakers, due, lines, schedules, time_travel
-from ..models import Job, Phase
+from ..ledger import schedules, time_travel
+from ..ledger.dispatch import Outgoing
+from ..maintenance import duties
+from ..models import Job
 from ..scheduling import ticking
 from ..scheduling.asking import Asker
 from ..scheduling.checking import load_tasks
@@ -52,25 +54,23 @@ def drain(*, skip_waits: bool = False, limit: int = LIMIT) -> list[Job]:
     return run_due(deliver, skip_waits=skip_waits, limit=limit)
 
 
-def run_due(
-    run: Callable[[Any, due.Outgoing], object], *, skip_waits: bool, limit: int
-) -> list[Job]:
+def run_due(run: Callable[[Any, Outgoing], object], *, skip_waits: bool, limit: int) -> list[Job]:
     app = the_app()
     load_tasks(app)
-    delivered: dict[str, None] = {}
+    delivered: dict[int, None] = {}
     with shared(), no_broker():
         for _ in range(limit):
             with running_commit_hooks():
                 worked, jobs = _sweep()
                 for job in jobs:
-                    delivered[job.id] = None
+                    delivered[job.number] = None
                     run(app, job)
             if not worked:
-                wait = agenda.read().seconds_to_next()
-                waiting = Job.objects.filter(phase__lt=Phase.SUCCEEDED).exists()
+                wait = duties.read_due_work().seconds_to_next()
+                waiting = Job.objects.unsettled().exists()
                 if wait is None or not waiting or (wait > 0 and not skip_waits):
-                    found = Job.objects.in_bulk(delivered)
-                    return [found[job_id] for job_id in delivered if job_id in found]
+                    found = Job.objects.select_related("follow_up").in_bulk(delivered)
+                    return [found[number] for number in delivered if number in found]
                 time_travel.let_pass(max(wait, 0) + 0.001)
     raise AssertionError(f"Jobs were still due after {limit} rounds")
 
@@ -99,18 +99,20 @@ def fire_schedules(until: datetime) -> list[Job]:
     return [job for job in fires.all() if job.pk not in before]
 
 
-def _sweep() -> tuple[bool, list[due.Outgoing]]:
+class _Sweep(duties.Sweep):
+    def __init__(self) -> None:
+        self.outgoing: list[Outgoing] = []
+
+    def send(self, outgoing: Sequence[Outgoing]) -> None:
+        self.outgoing += outgoing
+
+
+def _sweep() -> tuple[bool, list[Outgoing]]:
     time_travel.recall_sent()
     time_travel.bring_forward()
-    steps = [due.end_overdue(pk) for pk in [*agenda.expired_jobs(), *agenda.held_too_long()]]
-    worked = any([*steps, *(lines.advance(line) for line in list(lines.unpassed()))])
-    for breaker in agenda.breakers_to_tend():
-        breakers.tend(breaker)
-    taken = due.take()
-    for line, arrivals in taken.arrivals.items():
-        lines.advance(line, arrivals)
+    sweep = _Sweep()
+    worked = duties.do_due(sweep, duties.read_due_work())
     # Under a frozen clock many are due at one instant, so let the order of the calls decide.
-    # The sort is stable, because SQLite's clock gives calls of one millisecond one time.
-    rows = Job.objects.filter(pk__in=[job.id for job in taken.outgoing])
-    times = {pk: rest for pk, *rest in rows.values_list("pk", "due_at", "enqueued_at")}
-    return worked or bool(taken.count), sorted(taken.outgoing, key=lambda job: times[job.id])
+    rows = Job.objects.filter(number__in=[job.number for job in sweep.outgoing])
+    due = dict(rows.values_list("number", "due_at"))
+    return bool(worked), sorted(sweep.outgoing, key=lambda job: (due[job.number], job.number))

@@ -17,9 +17,10 @@ from ..calls.kinds import is_reliable
 from ..db.connections import is_shared, shared
 from ..enqueue import adoption, enqueuing
 from ..exceptions import RetryAfter, Snooze
+from ..follow_ups.chords import count_plain_members
 from ..integrations.protocols import App, Task
 from ..integrations.testing import running_in_process
-from ..ledger import due, interventions
+from ..ledger import dispatch, interventions
 from .delivering import as_received, deliver, running_commit_hooks, the_app
 from .draining import LIMIT, no_broker, run_due
 
@@ -41,6 +42,7 @@ class run_immediately(TestContextDecorator):
         with ExitStack() as stack:
             stack.enter_context(no_broker())
             stack.enter_context(running_in_process(app, runner.send_task, runner.wait))
+            count_plain_members(app.backend)
             enqueuing.after_storing.append(runner.run)
             stack.callback(enqueuing.after_storing.remove, runner.run)
             self.stacks.append(stack.pop_all())
@@ -101,7 +103,7 @@ class _Runner:
         self.plain.clear()
         raise AssertionError(f"Tasks were still being sent after {LIMIT} rounds")
 
-    def _run_job(self, app: App, job: due.Outgoing) -> None:
+    def _run_job(self, app: App, job: dispatch.Outgoing) -> None:
         if self._propagates(deliver(app, job)):
             with suppress(interventions.Refused):  # or its next attempt would fail another call
                 interventions.cancel(job.id)

@@ -42,7 +42,7 @@ import os, random, signal
 from celery import signals
 @signals.beat_init.connect(weak=False)
 def arm(**_):
-    from celery_reliable.broker import dispatch
+    from celery_reliable.broker import sending
     from celery_reliable.db import connections
     from celery_reliable.ledger import enqueue, schedules
     from tests.project.shop.journal import note
@@ -108,7 +108,7 @@ def test_a_fire_during_a_broker_outage_is_delivered_afterwards(site):
         for schedule in [add(task, task) for task in ("shop.work", "shop.plain")]:
             fired(schedule, 3)
         assert set(Job.objects.values_list("state", flat=True)) == {"pending"}
-        missed = set(Job.objects.values_list("pk", flat=True))
+        missed = set(Job.objects.values_list("id", flat=True))
     site.worker()
     wait_for(lambda: missed <= {run["id"] for run in notes("start")})
     assert beat.alive

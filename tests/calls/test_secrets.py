@@ -16,7 +16,7 @@ from celery_reliable import operations, reliable_task, testing
 from celery_reliable.broker.message import Message
 from celery_reliable.calls.collector import Collector
 from celery_reliable.calls.secrets import cut_secrets
-from celery_reliable.follow_ups import follow_up
+from celery_reliable.follow_ups import running
 from celery_reliable.models import Attempt, BreakerState, Job, Schedule
 from celery_reliable.reports import arguments
 from tests.project.shop import tasks
@@ -218,7 +218,7 @@ def test_a_success_erases_the_secret(db, backend):
 
 
 def test_the_secret_stays_until_the_follow_up_is_done(monkeypatch):
-    fail_once(monkeypatch, follow_up.FollowUp, "succeeded", testing.Crash())
+    fail_once(monkeypatch, running.FollowUpRun, "succeeded", testing.Crash())
     send_each_follow_up_twice(monkeypatch)
     result = (pay.s(CARD, "echo") | pay.s() | pay.si(CARD[::-1]))()
     drain()
@@ -315,6 +315,6 @@ def test_a_job_without_secrets_keeps_its_call_and_costs_no_more():
     writes = [q["sql"] for q in queries if q["sql"].strip().startswith("UPDATE")]
     assert len([sql for sql in writes if result.id in sql]) == 3  # sent, claimed, succeeded
     assert bytes(job(result).message) == bytes(before)
-    assert json.loads(job(result).policy).keys() <= {
+    assert json.loads(job(result).stored_rules).keys() <= {
         *("waits", "attempts", "jitter", "key_ttl", "watched")
     }

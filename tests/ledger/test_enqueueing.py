@@ -54,7 +54,7 @@ def test_purging_never_frees_a_key_early_and_spares_give_ups():
         lambda: purge(retention=0, gave_up_retention=None) is not None and Job.objects.count() == 3
     )
     assert {row.id for row in Job.objects.all()} == {held.id, failed.id, pending.id}
-    assert set(Attempt.objects.values_list("job_id", flat=True)) == {failed.id}
+    assert set(Attempt.objects.values_list("job__id", flat=True)) == {failed.id}
     time_travel.let_pass(24 * 3600)
     assert purge(retention=0, gave_up_retention=0) == 2
 
@@ -111,7 +111,7 @@ def test_eight_processes_race_on_each_key(db):
     db.open_gate("go")
     assert [racer.popen.wait(90) for racer in racers] == [0] * 8
     (agreed,) = {note["name"] for note in notes("ids")}
-    assert set(json.loads(agreed).values()) == set(Job.objects.values_list("pk", flat=True))
+    assert set(json.loads(agreed).values()) == set(Job.objects.values_list("id", flat=True))
     assert Job.objects.count() == 25
     assert set(Entry.objects.values_list("name", flat=True)) == {"atomic"}
 
@@ -213,7 +213,7 @@ def test_format_1_stays_readable():
     assert (request.id, request.args, request.kwargs) == ("job-1", ["a"], {"script": "ok"})
     policy = '{"waits":[60.0],"attempts":3,"jitter":0.1,"key_ttl":86400.0,"hook":true}'
     Job.objects.create(
-        id="job-1", task="shop.work", queue="celery", message=FORMAT_1, policy=policy
+        id="job-1", task="shop.work", queue="celery", message=FORMAT_1, stored_rules=policy
     )
     assert [(row.state, row.rules.backoff.waits) for row in testing.drain()] == [
         ("succeeded", (60, 60))

@@ -28,7 +28,7 @@ def test_a_step_that_replaced_itself_is_not_run_again_by_a_replay(db, monkeypatc
     fail_once(monkeypatch, follow_ups, "continued", OperationalError("lost"))
     chain(tasks.add.s(0, 1), tasks.replacing.s("plain"))()
     testing.drain(skip_waits=True)
-    assert (runs("replacing-plain"), Job.objects.filter(follow_ups=1).count()) == (1, 1)
+    assert (runs("replacing-plain"), Job.objects.filter(follow_up__failures=1).count()) == (1, 1)
 
 
 def test_a_chord_of_plain_tasks_starts_after_a_failed_send(db, monkeypatch):

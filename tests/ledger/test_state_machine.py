@@ -159,4 +159,4 @@ def test_invariants_hold_and_every_job_ends(db, seed):
         walk.sweep()
     testing.drain(skip_waits=True)
     assert len(walk.claims) > 10
-    assert not Job.objects.filter(phase__lt=Phase.SUCCEEDED).exists()
+    assert not Job.objects.unsettled().exists()

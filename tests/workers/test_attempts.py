@@ -118,13 +118,13 @@ def test_a_hook_whose_whole_worker_dies_runs_again(site):
 
 @pytest.mark.databases
 def test_corrupt_rows_give_up_and_the_rest_go_on(site):
-    damage = [{"message": b"junk"}, {"message": b""}, {"policy": "{"}, {"state": "what"}]
+    damage = [{"message": b"junk"}, {"message": b""}, {"stored_rules": "{"}, {"state": "what"}]
     victims = [tasks.work.apply_async((f"bad{n}",), countdown=0.1) for n in range(len(damage) + 1)]
     damage.append({"message": bytes(job(victims[-1]).message).replace(b"bad", b"mad")})
     for victim, columns in zip(victims, damage, strict=True):
         Job.objects.filter(pk=victim.id).update(**columns)
     in_flight = tasks.work.delay("in flight")
-    Job.objects.filter(pk=in_flight.id).update(policy="[]")
+    Job.objects.filter(pk=in_flight.id).update(stored_rules="[]")
     healthy = tasks.work.apply_async(("healthy",), countdown=0.2)
     site.worker()
     ended(healthy)

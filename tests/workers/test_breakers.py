@@ -1,10 +1,10 @@
 from itertools import pairwise
 
 import pytest
-from celery_reliable.ledger.breakers import RELEASE_BATCH
 
 from celery_reliable import operations, testing
 from celery_reliable.ledger import retention
+from celery_reliable.ledger.gates.base import BATCH
 from celery_reliable.models import BreakerState, Job, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
@@ -20,7 +20,7 @@ def is_open(host):
 
 @pytest.mark.timeout(400)
 def test_a_dead_host_gets_one_probe_per_cool_off(site, database_kind):
-    count = RELEASE_BATCH + 20 if database_kind == "postgresql" else 60
+    count = BATCH + 20 if database_kind == "postgresql" else 60
     tasks.guarded.delay_many([("dead", "needs:up", n, "dead") for n in range(count)])
     site.worker()
     wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() >= count - 1, 150)

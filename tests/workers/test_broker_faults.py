@@ -7,7 +7,7 @@ import kombu
 import pytest
 from django.db import transaction
 
-from celery_reliable.broker import dispatch
+from celery_reliable.broker import sending
 from celery_reliable.broker.publisher import publisher
 from celery_reliable.ledger.dispatch import Outgoing
 from celery_reliable.models import Job, Lease, Phase, Process
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.brokers
 def send_again(site, result, times=1):
     row = job(result)
     copy = Outgoing(row.id, row.task, row.queue, row.priority, row.message, row.revision)
-    dispatch.publish(site.app, [copy] * times)
+    sending.publish(site.app, [copy] * times)
 
 
 def flushed_through(site):
@@ -189,9 +189,7 @@ def test_duplicate_messages_change_nothing(site, results):
     purged = tasks.work.delay("purged")
     purged_row = ended(purged)
     Job.objects.filter(pk=purged.id).delete()
-    dispatch.publish(
-        site.app, [Outgoing(purged.id, "shop.work", site.queue, 0, purged_row.message)]
-    )
+    sending.publish(site.app, [Outgoing(purged.id, "shop.work", site.queue, 0, purged_row.message)])
     for result in (early, done, failed, backing_off):
         send_again(site, result, 5)
     flushed_through(site)

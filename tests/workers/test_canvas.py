@@ -168,7 +168,7 @@ def test_replace(site, backend, kind):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_worker_killed_around_sending_a_replacement(site, backend, when):
-    first = doomed_worker(site, "celery_reliable.follow_ups.follow_up:FollowUp._send", when)
+    first = doomed_worker(site, "celery_reliable.follow_ups.running:FollowUpRun._send", when)
     result = replacing.delay(1, "chain")
     first.popen.wait(30)
     site.worker()

@@ -5,7 +5,7 @@ from celery import chord
 from django.db import transaction
 
 from celery_reliable import operations, testing
-from celery_reliable.broker import dispatch
+from celery_reliable.broker import sending
 from celery_reliable.ledger import follow_ups, lines
 from celery_reliable.ledger.dispatch import Outgoing
 from celery_reliable.models import Job, Phase
@@ -69,7 +69,7 @@ def test_a_crash_before_the_hook_does_not_count_as_trying_it(db, monkeypatch, ac
     def crash(*_, **__):
         raise testing.Crash
 
-    monkeypatch.setattr(FollowUp, "_continue_failure", crash)
+    monkeypatch.setattr(FollowUpRun, "_continue_failure", crash)
     with testing.no_broker():
         result = tasks.once.apply_async(("a", "fail"), link=tasks.echo.s())
         testing.drain()
@@ -122,6 +122,6 @@ def test_a_deleted_jobs_message_does_not_claim_an_adopted_job_with_its_id(site):
     site.worker(concurrency=1)
     wait_for(Job.objects.filter(pk=old.id).exists)
     Job.objects.update(due_at=old.due_at)  # claimable, but not published
-    dispatch.publish(site.app, [Outgoing(old.id, old.task, old.queue, 0, old.message)])
+    sending.publish(site.app, [Outgoing(old.id, old.task, old.queue, 0, old.message)])
     ended(tasks.echo.delay())
     assert runs("deleted") == 0

@@ -60,7 +60,7 @@ def test_waiting_jobs_stay_off_the_broker_and_other_keys_go_on(site):
     sent += [tasks.ordered.delay(f"n{n}", key=1) for n in range(10)]
     started("head", 4)
     ended(tasks.ordered.delay("other", key=2))
-    wait_for(lambda: Job.objects.filter(phase=Phase.BEHIND, attempts=0).count() == 10)
+    wait_for(lambda: Job.objects.filter(phase=Phase.HELD, attempts=0).count() == 10)
     assert site.depth() == 0
     site.open_gate("go")
     all_ended()
@@ -106,7 +106,7 @@ def test_transactions_that_commit_in_the_other_order(site, database_kind, later_
         site.open_gate("commit")
         assert producer.popen.wait(30) == 0
     if later_has_started:
-        behind = wait_for(Job.objects.filter(phase=Phase.BEHIND).first)
+        behind = wait_for(Job.objects.filter(phase=Phase.HELD).first)
         assert (behind.state, runs("early")) == ("pending", 0)  # it did not take the turn
     else:
         site.worker()
@@ -122,7 +122,7 @@ def test_a_head_that_is_cancelled_or_retried(site):
         tasks.ordered.delay("running", "wait", key=1),
         tasks.ordered.delay("last", key=1),
     )
-    wait_for(lambda: Job.objects.filter(phase=Phase.BEHIND).count() == 2)
+    wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() == 2)
     operations.cancel(delayed.id)
     started("running")
     operations.retry(delayed.id)

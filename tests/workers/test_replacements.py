@@ -65,7 +65,7 @@ def test_a_group_replacement_is_sent_from_the_row_under_msgpack(db, monkeypatch)
         CELERY_ACCEPT_CONTENT=["json", "msgpack"],
         CELERY_RESULT_BACKEND="django-db",
     )
-    fail_once(monkeypatch, FollowUp, "_send", testing.Crash)
+    fail_once(monkeypatch, FollowUpRun, "_send", testing.Crash)
     with testing.no_broker():
         result = tasks.replacing.delay(1, "group")
         testing.drain(skip_waits=True, limit=50)
@@ -154,7 +154,11 @@ def test_a_crash_while_a_replacement_becomes_a_duplicate_loses_nothing(db, monke
         chain(posting.si(1, tasks.keyed.si("second", key=1)), tasks.work.si("last"))()
         fail_once(monkeypatch, conflicts, "as_follower", testing.Crash)
         testing.drain(skip_waits=True)
-    assert (runs("second"), runs("last"), Job.objects.filter(follow_ups=1).count()) == (0, 1, 1)
+    assert (runs("second"), runs("last"), Job.objects.filter(follow_up__failures=1).count()) == (
+        0,
+        1,
+        1,
+    )
 
 
 def test_an_heir_from_a_worker_without_this_package_takes_the_id(site):

@@ -160,7 +160,7 @@ def _is_probing(state: BreakerState) -> bool:
 
 def _place(job: Job) -> int:
     """The job that has been due longest comes first."""
-    return max(round(job.due_at.timestamp() * 10**6), 0)  # type: ignore[no-any-return]
+    return max(round(job.due_at.timestamp() * 10**6), 0)
 
 
 def _since(job: Job, key: Key) -> datetime:

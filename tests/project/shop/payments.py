@@ -38,7 +38,7 @@ def payment(label, decorator=reliable_task, **options):
             for other in ("ok", "ok ok"):
                 pay_once.apply_async((card[::-1], other), idempotency_key=card[::-1])
         if step == "die_later":  # once its success is recorded
-            FollowUp.succeeded = lambda *_, **__: die()
+            FollowUpRun.succeeded = lambda *_, **__: die()
         if step == "replace":
             return self.replace(self.app.signature(config))
         return {"card": card} if step == "echo" else "paid"
