@@ -60,7 +60,11 @@ class Outgoing:
     @classmethod
     def of(cls, job: Job, **more: Any) -> "Outgoing":
         rules, address = rules_or_safest(job), (job.id, job.task, job.queue, job.priority)
-        about = {"retried": rules.retried, "sent_at": job.now, "secrets": rules.secrets} | more
+        about: dict[str, Any] = {
+            "retried": rules.retried,
+            "sent_at": job.now,
+            "secrets": rules.secrets,
+        } | more
         return cls(*address, b"", job.revision, job.kinds, job.number, **about)
 
 
