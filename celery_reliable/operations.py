@@ -10,17 +10,18 @@ from typing import Any
 
 from celery.exceptions import QueueNotFound
 from django.core.exceptions import ValidationError
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.db.transaction import set_rollback
 from kombu.exceptions import KombuError
 
-from .broker import dispatch
+from .broker import sending
 from .db.clock import database_now
 from .db.connections import alias, connection
 from .db.transactions import transaction
 from .enqueue import old_results
 from .integrations.state import get_current_app
-from .ledger import breakers, interventions
+from .ledger import interventions
+from .ledger.gates import breaker
 from .ledger.interventions import Refused
 from .models import Job, Schedule, State
 from .policy.keys import digest
@@ -40,7 +41,6 @@ __all__ = [
 ]
 
 _PAGE = 500
-_ORDER = ("enqueued_at", "position", "pk")
 
 
 def retry(job_id: str) -> Job:
@@ -52,10 +52,10 @@ def retry(job_id: str) -> Job:
 
 def _forget_result(job: Job) -> None:
     app = get_current_app()
-    with old_results.or_warn(job.pk):
+    with old_results.or_warn(job.id):
         if not old_results.is_read_by_chord(job):
             task = app.tasks.get(job.task) or checking.load_tasks(app).get(job.task)
-            old_results.forget((task or app).backend, job.pk, old_results.later_steps(job))
+            old_results.forget((task or app).backend, job.id, old_results.later_steps(job))
 
 
 def run_now(job_id: str) -> Job:
@@ -84,7 +84,7 @@ _STARTING = (retry, run_now)
 
 
 def _then_publish(job: Job) -> Job:
-    connection().on_commit(lambda: dispatch.after_change(get_current_app(), job), robust=True)
+    connection().on_commit(lambda: sending.after_change(get_current_app(), job), robust=True)
     return job
 
 
@@ -118,14 +118,14 @@ def for_each(
 
 
 def _rehearsal(action: Callable[[str], Any]) -> Callable[[str], None]:
-    holders: dict[str, str] = {}
+    taken: dict[str, str] = {}
 
     def rehearse(job_id: str) -> None:
         with transaction(savepoint=True):
             job = action(job_id)
             set_rollback(True, using=alias())
-        if action is retry and job.held_key and holders.setdefault(job.held_key, job_id) != job_id:
-            raise Refused(f"its idempotency key would belong to job {holders[job.held_key]}")
+        if action is retry and (conflicts := interventions.key_conflicts([job], taken)):
+            raise Refused(conflicts[job.id])
 
     return rehearse
 
@@ -134,26 +134,23 @@ def in_order(jobs: QuerySet[Job], action: object) -> QuerySet[Job]:
     """Jobs start in the order of their calls. Others go newest first, so that a cancelled job
     does not release the next one to be cancelled.
     """
-    return jobs.order_by(*(name if action in _STARTING else f"-{name}" for name in _ORDER))
+    return jobs.order_by("number" if action in _STARTING else "-number")
 
 
 def _ids(jobs: QuerySet[Job], action: object) -> Iterator[str]:
     """Jobs that arrive meanwhile are left alone."""
-    rows = in_order(jobs.filter(enqueued_at__lte=database_now()), action).values_list(*_ORDER)
-    beyond = "gt" if action in _STARTING else "lt"
+    present = jobs.filter(enqueued_at__lte=database_now())
+    rows = in_order(present, action).values_list("number", "id")
+    beyond = "number__gt" if action in _STARTING else "number__lt"
     page = list(rows[:_PAGE])
     while page:
-        yield from (job_id for *_, job_id in page)
-        time, position, job_id = page[-1]
-        same_time = Q(**{f"position__{beyond}": position})
-        same_time |= Q(position=position, **{f"pk__{beyond}": job_id})
-        rest = rows.filter(**{f"enqueued_at__{beyond}e": time})
-        page = list(rest.filter(~Q(enqueued_at=time) | same_time)[:_PAGE])
+        yield from (job_id for _, job_id in page)
+        page = list(rows.filter(**{beyond: page[-1][0]})[:_PAGE])
 
 
 def reset_breaker(key: str) -> None:
     """Close an open breaker, which releases its jobs."""
-    if not breakers.reset(digest(key)):
+    if not breaker.reset(digest(key)):
         raise Refused(f"no breaker with the key {key} is open")
 
 

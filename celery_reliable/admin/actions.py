@@ -25,12 +25,12 @@ from ..ledger.interventions import (
     check_run_now,
     key_conflicts,
 )
-from ..ledger.rows import lock
+from ..ledger.rows import lock, rules_or_safest
 from ..models import Job
 from ..operations import Refused
 from ..policy.keys import digest
 from ..reports.words import counted
-from .base import LedgerAdmin, badge
+from .base import LedgerAdmin, badge, by_id
 
 #: One question reads all of its jobs, and its form carries them.
 BULK_LIMIT = 5_000
@@ -51,7 +51,7 @@ def _as_it_waits(job: Job) -> tuple[object, ...]:
 
 def _not_retried_since(job: Job) -> tuple[object, ...]:
     """A job may go through attempts, and `self.retry()` too changes its revision."""
-    return job.finished_at, job.revision if job.retried else None
+    return job.finished_at, job.revision if rules_or_safest(job).retried else None
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ class Action:
             try:
                 self.check(job)
             except Refused as refusal:
-                found[job.pk] = str(refusal)
+                found[job.id] = str(refusal)
         if self is RETRY:
-            found |= key_conflicts([job for job in jobs if job.pk not in found])
+            found |= key_conflicts([job for job in jobs if job.id not in found])
         return found
 
 
@@ -105,16 +105,17 @@ def _sign(request: HttpRequest, action: Action, pins: Sequence[Sequence[str]]) -
 def ask(
     admin: LedgerAdmin, request: HttpRequest, action: Action, selection: QuerySet[Job]
 ) -> HttpResponse | None:
-    jobs = list(operations.in_order(selection, action.change)[: BULK_LIMIT + 1])
+    rows = operations.in_order(selection, action.change).select_related("follow_up", "former")
+    jobs = list(rows.defer("follow_up__replacement")[: BULK_LIMIT + 1])
     advice = "Narrow the filter, or use reliable_jobs."
     if len(jobs) > BULK_LIMIT:
         admin.message_user(request, f"Over {BULK_LIMIT:,} jobs match. {advice}", messages.ERROR)
         return None
     obstacles = action.obstacles(jobs)
-    chosen = [job for job in jobs if job.pk not in obstacles]
+    chosen = [job for job in jobs if job.id not in obstacles]
     # A replaced job's record first, or it would go with its replacement and not be counted.
-    in_order = sorted(chosen, key=lambda job: action is DELETE and not job.duplicate_of)
-    pins = [(job.pk, action.condition(job)) for job in in_order]
+    in_order = sorted(chosen, key=lambda job: action is DELETE and not job.former_id)
+    pins = [(job.id, action.condition(job)) for job in in_order]
     signed = _sign(request, action, pins)
     if len(signed) + 1000 > (settings.DATA_UPLOAD_MAX_MEMORY_SIZE or float("inf")):
         text = f"The ids of these jobs are over DATA_UPLOAD_MAX_MEMORY_SIZE. {advice}"
@@ -165,9 +166,9 @@ def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpRespo
             continue
         done += 1
         if action is DELETE:
-            admin.log_deletions(request, [job])
+            admin.log_deletions(request, [by_id(job)])
         else:
-            admin.log_change(request, job, f"{action.done.capitalize()}.")
+            admin.log_change(request, by_id(job), f"{action.done.capitalize()}.")
     if done:
         admin.message_user(request, f"{counted(done, 'job')} {action.done}.")
     _report(admin, request, action, refused)

@@ -1,4 +1,5 @@
 from collections.abc import Collection
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 import django
@@ -67,6 +68,13 @@ def may(request: HttpRequest, permission: str) -> bool:
 def sees_data(request: HttpRequest) -> bool:
     """Whether arguments, results, keys, error messages and tracebacks may be shown."""
     return may(request, "view_job_data")
+
+
+def by_id(job: Job) -> Job:
+    """A copy for the parts of Django that show or store `pk`. People know a job by Celery's id."""
+    shown = copy(job)
+    shown.pk = job.id
+    return shown
 
 
 def badge(job: Job) -> str:

@@ -8,9 +8,9 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from ..models import Job, Phase, Schedule
+from ..models import Job, Schedule
 from ..reports import jobs as reports
-from ..reports import periods
+from ..reports import overview, periods
 from . import breaker_links
 from .base import sees_data
 
@@ -134,9 +134,9 @@ class HeldFilter(_Filter):
         return [(value, reports.key_text(self.breaker.key, show_data=sees_data(request)))]
 
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
-        return (
-            jobs.filter(phase=Phase.HELD, breaker=self.breaker.pk) if self.breaker else jobs.none()
-        )
+        if not self.breaker:
+            return jobs.none()
+        return jobs.filter(number__in=overview.held_by([self.breaker.pk]).values("job"))
 
 
 class ScheduleFilter(_Filter):

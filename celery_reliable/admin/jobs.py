@@ -20,12 +20,12 @@ from ..reports import jobs as reports
 from ..reports.words import clock, counted, error_class, error_text, span, when
 from . import actions, filters
 from .actions import ACTIONS, Action
-from .base import LedgerAdmin, badge, may, sees_data
+from .base import LedgerAdmin, badge, by_id, may, sees_data
 
 #: The list stops counting here.
 COUNT_CAP = 10_000
 #: `delay_many` gives many jobs one time, and pages overlap unless the order is total.
-_ORDER = ("-enqueued_at", "-pk")
+_ORDER = ("-enqueued_at", "-number")
 
 
 class CappedPaginator(Paginator):  # type: ignore[type-arg]
@@ -37,6 +37,9 @@ class CappedPaginator(Paginator):  # type: ignore[type-arg]
 class JobList(ChangeList):
     def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
         return list(_ORDER)  # whatever ?o= says
+
+    def url_for_result(self, result: Job) -> str:
+        return super().url_for_result(by_id(result))
 
 
 def _in_menu(action: Action) -> Any:
@@ -86,7 +89,16 @@ class JobAdmin(LedgerAdmin):
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         # PostgreSQL refuses even to compare with such text.
-        return None if "\0" in object_id else super().get_object(request, object_id, from_field)
+        return None if "\0" in object_id else super().get_object(request, object_id, "id")
+
+    def action_checkbox(self, obj: Job) -> Any:
+        return super().action_checkbox(by_id(obj))
+
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
+        response = super().history_view(request, object_id, extra_context)
+        if context := getattr(response, "context_data", None):
+            context["object"] = by_id(context["object"])
+        return response
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         if search_term.strip():
@@ -159,7 +171,7 @@ class JobAdmin(LedgerAdmin):
         explanation = reports.explain(job, now, show_data=show_data)
         schedule = Schedule.objects.filter(pk=job.schedule_id).only("name", "declared").first()
         offers = [
-            (action, action.obstacles([job]).get(job.pk))
+            (action, action.obstacles([job]).get(job.id))
             for action in ACTIONS.values()
             if job.state in operations.APPLIES_TO[action.change] and self._may(request, action)
         ]
@@ -174,25 +186,37 @@ class JobAdmin(LedgerAdmin):
             request,
             "job",
             title=job.task,
-            job_id=job.pk,
+            job_id=job.id,
             badge=badge(job),
             explanation=explanation.text,
             other=explanation.other and self.url("job_change", explanation.other),
             arguments=arguments.of_job(job) if show_data else None,
             facts=_facts(job, now, show_data),
             schedule=schedule and (str(schedule), self.url("schedule_change", schedule.pk)),
+            relatives=self._relatives(job),
             history=history,
             buttons=[action for action, obstacle in offers if not obstacle],
             obstacles=[(action.done, obstacle) for action, obstacle in offers if obstacle],
-            history_url=self.url("job_history", job.pk),
+            history_url=self.url("job_history", job.id),
             list_url=self.url("job_changelist"),
         )
+
+    def _relatives(self, job: Job) -> list[tuple[str, str, str | None]]:
+        """Without a link if it is a plain task, or has been purged."""
+        ids = {"Parent": job.parent_id, "Root": job.root_id}
+        ids = {label: its_id for label, its_id in ids.items() if its_id}
+        kept = set(Job.objects.filter(id__in=ids.values()).values_list("id", flat=True))
+        return [
+            (label, its_id, self.url("job_change", its_id) if its_id in kept else None)
+            for label, its_id in ids.items()
+        ]
 
 
 def _facts(job: Job, now: datetime, show_data: bool) -> dict[str, object]:
     times = {"Enqueued": job.enqueued_at, "Occurrence": job.scheduled_for}
     times |= {"Expires": job.expires_at, "Ended": job.finished_at}
-    follow_up_error = job.follow_up_error if job.continuation_owed else ""
+    owed = job.owed
+    follow_up_error = owed.error if owed and (owed.next_owed or owed.outcome_owed) else ""
     facts = {
         "Queue": job.queue + (f", priority {job.priority}" if job.priority else ""),
         "Attempts": str(job.attempts),

@@ -9,7 +9,7 @@ from django.urls import path
 from django.utils import timezone
 
 from .. import operations
-from ..ledger import breakers
+from ..ledger.gates import breaker
 from ..reports import overview
 from ..reports.jobs import key_text
 from ..reports.words import capped, relative, span
@@ -116,7 +116,7 @@ class OverviewAdmin(LedgerAdmin):
             return self.page(
                 request, "confirm", title=title, verb="Reset", meaning=meaning, list_url=back
             )
-        if state and breakers.reset(state.pk):
+        if state and breaker.reset(state.pk):
             self.log_change(request, state, "Reset.")
             self.message_user(request, f"The breaker {state.key} is closed.")
         else:

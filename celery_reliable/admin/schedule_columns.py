@@ -93,7 +93,7 @@ class ScheduleColumns(LedgerAdmin):
             return "-"
         time = clock(row.last_fired_at, reports.zone_of(row))
         if job := _shown(row).last_job:
-            link = self.url("job_change", job.pk)
+            link = self.url("job_change", job.id)
             return format_html('{}<br><a href="{}">{}</a>', time, link, badge(job))
         return time
 

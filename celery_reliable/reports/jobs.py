@@ -2,45 +2,49 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 
-from ..ledger import lines, recovery
+from ..ledger import admission, recovery
+from ..ledger.gates.base import Why, Words
+from ..ledger.gates.original import original_of
 from ..ledger.rows import rules_or_safest
-from ..models import BreakerState, Hook, Job, Outcome, Phase, Reason, State
-from ..models.job import OWING
+from ..ledger.states import CLAIMED, PENDING
+from ..models import Attempt, Hook, Job, Key, Kind, Outcome, Phase, Reason, State
 from ..policy.keys import digest
 from . import arguments
 from .words import HIDDEN, counted, error_text, relative, when
 
 LEASE_EXPIRED = "lease expired"
 PHASES = {
-    "pending": (Phase.WAITING, Phase.SENT, Phase.BEHIND, Phase.HELD),
+    "pending": PENDING,
     "running": (Phase.RUNNING,),
     "succeeded": (Phase.SUCCEEDED,),
     "gave_up": (Phase.GAVE_UP,),
-    "cancelled": (Phase.CANCELLED,),
+    "cancelled": (Phase.STOPPING, Phase.CANCELLED),
     "sent": (Phase.FORWARDED,),
 }
 
 
 def in_state(jobs: QuerySet[Job], state: str) -> QuerySet[Job]:
     """Filter by state, or by "sent", in a way that the indexes serve."""
-    if state in ("pending", "running"):
-        return jobs.filter(phase__in=PHASES[state], state=state)
-    return jobs.filter(Q(phase__in=PHASES[state]) | (OWING & Q(state=state)))
+    return jobs.filter(phase__in=PHASES[state])
 
 
 def matching(jobs: QuerySet[Job], term: str, *, show_data: bool) -> QuerySet[Job]:
     """Jobs with this id, and with `show_data` this idempotency, ordering or breaker key."""
     terms = {text for text in (term, term.strip()) if "\0" not in text}
-    keys = [digest(text) for text in terms]
     ids = terms | {text.lower() for text in terms if len(text) == 36}  # a UUID in capitals
-    found = Q(pk__in=ids)
-    if show_data:  # a match would confirm a guess at the arguments
-        found |= Q(key_digest__in=keys) | Q(line__in=keys) | Q(breaker__in=keys)
-    return jobs.filter(found)
+    if not show_data:  # a match would confirm a guess at the arguments
+        return jobs.filter(id__in=ids)
+    keyed = Key.objects.filter(digest__in=[digest(text) for text in terms]).values("job")
+    named = list(Job.objects.filter(id__in=ids).values_list("number", flat=True))
+    # No index serves an OR with a subquery, so that is only for a text that is both.
+    if named and keyed.exists():
+        return jobs.filter(number__in=named) | jobs.filter(number__in=keyed)
+    return jobs.filter(number__in=named or keyed)
 
 
 def distinct(column: str, limit: int) -> Iterator[str]:
@@ -54,34 +58,35 @@ def distinct(column: str, limit: int) -> Iterator[str]:
         value = values.filter(**{f"{column}__gt": value}).first()
 
 
-class Explanation(NamedTuple):
-    text: str
-    #: The job that this one waits for, if any.
-    other: str | None = None
-
-
 def status(job: Job) -> str:
     """`Job.status`, except that a job whose worker has gone silent is not called running."""
     return LEASE_EXPIRED if job.state == State.RUNNING and _lease_expired(job) else job.status
 
 
 def _lease_expired(job: Job) -> bool:
-    return job.phase == Phase.RUNNING and recovery.expired().filter(pk=job.pk).exists()
+    return job.phase in CLAIMED and recovery.expired().filter(number=job.number).exists()
 
 
-def explain(job: Job, now: datetime, *, show_data: bool) -> Explanation:
+def explain(job: Job, now: datetime, *, show_data: bool) -> Why:
     """Why a job is waiting, or how it ended, in plain words."""
     if job.state == State.PENDING:
         return _why_waiting(job, now, show_data)
-    if job.phase == Phase.RUNNING and job.started_at:
-        return Explanation(_why_claimed(job, when(job.started_at, now)))
+    if job.phase in CLAIMED and job.started_at:
+        return Why(_why_claimed(job, when(job.started_at, now)))
     text = f"{job.status.capitalize()} {relative(job.finished_at or now, now)}"
     text += f": {Reason(job.reason).label}." if job.reason in Reason.values else "."
-    if job.continuation_owed:
+    owed = job.owed
+    if owed and (owed.next_owed or owed.outcome_owed):
         text += " Its result and its next step have not been sent yet."
-    if job.follow_up_error and job.phase == Phase.WAITING:
-        text += f" The follow-up is tried again {relative(job.wake_at, now)}."
-    return Explanation(text, job.duplicate_of)
+    if owed and owed.error and owed.phase == Phase.WAITING:
+        text += f" The follow-up is tried again {relative(owed.wake_at, now)}."
+    return Why(text, job.former_id or _original_id(job))
+
+
+def _original_id(job: Job) -> str | None:
+    key = job.key(Kind.ORIGINAL)
+    original = original_of(key) if key else None
+    return original.id if original else None
 
 
 def _why_claimed(job: Job, since: str) -> str:
@@ -96,62 +101,51 @@ def _why_claimed(job: Job, since: str) -> str:
     return text
 
 
-def _why_waiting(job: Job, now: datetime, show_data: bool) -> Explanation:
-    if job.phase == Phase.BEHIND and job.line:
-        head = lines.front(job.line)
-        key = f"the ordering key {job.ordering_key}" if show_data else "the same ordering key"
-        return Explanation(f"Behind job {head}, which has {key}.", head)
+def _why_waiting(job: Job, now: datetime, show_data: bool) -> Why:
     if job.phase == Phase.HELD:
-        until = (
-            BreakerState.objects.filter(pk=job.breaker).values_list("open_until", flat=True).first()
-        )
-        probe = f"probes {relative(until, now)}" if until and until > now else "is probing"
-        limit = when(job.wake_at, now)
-        breaker = f"the open breaker {job.breaker_key}" if show_data else "an open breaker"
-        return Explanation(f"Held by {breaker}, which {probe}. It gives up at {limit}.")
+        words = Words(show_data, partial(when, now=now), partial(relative, now=now))
+        released = Why("Its wait for another job is over. It is sent by the next sweep.")
+        return admission.why_waiting(job, words) or released
     if job.phase == Phase.SENT:
-        return Explanation(
+        return Why(
             f"Sent to the queue {job.queue} at {when(job.wake_at, now)}, "
             "and not yet taken by a worker."
         )
+    if job.phase == Phase.POSTPONED:
+        cause = f": {job.error}" if show_data else ""
+        return Why(f"Not deliverable yet{cause}. It is offered again {_next_offer(job, now)}.")
     if job.sends:
-        return Explanation(_why_sent_again(job, now))
+        return Why(_why_sent_again(job, now))
     if job.wake_at <= now:
-        return Explanation(
+        return Why(
             f"Due since {when(job.due_at, now)}, and not yet sent. "
             "If this lasts, the broker cannot be reached or no worker or beat is running."
         )
     until_text = when(job.wake_at, now)
-    if job.held_since:
-        cause = f": {job.error}" if show_data else ""
-        return Explanation(f"Not deliverable yet{cause}. It is offered again at {until_text}.")
-    if job.duplicate_of:
-        return Explanation(
-            f"A duplicate, waiting for the outcome of job {job.duplicate_of}.", job.duplicate_of
-        )
-    if rules_or_safest(job).inherits_key and job.held_key != job.scoped_key:
-        holder = Job.objects.filter(held_key=job.scoped_key).values_list("pk", flat=True).first()
-        return Explanation(f"It runs after job {holder}, which has its idempotency key.", holder)
-    if job.error.startswith("Snooze"):
-        return Explanation(f"Snoozed until {until_text}.")
+    outcomes = Attempt.objects.filter(job=job.number).values_list("outcome", flat=True)
+    if outcomes.order_by("id").last() == Outcome.SNOOZED:
+        return Why(f"Snoozed until {until_text}.")
     if job.attempts:
-        return Explanation(f"Backing off after attempt {job.attempts}, until {until_text}.")
-    return Explanation(f"Not due until {until_text}.")
+        return Why(f"Backing off after attempt {job.attempts}, until {until_text}.")
+    return Why(f"Not due until {until_text}.")
 
 
 def _why_sent_again(job: Job, now: datetime) -> str:
     what = f"Its message was lost, after {counted(job.sends, 'send')}"
     if rules_or_safest(job).plain:
         what = "The broker has not confirmed its message"
-    again = f"at {when(job.wake_at, now)}" if job.wake_at > now else "by the next sweep"
-    return f"Due since {when(job.due_at, now)}. {what}. It is sent again {again}."
+    return f"Due since {when(job.due_at, now)}. {what}. It is sent again {_next_offer(job, now)}."
+
+
+def _next_offer(job: Job, now: datetime) -> str:
+    return f"at {when(job.wake_at, now)}" if job.wake_at > now else "by the next sweep"
 
 
 def hook_state(job: Job, *, show_data: bool) -> str:
     if job.hook not in Hook.values[1:]:
         return ""
-    error = error_text(job.follow_up_error, show_data=show_data)
-    failures = f" (failed {counted(job.follow_ups, 'time')}: {error})" if job.follow_ups else ""
+    error, count = error_text(job.follow_up.error, show_data=show_data), job.follow_up.failures
+    failures = f" (failed {counted(count, 'time')}: {error})" if count else ""
     return f"{Hook(job.hook).label}{failures}"
 
 
@@ -196,6 +190,8 @@ def details(job: Job, now: datetime) -> dict[str, Any]:
         "breaker_key",
         "scheduled_for",
         "expires_at",
+        "parent_id",
+        "root_id",
     )
     return {
         **summary(job),
@@ -205,6 +201,6 @@ def details(job: Job, now: datetime) -> dict[str, Any]:
         "tenant": tenant(job),
         **{name: getattr(job, name) for name in names},
         "hook": hook_state(job, show_data=True),
-        "follow_up_error": job.follow_up_error,
+        "follow_up_error": job.follow_up.error if hasattr(job, "follow_up") else "",
         "history": attempts(job, show_data=True),
     }

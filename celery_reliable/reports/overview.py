@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import Case, Count, Max, Q, QuerySet, When
+from django.db.models import Count, Max, QuerySet
 
 from ..db.clock import database_now
-from ..ledger import lost, processes, recovery
-from ..models import Attempt, BreakerState, Job, Outcome, Phase, Process, State
-from ..models.job import OWING
+from ..ledger import dispatch, lost, processes, recovery
+from ..ledger.states import CLAIMED
+from ..models import Attempt, BreakerState, FollowUp, Job, Key, Kind, Outcome, Phase, Process
+from ..models.follow_up import OWED
 from ..policy.timing import MISFIRE_AFTER
 from . import periods, problems
 from .jobs import PHASES, in_state, key_text
@@ -24,25 +25,24 @@ COUNT_CAP = 100_000
 LISTED = 20
 _RECENT_FAILURES = 10_000
 _BACKLOG_READ = 1_000
-_RESEND_WAIT = timedelta(seconds=lost.LONGEST_RESEND_WAIT)
+_RESEND_WAIT = timedelta(seconds=dispatch.LONGEST_WAIT)
+_CHARTED = (Phase.SUCCEEDED, Phase.GAVE_UP, Phase.CANCELLED)
+_MAY_BE_HELD = Kind.ORIGINAL | Kind.ORDERING | Kind.BREAKER
 
 Row = dict[str, Any]
 
 
 def counts(cap: int | None, exact: Collection[str] = ()) -> tuple[dict[str, int], list[str]]:
     """Jobs by state, with plain tasks apart as "sent", and the states that reached `cap`."""
-    # A job that owes a follow-up has ended, but has the phase of an unfinished one.
-    owing = list(Job.objects.filter(OWING).values_list("state", "phase").annotate(n=Count("*")))
     found, capped = {}, []
     for state, phases in PHASES.items():
         limit = None if state in exact else cap
-        count = sum(n for its_state, _, n in owing if its_state == state)
+        count = 0
         for phase in phases:
-            others = sum(n for _, its_phase, n in owing if its_phase == phase)
             rows: QuerySet[Job, Any] = Job.objects.filter(phase=phase)
             if limit:
-                rows = rows.order_by("wake_at").values("wake_at")[: limit + others]
-            count += max(rows.count() - others, 0)
+                rows = rows.order_by("wake_at").values("wake_at")[:limit]
+            count += rows.count()
         found[state] = min(count, limit or count)
         if found[state] == limit:
             capped.append(state)
@@ -51,25 +51,25 @@ def counts(cap: int | None, exact: Collection[str] = ()) -> tuple[dict[str, int]
 
 def overdue(now: datetime) -> list[Row]:
     """The oldest job of each queue that is due and that neither a key nor a breaker holds."""
-    # Time spent behind a key or a breaker is not time that a worker has kept it waiting.
-    since = Case(When(line=None, breaker=None, then="due_at"), default="wake_at")
-    columns = ("pk", "task", "queue", since, "state")
-    waiting = Job.objects.filter(phase=Phase.WAITING, finished_at=None).order_by("wake_at")
+    columns = ("id", "task", "queue", "kinds", "due_at", "wake_at")
+    waiting = Job.objects.filter(phase=Phase.WAITING).order_by("wake_at")
     resent = waiting.filter(wake_at__gt=now, wake_at__lte=now + _RESEND_WAIT, sends__gt=0)
-    postponed = Job.objects.filter(held_since__isnull=False).exclude(phase=Phase.HELD)
+    postponed = Job.objects.filter(phase=Phase.POSTPONED).order_by("due_at")
     rows: list[Any] = []
-    for jobs in (waiting.filter(wake_at__lte=now), resent, postponed.order_by("held_since")):
+    for jobs in (waiting.filter(wake_at__lte=now), resent, postponed):
         while batch := list(jobs.values_list(*columns)[:_BACKLOG_READ]):
             rows += batch
             if len(batch) < _BACKLOG_READ:
                 break
             jobs = jobs.exclude(queue__in={row[2] for row in batch})  # others may be behind them
-    for route in lost.routes():
+    for route in lost.routes([Job]):
         sent = Job.objects.filter(phase=Phase.SENT, queue=route.queue, priority=route.priority)
-        rows += sent.filter(finished_at=None).order_by("wake_at").values_list(*columns)[:20]
+        rows += sent.order_by("wake_at").values_list(*columns)[:20]
+    # Time spent behind a key or a breaker is not time that a worker has kept it waiting.
+    since = [(wake if kinds & _MAY_BE_HELD else due, job) for *job, kinds, due, wake in rows]
     oldest: dict[str, Row] = {}
-    for job_id, task, queue, due_at, state in sorted(rows, key=lambda row: row[3]):
-        if state == State.PENDING and due_at <= now:
+    for due_at, (job_id, task, queue) in sorted(since, key=lambda pair: pair[0]):
+        if due_at <= now:
             age = (now - due_at).total_seconds()
             oldest.setdefault(queue, {"queue": queue, "id": job_id, "task": task, "seconds": age})
     return list(oldest.values())
@@ -77,10 +77,10 @@ def overdue(now: datetime) -> list[Row]:
 
 def _claimed(jobs: QuerySet[Job], now: datetime) -> list[Row]:
     """All of them: there are at most as many as workers have had slots."""
-    rows = jobs.filter(phase=Phase.RUNNING, started_at__isnull=False).order_by("started_at")
+    rows = jobs.filter(phase__in=CLAIMED).order_by("started_at")
     return [
-        {"id": pk, "task": task, "worker": worker, "seconds": (now - start).total_seconds()}
-        for pk, task, worker, start in rows.values_list("pk", "task", "worker", "started_at")
+        {"id": job_id, "task": task, "worker": worker, "seconds": (now - start).total_seconds()}
+        for job_id, task, worker, start in rows.values_list("id", "task", "worker", "started_at")
     ]
 
 
@@ -100,16 +100,26 @@ def failing_tasks(now: datetime) -> tuple[list[Row], bool]:
     return found, len(rows) > _RECENT_FAILURES
 
 
-def failing_follow_ups() -> QuerySet[Job, Any]:
-    jobs = Job.objects.filter(OWING, follow_ups__gt=0).order_by("-follow_ups", "pk")
-    return jobs.values("id", "task", "follow_ups", "follow_up_error")
+def _failing_follow_ups() -> QuerySet[FollowUp]:
+    return FollowUp.objects.filter(phase__in=OWED, failures__gt=0)
+
+
+def failing_follow_ups(listed: int | None) -> list[Row]:
+    worst_first = _failing_follow_ups().order_by("-failures", "job_id")
+    rows = worst_first.values_list("job__id", "job__task", "failures", "error")[:listed]
+    names = ("id", "task", "follow_ups", "follow_up_error")
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def held_by(breaker_ids: Any) -> QuerySet[Key]:
+    """The keys of the jobs that these breakers hold."""
+    return Key.objects.filter(gate__in=breaker_ids, position__gte=0, job__phase=Phase.HELD)
 
 
 def open_breakers(*, show_data: bool) -> list[Row]:
     """Those that hold the most jobs come first."""
     opened = BreakerState.objects.filter(open_until__isnull=False)
-    jobs = Job.objects.filter(phase=Phase.HELD, breaker__isnull=False)
-    held = dict(jobs.values_list("breaker").annotate(n=Count("*")))
+    held = dict(held_by(opened.values("id")).values_list("gate").annotate(n=Count("*")))
     rows: list[Row] = [
         {**row, "key": key_text(row["key"], show_data=show_data), "held": held.get(row["id"], 0)}
         for row in opened.values("id", "key", "failures", "open_until")
@@ -125,27 +135,12 @@ def presence(kind: str) -> Row:
 def outcomes(now: datetime, step: timedelta, buckets: int) -> list[Row]:
     """How many jobs ended in each period, oldest first."""
     starts = [now - step * index for index in range(buckets, 0, -1)]
-    # Successes are too many to read, so they go by `wake_at`, which the index has.
-    successes = Job.objects.filter(phase=Phase.SUCCEEDED)
-    others = Job.objects.filter(
-        Q(phase__in=(Phase.GAVE_UP, Phase.CANCELLED), wake_at__gt=starts[0]) | OWING
-    )
-    per_period = [
-        Count("state", filter=Q(finished_at__gt=start, finished_at__lte=start + step))
-        for start in starts
-    ]
-    by_state = others.values_list("state").annotate(
-        **{f"n{index}": count for index, count in enumerate(per_period)}
-    )
-    ended = {state: found for state, *found in by_state}
+    ended = Job.objects.filter(phase__in=list(_CHARTED)).values_list("phase")
     rows = []
-    for index, start in enumerate(starts):
-        row: Row = {
-            state: ended[state][index] if state in ended else 0
-            for state in ("succeeded", "gave_up", "cancelled")
-        }
-        row["succeeded"] += successes.filter(wake_at__gt=start, wake_at__lte=start + step).count()
-        rows.append({"start": start, **row})
+    for start in starts:
+        within = ended.filter(wake_at__gt=start, wake_at__lte=start + step)
+        found = dict(within.annotate(n=Count("*")))
+        rows.append({"start": start, **{p.state.value: found.get(p, 0) for p in _CHARTED}})
     return rows
 
 
@@ -182,7 +177,7 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
         "long_running": [row for row in started if row["id"] not in silent],
         "expired_leases": expired,
         "failing_tasks": failing,
-        "failing_follow_ups": list(failing_follow_ups()[:listed]),
+        "failing_follow_ups": failing_follow_ups(listed),
         "open_breakers": open_breakers(show_data=show_data),
         "broken_schedules": broken_schedules(),
         "late_schedules": late_schedules(now, limits.late),
@@ -196,7 +191,7 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
             row[column] = error_text(row[column], show_data=show_data)
     totals = {name: len(rows) for name, rows in lists.items()}
     if totals["failing_follow_ups"] == listed:
-        totals["failing_follow_ups"] = max(failing_follow_ups().count(), listed)
+        totals["failing_follow_ups"] = max(_failing_follow_ups().count(), listed)
     at_least += ["failing_tasks"] * sampled
     at_least += [n for n in ("broken_schedules", "late_schedules") if totals[n] >= MOST_READ]
     gave_up = in_state(Job.objects.all(), "gave_up")

@@ -9,7 +9,6 @@ from django.utils import timezone
 
 from ..db.clock import database_now
 from ..models import Phase, State
-from ..models.job import OWING
 from ..policy.durations import to_long_seconds
 from ..policy.times import parse_time
 
@@ -38,21 +37,20 @@ def past(text: str) -> Callable[[], datetime]:
 
 
 def enqueued(since: datetime | None = None, before: datetime | None = None) -> Q:
-    bounds = {"enqueued_at__gte": since, "enqueued_at__lt": before}
-    return Q(**{lookup: moment for lookup, moment in bounds.items() if moment})
+    return _between("enqueued_at", since, before)
 
 
 def ended(since: datetime | None = None, before: datetime | None = None) -> Q:
-    """`finished_at` decides. It has no index, so each bound comes with a wider one that has."""
-    found = Q(finished_at__isnull=False)
-    if since:  # `wake_at` is when the follow-up was done, which may be days after the end
-        found &= Q(finished_at__gte=since) & (Q(phase__in=_CLOSED, wake_at__gte=since) | OWING)
-    if before:
-        found &= Q(finished_at__lt=before, enqueued_at__lt=before)
-    return found
+    """By `wake_at`, which has an index, except while a cancelled job's body is still running."""
+    closed = Q(phase__in=_CLOSED) & _between("wake_at", since, before)
+    return closed | (Q(phase=Phase.STOPPING) & _between("finished_at", since, before))
+
+
+def _between(column: str, since: datetime | None, before: datetime | None) -> Q:
+    bounds = {f"{column}__gte": since, f"{column}__lt": before}
+    return Q(**{lookup: moment for lookup, moment in bounds.items() if moment})
 
 
 def ended_or_enqueued(since: datetime | None = None, before: datetime | None = None) -> Q:
     """By its end if a job has one, and else by when it was enqueued."""
-    either = ended(since, before) | (_UNFINISHED & enqueued(since, before))
-    return either & enqueued(before=before)  # true of both, and outside the OR an index serves it
+    return ended(since, before) | (_UNFINISHED & enqueued(since, before))

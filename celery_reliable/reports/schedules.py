@@ -27,7 +27,7 @@ MOST_READ = 1000
 def last_jobs(rows: Sequence[Schedule]) -> dict[int, Job]:
     """The job of each row's last fire, unless it has been purged."""
     ids = {fire_id(r.pk, r.created_at, r.last_fired_at): r.pk for r in rows if r.last_fired_at}
-    return {ids[job_id]: job for job_id, job in without_payload().in_bulk(ids).items()}
+    return {ids[job.id]: job for job in without_payload().in_bulk(ids, field_name="id").values()}
 
 
 def zone_of(row: Schedule) -> tzinfo | None:

@@ -72,7 +72,7 @@ class Command(base.Command):
 
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         if action == "show":
-            self.show(Job.objects.get(pk=self._find(options["id"])), as_json=options["json"])
+            self.show(Job.objects.get(id=self._find(options["id"])), as_json=options["json"])
         elif action == "list":
             self.list(options)
         else:
@@ -80,14 +80,14 @@ class Command(base.Command):
 
     def _find(self, text: str) -> str:
         for job_id in (text, text.strip(), text.strip().lower()):
-            if Job.objects.filter(pk=job_id).exists():
+            if Job.objects.filter(id=job_id).exists():
                 return job_id
         raise CommandError(f"There is no job {text!r}.")
 
     def _select(self, options: dict[str, Any]) -> QuerySet[Job]:
         jobs = Job.objects.defer("message", "result")
         if options["ids"]:
-            jobs = jobs.filter(pk__in=[self._find(text) for text in options["ids"]])
+            jobs = jobs.filter(id__in=[self._find(text) for text in options["ids"]])
         if options["state"]:
             jobs = reports.in_state(jobs, options["state"])
         if options["key"] is not None:
@@ -99,7 +99,7 @@ class Command(base.Command):
 
     def list(self, options: dict[str, Any]) -> None:
         limit = options["limit"]
-        jobs = [*self._select(options).order_by("-enqueued_at", "-pk")[: limit + 1]]
+        jobs = [*self._select(options).order_by("-enqueued_at", "-number")[: limit + 1]]
         found = [reports.summary(job) for job in jobs[:limit]]
         columns = ("id", "task", "status", "attempts", "enqueued_at", "finished_at")
         if options["json"]:
