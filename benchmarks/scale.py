@@ -12,16 +12,16 @@ JOBS = "celery_reliable_job"
 
 
 def _copy(rig, count, state, phase, time, task="'task' || n % 20", queue="'celery'"):
-    """Add rows with the message and policy of a real job. `time` is SQL in terms of `n`."""
+    """Add rows with the message and rules of a real job. `time` is SQL in terms of `n`."""
     ended = "NULL::timestamptz" if state == "pending" else time
     rig.sql(f"""
-        INSERT INTO {JOBS} (id, task, queue, message, policy, state, phase, attempts,
+        INSERT INTO {JOBS} (id, task, queue, message, stored_rules, state, phase, attempts,
                             enqueued_at, due_at, wake_at, started_at, finished_at)
         SELECT to_hex((extract(epoch FROM least({time}, now())) * 1000)::bigint)
                    || md5(random()::text)::char(25),
-               {task}, {queue}, message, policy, '{state}', {phase}, {int(state != "pending")},
+               {task}, {queue}, message, stored_rules, '{state}', {phase}, {int(state != "pending")},
                least({time}, now()), {time}, {time}, {ended}, {ended}
-        FROM (SELECT message, policy FROM {JOBS} WHERE task = 'job' LIMIT 1) job,
+        FROM (SELECT message, stored_rules FROM {JOBS} WHERE task = 'job' LIMIT 1) job,
              generate_series({count}, 1, -1) n
     """)
 
@@ -73,8 +73,8 @@ def admin(options):
         _copy(rig, 5, "succeeded", 7, "now() - interval '13 days'", "'rare'", "'rare'")
         rig.sql(f"""
             INSERT INTO celery_reliable_attempt
-                (job_id, task, number, worker, finished_at, outcome, error, traceback)
-            SELECT id, task, n, 'w', finished_at, 'failed', 'ValueError: ' || n, repeat('x', 1500)
+                (job, task, number, worker, finished_at, outcome, error, traceback)
+            SELECT number, task, n, 'w', finished_at, 'failed', 'ValueError: ' || n, repeat('x', 1500)
             FROM {JOBS}, generate_series(1, 6) n WHERE phase = 8
         """)
         rig.step("add_schedules", 1000, int(time.time()) + 86400)

@@ -65,7 +65,7 @@ def ping(count):
 def backoff_lateness():
     from celery_reliable.models import Job
 
-    row = Job.objects.filter(pk=tasks.backing_off.delay().id, state="gave_up")
+    row = Job.objects.filter(id=tasks.backing_off.delay().id, state="gave_up")
     while not row.exists():
         time.sleep(0.5)
     history = row.get().history
@@ -104,14 +104,16 @@ def add_schedules(count, due, prefix="s"):
 
 def sweep_rate(count):
     """Due jobs published a second."""
-    from celery_reliable.broker.sending import send_due
+    from celery_reliable.broker.sending import publish
     from celery_reliable.db.connections import private
+    from celery_reliable.ledger.dispatch import take_due
+    from celery_reliable.models import Phase
 
     fill("job", count, options={"countdown": 0.001, "queue": "swept"})
     began = time.perf_counter()
     with private():
-        while send_due(tasks.app):
-            pass
+        while outgoing := take_due(Phase.WAITING)[1]:
+            publish(tasks.app, outgoing)
     return count / (time.perf_counter() - began)
 
 
@@ -133,7 +135,7 @@ def admin_pages():
     from celery_reliable.metrics import metrics_view
     from celery_reliable.models import Job
 
-    client, job = Client(), Job.objects.earliest("enqueued_at").pk
+    client, job = Client(), Job.objects.earliest("enqueued_at").id
     client.force_login(User.objects.create_superuser("bench"))
     filters = [
         *(

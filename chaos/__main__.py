@@ -71,7 +71,7 @@ def run(options, folder, database, broker, stack):
         time.sleep(cluster.rng.uniform(0.3, 1.5))
         cluster.restart_the_dead()
         if count % 10 == 0:
-            backlog = Job.objects.filter(phase__lt=7).count()
+            backlog = Job.objects.unsettled().count()
             print(
                 f"{time.monotonic() - began:5.0f} s  {count} faults, {jobs} jobs, {backlog} open",
                 flush=True,
@@ -85,7 +85,7 @@ def run(options, folder, database, broker, stack):
     def settled():
         cluster.restart_the_dead()
         firing = Schedule.objects.filter(next_fire_at__isnull=False)
-        return not firing.exists() and not Job.objects.filter(phase__lt=7).exists()
+        return not firing.exists() and not Job.objects.unsettled().exists()
 
     calm = time.monotonic()
     with suppress(AssertionError):  # the checker names what is stuck

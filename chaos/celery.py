@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import time_machine
@@ -17,9 +18,10 @@ app.config_from_object("django.conf:settings", namespace="CELERY")
 def sabotage(**_):
     """Take a safeguard out, to show that the checker notices."""
     if os.environ.get("CHAOS_WITHOUT") == "token":
-        from celery_reliable.ledger import claims
+        from celery_reliable.ledger import endings
 
-        claims._FENCE = claims._FENCE.replace("token = %s", "%s <> ''")
+        end = endings.end
+        endings.end = lambda each: end([replace(ending, token=None) for ending in each])
     elif os.environ.get("CHAOS_WITHOUT") == "sweeper":
         from celery_reliable.maintenance.sweeper import Sweeper
 

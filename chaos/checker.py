@@ -10,22 +10,25 @@ from .models import Effect, Order
 
 def check(occurrences):
     """Maps each promise to its violations. `occurrences` are the effects that schedules owe."""
-    jobs = {job.id: job for job in Job.objects.defer("message", "result", "policy")}
+    jobs = {job.id: job for job in Job.objects.defer("message", "result", "stored_rules")}
     orders, effects = list(Order.objects.order_by("pk")), list(Effect.objects.order_by("pk"))
     notes = defaultdict(lambda: defaultdict(list))
     for event, job_id, attempt in journal.read():
         notes[event][job_id].append(attempt)
     made = Counter(effect.name for effect in effects)
+    unsettled = set(Job.objects.unsettled().values_list("id", flat=True))
     fires = {job_id for job_id, job in jobs.items() if job.schedule_id}
 
     owed, led_to = set(occurrences), set()
     for order in orders:
         if order.kind in ("chain", "mailing", "batches"):
             led_to.update(f"{order.name}/{step}" for step in range(3))
+        elif order.kind == "chord":
+            led_to.update(f"{order.name}/{step}" for step in (0, 1, 2, "all"))
         elif order.kind not in ("plain", "failing"):
             owed.add(order.key if order.kind == "keyed" else order.name)
     owed |= led_to
-    # Such an order names only one of its three jobs.
+    # Such an order names only one of its jobs.
     ordered_for = {order.job_id for order in orders} | {e.job_id for e in effects if e.name in owed}
     failing = {order.job_id for order in orders if order.kind == "failing"}
 
@@ -58,6 +61,7 @@ def check(occurrences):
             f"{job.task} {job.id} is {job.state}, {Phase(job.phase).name}: {job.error}"
             for job in jobs.values()
             if job.phase != (Phase.GAVE_UP if job.id in failing else Phase.SUCCEEDED)
+            or job.id in unsettled
         ],
         "3. Only a job's latest claim can finish it": [
             f"{job_id} was finished by attempts {found}, of {notes['start'][job_id]}"

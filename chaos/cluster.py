@@ -12,7 +12,7 @@ from pathlib import Path
 
 from django.db import connection, transaction
 
-from celery_reliable.broker import dispatch
+from celery_reliable.broker import sending
 from celery_reliable.broker.message import MARK
 from celery_reliable.broker.publisher import publisher
 from celery_reliable.ledger.dispatch import Outgoing
@@ -129,7 +129,7 @@ class Cluster:
         with transaction.atomic():
             job_id = tasks.slow.delay(name).id
             Order.objects.create(name=name, kind="slow", job_id=job_id)
-        row = Job.objects.filter(pk=job_id)
+        row = Job.objects.filter(id=job_id)
         with suppress(AssertionError):  # another fault got in the way
             job = wait_for(row.filter(state="running").first, 10)
             wait_for(lambda: f"start {job_id}" in path().read_text()[-200_000:], 2)
@@ -151,12 +151,13 @@ class Cluster:
     def double_messages(self):
         recent = Job.objects.order_by("-enqueued_at")[:200]
         copies = [
-            Outgoing(j.id, j.task, j.queue, j.priority, j.message, j.revision) for j in recent
+            Outgoing(j.id, j.task, j.queue, j.priority, j.message, j.revision, j.kinds, j.number)
+            for j in recent
         ]
         wait_for(lambda: publisher(app).usable)
-        messages = [dispatch.load(app, copy) for copy in copies]
+        messages = [sending.load(app, copy) for copy in copies]
         for copy, message in zip(copies, messages, strict=True):
-            message.headers[MARK] = dispatch.mark(copy)
+            message.headers[MARK] = sending.mark(copy)
         publisher(app).publish(messages)
 
     def crash_database(self):

@@ -6,7 +6,7 @@ import sys
 import time
 
 import django
-from celery import chain
+from celery import chain, chord
 from django.db import Error, connection, transaction
 
 from .celery import app  # noqa: F401
@@ -17,12 +17,13 @@ from . import tasks  # noqa: E402
 from .models import Order  # noqa: E402
 
 MIX = {
-    "plain": 51,
+    "plain": 48,
     "atomic": 14,
     "keyed": 12,
     "ordered": 10,
     "failing": 5,
     "chain": 4,
+    "chord": 3,
     "mailing": 2,
     "batches": 2,
 }
@@ -44,6 +45,8 @@ def call(name, producer, rng):
         result = tasks.ordered.delay(name, key, flaky)
     elif kind == "chain":
         result = CHAIN.delay(name)
+    elif kind == "chord":
+        result = chord(tasks.member.s(name, part) for part in range(3))(tasks.gather.s(name))
     else:
         result = getattr(tasks, kind).delay(name)
     return Order(name=name, kind=kind, key=key, job_id=result.id)

@@ -64,6 +64,18 @@ def relay(self, name, step):
 
 
 @reliable_task(base=Atomic, bind=True)
+def member(self, name, part):
+    self.effect(f"{name}/{part}")
+    return f"{name}/{part}"
+
+
+@reliable_task(base=Atomic, bind=True)
+def gather(self, results, name):
+    if results == [f"{name}/{part}" for part in range(3)]:
+        self.effect(f"{name}/all")
+
+
+@reliable_task(base=Atomic, bind=True)
 def mailing(self, name, items=(0, 1, 2)):
     if len(items) == 1:
         self.effect(f"{name}/{items[0]}")

@@ -30,7 +30,7 @@ def text(response):
 
 def listed(client, address):
     """The ids on one page of the job list."""
-    return [row.pk for row in client.get(address).context_data["cl"].result_list]
+    return [row.id for row in client.get(address).context_data["cl"].result_list]
 
 
 def ask(client, action, query="", ids=()):

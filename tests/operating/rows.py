@@ -2,7 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
-from celery_reliable.models import Job, Phase
+from celery_reliable.models import FollowUp, FormerId, Job, Key, Kind, Phase
+from celery_reliable.policy.keys import digest
 from celery_reliable.policy.rules import Rules
 
 
@@ -10,9 +11,20 @@ def ago(**amount):
     return datetime.now(UTC) - timedelta(**amount)
 
 
-def add_jobs(*ids, **columns):
-    common = {"task": "shop.echo", "queue": "q", "message": b"", "policy": Rules().stored}
+def add_jobs(*ids, owes=None, former_id=None, breaker=None, **columns):
+    """`owes` has the columns of a follow-up, and `breaker` is the text of a key."""
+    common = {"task": "shop.echo", "queue": "q", "message": b"", "stored_rules": Rules().stored}
+    common["kinds"] = Kind.BREAKER if breaker else 0
     Job.objects.bulk_create([Job(id=job_id, **common | columns) for job_id in ids])
+    for job in Job.objects.filter(id__in=ids) if owes or former_id or breaker else ():
+        if owes:
+            FollowUp.objects.create(job=job, queue=job.queue, **owes)
+        if former_id:
+            FormerId.objects.create(job=job, task_id=former_id)
+        if breaker:
+            key = {"text": breaker, "digest": digest(breaker), "gate": digest(breaker)}
+            position = job.number if job.phase == Phase.HELD else None
+            Key.objects.create(job=job, kind=Kind.BREAKER, position=position, **key)
 
 
 def numbered(prefix, count):

@@ -22,7 +22,7 @@ def jobs(db):
     }
     testing.drain(skip_waits=True)
     Job.objects.filter(state="gave_up").update(error=f"ValueError: {MARKUP}")
-    BreakerState.objects.update(open_until=datetime.now(UTC) + timedelta(hours=1), check_at=None)
+    BreakerState.objects.update(open_until=datetime.now(UTC) + timedelta(hours=1))
     found |= {
         "backing off": tasks.patient.delay("patient", "fail"),
         "held": tasks.guarded.delay("held", host=MARKUP),
@@ -181,7 +181,7 @@ def test_operators_are_safe_beside_workers(site):
         n = len(sent)
         sent.append(tasks.atomic.delay(f"n{n}", "write+sleep:0.005"))
         for action in (operations.run_now, operations.cancel, operations.retry)[: n % 4]:
-            operations.for_each(action, Job.objects.filter(pk__in=[r.id for r in sent[-2:]]))
+            operations.for_each(action, Job.objects.filter(id__in=[r.id for r in sent[-2:]]))
         lost_a_race = n % 4 == 3 and Job.objects.filter(state="cancelled").exists()
     all_ended()
     succeeded = [f"n{n}" for n, result in enumerate(sent) if job(result).state == "succeeded"]

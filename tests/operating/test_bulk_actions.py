@@ -12,7 +12,7 @@ from django.db import connections
 from django.test import Client
 
 from celery_reliable import operations, testing
-from celery_reliable.broker import dispatch
+from celery_reliable.broker import sending
 from celery_reliable.models import Job
 from tests.operating.commands import run
 from tests.operating.pages import ask, confirm, job_page, text
@@ -34,9 +34,9 @@ def test_jobs_that_come_to_match_are_left_alone(staff):
     client = staff()
     question = ask(client, "remove", "state=gave_up")
     assert "Delete 2 jobs?" in text(question)
-    Job.objects.filter(pk="later").update(**ended_as("gave_up"))
+    Job.objects.filter(id="later").update(**ended_as("gave_up"))
     assert "2 jobs deleted" in text(confirm(client, question))
-    assert Job.objects.get().pk == "later"
+    assert Job.objects.get().id == "later"
 
 
 @pytest.mark.databases
@@ -51,7 +51,7 @@ def test_jobs_are_retried_in_the_order_of_their_calls(staff, monkeypatch):
     ):
         testing.drain()
         with monkeypatch.context() as patch:
-            patch.setattr(dispatch, "after_change", lambda _, job: published.append(job.pk))
+            patch.setattr(sending, "after_change", lambda _, job: published.append(job.id))
             retry()
     assert published == [result.id for result in results] * 2
 
@@ -82,7 +82,7 @@ def test_the_question_counts_only_jobs_that_can_be_retried(staff):
         testing.drain()
     holder = tasks.keyed.delay("holder", key="taken")
     add_jobs("bad", **ended_as("gave_up"), reason="bad_call")
-    add_jobs("id~0", **ended_as("gave_up"), duplicate_of="id")
+    add_jobs("id~0", **ended_as("gave_up"), former_id="id")
     add_jobs("fine", **ended_as("gave_up"))
     client = staff()
     for job_id, offered in {"bad": False, "id~0": False, "fine": True}.items():
@@ -97,7 +97,7 @@ def test_the_question_counts_only_jobs_that_can_be_retried(staff):
 
 
 def test_a_replaced_job_is_counted_once_when_deleted_with_its_replacement(staff):
-    add_jobs("id~0", **ended_as("succeeded"), duplicate_of="id", reason="replaced")
+    add_jobs("id~0", **ended_as("succeeded"), former_id="id", reason="replaced")
     add_jobs("id", **ended_as("succeeded"), revision=1)
     client = staff()
     assert "2 jobs deleted" in text(confirm(client, ask(client, "remove")))
@@ -173,7 +173,7 @@ def test_an_action_that_would_outlast_its_request_asks_to_go_on(staff, monkeypat
         page = confirm(client, page)
         assert f"Delete the remaining {left}?" in text(page)
     assert "1 job deleted" in text(confirm(client, page))
-    assert Job.objects.get().pk == "later"
+    assert Job.objects.get().id == "later"
 
 
 def test_a_confirmation_serves_only_its_own_user(staff):

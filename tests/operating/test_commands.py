@@ -11,6 +11,7 @@ from celery_reliable.metrics import metrics_view
 from celery_reliable.models import Job, Schedule
 from tests.harness.waiting import wait_for
 from tests.operating.commands import run
+from tests.operating.rows import add_jobs, ended_as
 from tests.project.shop import tasks
 from tests.site import ended, job, outcomes, started
 
@@ -29,10 +30,7 @@ def mixed(db):
 
 @pytest.mark.databases
 def test_status(mixed):
-    tasks.work.delay("owing", "die")
-    Job.objects.filter(state="pending", task="shop.work").update(
-        state="gave_up", finished_at=datetime.now(UTC)
-    )
+    add_jobs("owing", **ended_as("gave_up"), owes={"hook": "owed"})
     report = run("status", "--json")
     assert report["jobs"] == {
         "pending": 1,

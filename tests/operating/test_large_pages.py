@@ -8,7 +8,7 @@ from tests.operating.pages import JOBS, OVERVIEW, job_page
 from tests.operating.rows import add_jobs, ago, ended_as
 from tests.workers.test_large_table import DOUBLINGS, HISTORY, analyse, rows_read, sql
 
-COPIED = "task, queue, message, policy, state, phase"
+COPIED = "task, queue, message, stored_rules, state, phase"
 TIMES = ("enqueued_at", "finished_at", "wake_at")
 
 

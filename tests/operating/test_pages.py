@@ -8,6 +8,8 @@ from html import unescape
 
 import pytest
 from django.contrib import admin
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from celery_reliable.admin import breaker_links
@@ -28,7 +30,7 @@ def open_breakers(*keys):
 
 def add_failures(task, error, count, at):
     attempt = {"task": task, "number": 1, "outcome": "failed", "error": error, "finished_at": at}
-    Attempt.objects.bulk_create([Attempt(job_id="j", **attempt) for _ in range(count)])
+    Attempt.objects.bulk_create([Attempt(job_id=0, **attempt) for _ in range(count)])
 
 
 @pytest.mark.databases
@@ -63,6 +65,36 @@ def test_the_history_says_who_retried(staff):
     assert "user0 Retried." in text(viewer.get(job_page("j", "history")))
 
 
+def test_a_job_names_its_parent_and_root_and_links_those_that_exist(staff):
+    add_jobs("parent")
+    add_jobs("child", parent_id="parent", root_id="purged")
+    page = staff("view_job").get(job_page("child"))
+    assert "Parent parent Root purged" in text(page)
+    html = page.content.decode()
+    assert (job_page("parent") in html, job_page("purged") in html) == (True, False)
+    shown = run("jobs", "show", "child", "--json")
+    assert (shown["parent_id"], shown["root_id"]) == ("parent", "purged")
+
+
+def test_links_and_checkboxes_have_celerys_id(staff):
+    add_jobs("a/b")
+    client = staff()
+    assert 'name="_selected_action" value="a/b"' in client.get(JOBS).content.decode()
+    for address in (JOBS, job_page("a/b", "history")):
+        assert f'href="{job_page("a/b")}"' in client.get(address).content.decode(), address
+
+
+def test_lists_and_questions_make_no_query_for_each_job(staff):
+    client, counts = staff(), []
+    for prefix, count in (("few", 1), ("many", 20)):
+        add_jobs(*numbered(prefix, count), **ended_as("gave_up"), owes={"failures": 1})
+        add_jobs(*numbered(f"{prefix}~", count), **ended_as("gave_up"), former_id=prefix)
+        with CaptureQueriesContext(connection) as queries:
+            client.get(JOBS), ask(client, "retry"), ask(client, "remove"), run("jobs", "list")
+        counts.append(len(queries))
+    assert counts[1] <= counts[0]
+
+
 @pytest.mark.databases
 def test_paging_shows_every_job_though_many_share_an_instant(staff):
     ids = numbered("j", 210)
@@ -84,13 +116,13 @@ def test_the_overview_shows_a_tasks_latest_error(staff):
 def test_the_overview_leads_with_trouble_and_each_count_opens_what_it_counted(staff):
     Process.objects.create(id="s", kind="sweeper", seen_at=ago(hours=-1))
     open_breakers("host")
-    guarded = {"breaker": digest("host"), "breaker_key": "host"}
+    guarded = {"breaker": "host"}
     add_jobs("held1", "held2", phase=Phase.HELD, **guarded)
     add_jobs("backing-off", wake_at=ago(hours=-1), **guarded)
     add_jobs("fine", **ended_as("succeeded"), **guarded)
-    add_jobs("old", **ended_as("gave_up", ago(days=2)) | {"wake_at": ago(minutes=1)})
+    add_jobs("old", **ended_as("gave_up", ago(days=2)))
     add_jobs("new1", "new2", **ended_as("gave_up"))
-    add_jobs("owing", **ended_as("gave_up") | {"phase": Phase.WAITING}, follow_ups=1)
+    add_jobs("owing", **ended_as("gave_up"), owes={"failures": 1})
     client = staff()
     page = client.get(OVERVIEW)
     top = text(page).partition("Sweepers:")[0]
@@ -108,8 +140,8 @@ def test_the_overview_leads_with_trouble_and_each_count_opens_what_it_counted(st
 def test_a_list_that_is_cut_says_so(staff, monkeypatch):
     open_breakers(*numbered("host", 23))
     running = {"state": "running", "phase": Phase.RUNNING, "started_at": ago(hours=2)}
-    add_jobs(*numbered("hung", 24), **running, wake_at=ago(hours=-1))
-    add_jobs(*numbered("hook", 25), **ended_as("gave_up") | {"phase": Phase.WAITING}, follow_ups=1)
+    add_jobs(*numbered("hung", 24), **running, wake_at=ago(hours=-1), token="t")
+    add_jobs(*numbered("hook", 25), **ended_as("gave_up"), owes={"failures": 1})
     for task in numbered("task", 26):
         add_failures(task, "Error", 1, ago(minutes=1))
     rows = [{"id": n, "name": f"s{n}", "last_error": "E", "seconds": 99} for n in range(1000)]
@@ -173,7 +205,7 @@ def test_a_lost_message_does_not_read_as_not_due(db):
 def test_a_count_is_exact_or_says_that_it_is_not(staff, monkeypatch):
     monkeypatch.setattr(overview, "COUNT_CAP", 3)
     add_jobs(*numbered("ok", 4), **ended_as("succeeded"))
-    add_jobs(*numbered("owing", 5), **ended_as("gave_up") | {"phase": Phase.WAITING})
+    add_jobs(*numbered("owing", 5), **ended_as("gave_up"), owes={"hook": "owed"})
     add_jobs("pending")
     scraped = metrics_view(None).content.decode()
     for state, count, capped in (("succeeded", 3, 1), ("gave_up", 5, 0), ("pending", 1, 0)):

@@ -135,7 +135,7 @@ def test_a_name_that_is_made_of_arguments_is_not_shown_or_logged(db, staff, capl
     viewer.post(SCHEDULES, {"action": "run_now", "_selected_action": row.pk})
     addresses = [SCHEDULES, f"{SCHEDULES}?q=work", OVERVIEW, f"{JOBS}?schedule={row.pk}"]
     addresses += [f"{SCHEDULES}{row.pk}/{page}/" for page in ("change", "history")]
-    addresses += [f"{JOBS}{job.pk}/change/", "/admin/"]
+    addresses += [f"{JOBS}{job.id}/change/", "/admin/"]
     for text in (*(viewer.get(address).text for address in addresses), caplog.text):
         assert ("private" in text, "shop.work(...)" in text) == (False, True), text
     assert viewer.get(SCHEDULES, {"q": "private"}).context_data["cl"].result_count == 0

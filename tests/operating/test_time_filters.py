@@ -2,7 +2,6 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from celery_reliable.models import Phase
 from tests.operating.commands import run
 from tests.operating.pages import JOBS, listed, text
 from tests.operating.rows import add_jobs, ago, ended_as
@@ -12,17 +11,16 @@ from tests.operating.rows import add_jobs, ago, ended_as
 def jobs(db):
     """All but the last were enqueued nine days ago."""
     lately, long_ago = (ended_as("gave_up", ago(minutes=n)) for n in (10, 3000))
-    owing = {"phase": Phase.WAITING, "wake_at": ago(hours=-5), "hook": "owed", "follow_ups": 1}
+    owing = {"owes": {"wake_at": ago(hours=-5), "hook": "owed", "failures": 1}}
     add_jobs("lately", **lately)
     add_jobs("lately-owing", **lately | owing)
     add_jobs("old", **long_ago)
     add_jobs("old-owing", **long_ago | owing)
-    add_jobs("old-hook-done-lately", **long_ago | {"wake_at": ago(minutes=1)})
     add_jobs("waiting", enqueued_at=ago(days=9))
     add_jobs("new")
 
 
-LATELY, OLD = {"lately", "lately-owing"}, {"old", "old-owing", "old-hook-done-lately"}
+LATELY, OLD = {"lately", "lately-owing"}, {"old", "old-owing"}
 
 
 @pytest.mark.databases
@@ -39,7 +37,7 @@ def test_in_the_command(jobs):
         found = {row["id"] for row in run("jobs", "list", "--json", *options.split())}
         assert found == expected, options
     assert run("jobs", "retry", "--state", "gave_up", "--since", "2h") == "2 jobs retried.\n"
-    assert run("jobs", "delete", "--ended-before", "1d") == "3 jobs deleted.\n"
+    assert run("jobs", "delete", "--ended-before", "1d") == "2 jobs deleted.\n"
 
 
 @pytest.mark.databases

@@ -7,7 +7,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from celery_reliable import testing
-from celery_reliable.models import Attempt, BreakerState, Job, Phase, Schedule
+from celery_reliable.models import Attempt, BreakerState, Job, Key, Kind, Phase, Schedule
 from celery_reliable.policy.keys import digest
 from celery_reliable.reports import words
 from tests.operating.pages import JOBS, OVERVIEW, SCHEDULES, ask, confirm, job_page, listed, text
@@ -30,15 +30,16 @@ def jobs(db):
         }
         testing.drain()
     # A parameter named "key" is masked in keys too, and this is about the permission.
-    Job.objects.filter(task="shop.ordered").update(ordering_key=f"line:{SECRET}")
-    Job.objects.filter(state="gave_up").update(error=error, idempotency_key=SECRET)
+    Key.objects.filter(kind=Kind.ORDERING).update(text=f"line:{SECRET}")
+    Key.objects.filter(kind=Kind.IDEMPOTENCY).update(text=SECRET)
+    Job.objects.filter(state="gave_up").update(error=error)
     Attempt.objects.update(error=error, traceback=f"Traceback\n{SECRET}")
-    owing = ended_as("gave_up") | {"phase": Phase.WAITING, "continuation_owed": True}
-    add_jobs("owing", **owing, hook="owed", follow_ups=1, follow_up_error=error)
+    owes = {"outcome_owed": True, "hook": "owed", "failures": 1, "error": error}
+    add_jobs("owing", **ended_as("gave_up"), owes=owes)
     refused = f"the broker did not take it: {SECRET}"
-    add_jobs("refused", held_since=ago(hours=1), wake_at=ago(hours=-1), error=refused)
+    add_jobs("refused", phase=Phase.POSTPONED, wake_at=ago(hours=-1), error=refused)
     BreakerState.objects.create(id=digest(HOST), key=HOST, open_until=ago(hours=-1))
-    add_jobs("held", phase=Phase.HELD, breaker=digest(HOST), breaker_key=HOST)
+    add_jobs("held", phase=Phase.HELD, breaker=HOST)
     Schedule.objects.bulk_create(
         [Schedule(name="s", task="t", cron="@daily", last_error=f"kwargs: {SECRET}")]
     )

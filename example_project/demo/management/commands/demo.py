@@ -36,7 +36,7 @@ class Command(BaseCommand):
             self.failures()
             self.kills()
             operations.set_enabled(Schedule.objects.all(), False)
-            self.wait("the last jobs", lambda: not self.jobs().filter(phase__lt=7).exists())
+            self.wait("the last jobs", lambda: not self.unsettled().exists())
             self.tally()
 
     def failures(self) -> None:
@@ -67,7 +67,7 @@ class Command(BaseCommand):
         self.processes.kill(job.worker.partition("@")[0])
         self.processes.kill("beat1")
         self.say(f"SIGKILL for {job.worker}, in the middle of a delivery, and for one beat.")
-        self.wait("its recovery", lambda: self.jobs().get(pk=job.pk).state == "succeeded")
+        self.wait("its recovery", lambda: self.jobs().get(id=job.id).state == "succeeded")
 
     def endpoint(self, answers: str) -> None:
         endpoint = Endpoint.objects.create(
@@ -77,6 +77,9 @@ class Command(BaseCommand):
 
     def jobs(self) -> QuerySet[Job]:
         return Job.objects.filter(enqueued_at__gte=self.since).order_by("enqueued_at")
+
+    def unsettled(self) -> QuerySet[Job]:
+        return Job.objects.unsettled().filter(enqueued_at__gte=self.since)
 
     def say(self, text: str) -> None:
         self.stdout.write(f"{time.monotonic() - self.began:5.1f}s  {text}")
@@ -101,9 +104,9 @@ class Command(BaseCommand):
                 if a.finished_at
             ]
             for line in [*lines, *["gave up, and its owner was told"] * (job.hook == "done")]:
-                if (job.pk, line) not in told:
-                    told.add((job.pk, line))
-                    self.say(f"  delivery ..{job.pk[-4:]}: {line.strip()}")
+                if (job.id, line) not in told:
+                    told.add((job.id, line))
+                    self.say(f"  delivery ..{job.id[-4:]}: {line.strip()}")
 
     def tally(self) -> None:
         self.stdout.write(f"\n{'task':34}{'succeeded':>10}{'gave up':>9}{'attempts':>10}")
