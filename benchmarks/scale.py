@@ -19,7 +19,8 @@ def _copy(rig, count, state, phase, time, task="'task' || n % 20", queue="'celer
                             enqueued_at, due_at, wake_at, started_at, finished_at)
         SELECT to_hex((extract(epoch FROM least({time}, now())) * 1000)::bigint)
                    || md5(random()::text)::char(25),
-               {task}, {queue}, message, stored_rules, '{state}', {phase}, {int(state != "pending")},
+               {task}, {queue}, message, stored_rules, '{state}', {phase},
+               {int(state != "pending")},
                least({time}, now()), {time}, {time}, {ended}, {ended}
         FROM (SELECT message, stored_rules FROM {JOBS} WHERE task = 'job' LIMIT 1) job,
              generate_series({count}, 1, -1) n
@@ -74,7 +75,8 @@ def admin(options):
         rig.sql(f"""
             INSERT INTO celery_reliable_attempt
                 (job, task, number, worker, finished_at, outcome, error, traceback)
-            SELECT number, task, n, 'w', finished_at, 'failed', 'ValueError: ' || n, repeat('x', 1500)
+            SELECT number, task, n, 'w', finished_at, 'failed', 'ValueError: ' || n,
+                   repeat('x', 1500)
             FROM {JOBS}, generate_series(1, 6) n WHERE phase = 8
         """)
         rig.step("add_schedules", 1000, int(time.time()) + 86400)
