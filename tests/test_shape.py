@@ -35,7 +35,6 @@ OF_PYTHON_AND_DJANGO = set(
     "_asdict _replace _exit _get_running_loop _set_running_loop _meta _db _base_manager "
     "_default_manager _prepare_cursor _get_obj_does_not_exist_redirect".split()
 )
-STILL_UNTYPED = ("broker/dispatch.py", "worker/lost.py", "worker/sweeper.py")
 
 
 def found(check, sources=SOURCES, *, outside=()):
@@ -152,7 +151,7 @@ def any_annotations(tree):
 
 
 def test_apps_tasks_and_requests_have_types():
-    assert found(any_annotations, outside=STILL_UNTYPED) == []
+    assert found(any_annotations) == []
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ from ..db.connections import (
 from ..db.transactions import transaction
 from ..integrations.protocols import App, Task
 from ..ledger import chords, dispatch, insert
+from ..ledger.chords import NewChord
 from ..ledger.insert import Existing
 from . import bad_calls, conflicts, next_steps
 from .calls import Call, build
@@ -51,7 +52,7 @@ class Batch:
     """The calls that applying a canvas makes, built and not yet stored."""
 
     calls: list[Call] = field(default_factory=list)
-    chords: list[chords.NewChord] = field(default_factory=list)
+    chords: list[NewChord] = field(default_factory=list)
 
     def store(self, app: App) -> None:
         """In the caller's transaction. If that is undone, this may be called again."""
