@@ -172,7 +172,6 @@ def vendor_tests(tree):
                     yield node
 
 
-@pytest.mark.xfail(strict=False, reason="some modules outside db/ still test the vendor")
 def test_only_db_knows_the_vendor():
     assert found(vendor_tests, outside=("db/", "migrations/0001")) == []
 

@@ -55,7 +55,7 @@ def test_an_objects_key_is_the_same_in_every_process():
 
 def test_keys_of_plain_arguments_keep_their_released_digests():
     row = job(tasks.idempotent.delay("é", key={"b": [1, 2.5, None], "a": True}))
-    assert (row.idempotency_key, row.held_key) == RELEASED
+    assert (row.idempotency_key, row.keys.get().held) == RELEASED
 
 
 RELEASED = ("arguments 85e3c1bf9bfa1034816cf007f91cf697", "58f4733f88bcd3124695b8f384c1be54")

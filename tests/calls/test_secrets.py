@@ -17,7 +17,7 @@ from celery_reliable.broker.message import Message
 from celery_reliable.calls.collector import Collector
 from celery_reliable.calls.secrets import cut_secrets
 from celery_reliable.follow_ups import running
-from celery_reliable.models import Attempt, BreakerState, Job, Schedule
+from celery_reliable.models import Attempt, BreakerState, FollowUp, Job, Key, Member, Schedule
 from celery_reliable.reports import arguments
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
@@ -37,7 +37,11 @@ def leaks(text):
 
 def stored(*, but=()):
     """All that the ledger has, as text."""
-    rows = [row for model in (Job, Attempt, BreakerState) for row in model.objects.values()]
+    rows = [
+        row
+        for model in (Job, Attempt, BreakerState, Key, FollowUp, Member)
+        for row in model.objects.values()
+    ]
     cells = [value for row in rows for name, value in row.items() if name not in but]
     if "message" not in but:
         accept = ["json", "pickle", "msgpack"]
@@ -146,7 +150,7 @@ def test_errors_are_cut_and_a_job_that_gave_up_can_be_retried(caplog):
     row = job(result)
     assert row.error == f'ValueError: declined /pay?c={STARS} {{"c": "{STARS}"}}'
     assert f"KeyError: '{STARS}'" in row.history[0].traceback
-    assert row.follow_up_error == f"RuntimeError: cannot refund {STARS}"
+    assert row.follow_up.error == f"RuntimeError: cannot refund {STARS}"
     assert not leaks(stored(but=["message"]))
     assert not leaks(caplog.text + str([vars(record) for record in caplog.records]))
     for line in ("retry: Retry in", "raised unexpected", "cannot refund", "KeyError"):
@@ -313,8 +317,10 @@ def test_a_job_without_secrets_keeps_its_call_and_costs_no_more():
     with CaptureQueriesContext(connection) as queries:
         testing.drain()
     writes = [q["sql"] for q in queries if q["sql"].strip().startswith("UPDATE")]
-    assert len([sql for sql in writes if result.id in sql]) == 3  # sent, claimed, succeeded
+    assert (
+        len([sql for sql in writes if "celery_reliable_job SET" in sql]) == 3
+    )  # sent, claimed, succeeded
     assert bytes(job(result).message) == bytes(before)
     assert json.loads(job(result).stored_rules).keys() <= {
-        *("waits", "attempts", "jitter", "key_ttl", "watched")
+        *("v", "waits", "attempts", "jitter", "key_ttl", "watched")
     }

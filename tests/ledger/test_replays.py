@@ -7,8 +7,9 @@ from celery import chain, chord
 from kombu.exceptions import OperationalError
 
 from celery_reliable import operations, testing
-from celery_reliable.ledger import follow_ups, processes, retention
+from celery_reliable.ledger import processes, retention
 from celery_reliable.models import Job, Lease, Process, Schedule
+from tests.calls.helpers import send_each_follow_up_twice
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
 from tests.site import fail_once, job, runs
@@ -25,10 +26,10 @@ def test_a_task_may_replace_itself_under_its_own_key():
 
 def test_a_step_that_replaced_itself_is_not_run_again_by_a_replay(db, monkeypatch):
     db.configure(CELERY_RESULT_BACKEND="cache+memory://")
-    fail_once(monkeypatch, follow_ups, "continued", OperationalError("lost"))
+    send_each_follow_up_twice(monkeypatch)
     chain(tasks.add.s(0, 1), tasks.replacing.s("plain"))()
     testing.drain(skip_waits=True)
-    assert (runs("replacing-plain"), Job.objects.filter(follow_up__failures=1).count()) == (1, 1)
+    assert (runs("add1"), runs("replacing-plain"), Job.objects.unsettled().count()) == (1, 1, 0)
 
 
 def test_a_chord_of_plain_tasks_starts_after_a_failed_send(db, monkeypatch):
@@ -40,7 +41,7 @@ def test_a_chord_of_plain_tasks_starts_after_a_failed_send(db, monkeypatch):
     fail_once(monkeypatch, db.app.amqp, "send_task_message", OperationalError("lost"))
     (first,) = testing.drain(skip_waits=True, limit=50)
     with db.app.connection_for_read() as connection:
-        assert (first.follow_ups, connection.default_channel._size(db.queue)) == (1, 2)
+        assert (first.owed, connection.default_channel._size(db.queue)) == (None, 2)
 
 
 def test_an_errback_that_raises_does_not_hang_a_chord(db):

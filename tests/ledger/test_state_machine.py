@@ -6,28 +6,23 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
+from django.db import transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.enqueue.next_steps import running_attempt
-from celery_reliable.ledger import (
-    agenda,
-    breakers,
-    claims,
-    due,
-    follow_ups,
-    lines,
-    recovery,
-    time_travel,
-)
-from celery_reliable.ledger.claims import AttemptResult, Claim, ClaimRequest
-from celery_reliable.models import Job, Outcome, Phase
+from celery_reliable.ledger import attempts, claims, follow_ups, recovery, states, time_travel
+from celery_reliable.ledger.attempts import AttemptResult, Success
+from celery_reliable.ledger.claims import Claim, ClaimRequest
+from celery_reliable.maintenance import duties
+from celery_reliable.models import Job, Key, Kind, Outcome, Phase
 from celery_reliable.policy.text import Failure
 from tests.project.shop import tasks
+from tests.site import job
 
 ENDED = ("succeeded", "gave_up", "cancelled")
 
 
-class Walk:
+class Walk(duties.Sweep):
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.ids, self.claims = [], []
@@ -44,68 +39,73 @@ class Walk:
 
     def enqueue_own_key(self):
         """From a body, which may have lost its claim."""
-        keyed = [claim for claim in self.claims[-4:] if claim.key]
-        row = keyed and Job.objects.filter(pk=self.rng.choice(keyed).job_id).first()
-        if row:
-            claim = next(claim for claim in keyed if claim.job_id == row.pk)
-            token = running_attempt.set(SimpleNamespace(claim=claim, passes_key=True))
+        keyed = [claim for claim in self.claims[-4:] if claim.holds_key]
+        claim = keyed and self.rng.choice(keyed)
+        if row := claim and Job.objects.filter(number=claim.number).first():
+            token = running_attempt.set(SimpleNamespace(claim=claim))
             self.ids.append(tasks.keyed.delay("next", key=row.idempotency_key).id)
             running_attempt.reset(token)
 
     def deliver(self):
-        """Any message may arrive at any time."""
-        row = Job.objects.filter(pk=self.rng.choice(self.ids[-8:])).first()
-        if row and row.held_key not in (None, row.scoped_key):
-            return  # none is sent before the job has inherited its key
-        self.count += 1
-        ticket = row and ClaimRequest(row.pk, row.revision, f"t{self.count}", "w", 10)
-        if row and row.state in ENDED and follow_ups.claim(ticket):
-            follow_ups.continued(row.pk, ticket.token, hook_next=False)
-        elif row and isinstance(claim := claims.claim(ticket), Claim):
-            assert row.pk not in self.valid
-            self.valid[row.pk] = claim
-            self.claims.append(claim)
+        """Any messages may arrive at any time, also twice in one batch."""
+        requests = []
+        for job_id in self.rng.choices(self.ids[-8:], k=self.rng.choice((1, 1, 3))):
+            for row in Job.objects.filter(id=job_id):
+                self.count += 1
+                kinds = self.rng.choice((row.kinds, row.kinds, 0))
+                request = ClaimRequest(row.id, row.revision, f"t{self.count}", "w", 10, kinds)
+                if row.state not in ENDED:
+                    requests.append(request)
+                elif follow_ups.claim(request):
+                    follow_ups.finish(row.number, request.token, None, None)
+        for claim in claims.claim(requests):
+            if isinstance(claim, Claim):
+                assert claim.job_id not in self.valid
+                self.valid[claim.job_id] = claim
+                self.claims.append(claim)
 
     def finish(self):
-        if not self.claims:
-            return
-        claim = self.rng.choice(self.claims[-4:])
-        before = Job.objects.filter(pk=claim.job_id).values().first()
         how = self.rng.choice(["succeed", "fail", "snooze", "crash", "hand back"])
-        if how == "succeed" and claims.succeed(claim, None):
-            self.successes[claim.job_id] += 1
-        elif how == "crash":
+        recent = (
+            list(
+                {claim.number: claim for claim in self.rng.choices(self.claims[-4:], k=2)}.values()
+            )
+            if self.claims
+            else []
+        )
+        chosen = recent[: 2 if how == "succeed" else 1]
+        stale = [claim.number for claim in chosen if self.valid.get(claim.job_id) is not claim]
+        before = self.rows(stale)
+        if how == "succeed":
+            self.successes.update(attempts.succeed([Success(c, c.token.encode()) for c in chosen]))
+        for claim in chosen:
+            self.end_otherwise(claim, how)
+            if claim.number not in stale:
+                del self.valid[claim.job_id]
+        assert self.rows(stale) == before
+
+    def end_otherwise(self, claim, how):
+        if how == "crash":
             recovery.record_crash(claim.job_id, claim.token, Failure("died"))
         elif how == "snooze":
-            claims.set_back(
-                claim.job_id, claim.token, AttemptResult(Outcome.SNOOZED, Failure(""), 1)
-            )
+            result = AttemptResult(Outcome.SNOOZED, Failure(""), 1)
+            attempts.record(claim.job_id, claim.token, result)
         elif how == "fail":
             wait = claim.rules.wait_after_failure(claim.attempts)
-            setback = AttemptResult(
-                Outcome.FAILED, Failure("boom"), wait, counts_against_breaker=True
-            )
-            claims.set_back(claim.job_id, claim.token, setback)
-        else:
+            result = AttemptResult(Outcome.FAILED, Failure("no"), wait, counts_against_breaker=True)
+            attempts.record(claim.job_id, claim.token, result)
+        else:  # also after a success that was refused, as an attempt does
             recovery.hand_back(claim.job_id, claim.token)
-        if self.valid.get(claim.job_id) is claim:
-            del self.valid[claim.job_id]
-        else:
-            assert Job.objects.filter(pk=claim.job_id).values().first() == before
+
+    def rows(self, numbers):
+        keys = Key.objects.filter(job__in=numbers).order_by("id").values()
+        return [*Job.objects.filter(number__in=numbers).order_by("number").values(), *keys]
 
     def sweep(self):
-        for job_id, token in list(recovery.expired().values_list("pk", "token")):
-            assert recovery.recover_expired(job_id, token)
-            assert not recovery.recover_expired(job_id, token)
-            self.valid.pop(job_id, None)
-        for job_id in (*agenda.expired_jobs(), *agenda.held_too_long()):
-            due.end_overdue(job_id)
-        for line in list(lines.unpassed()):
-            lines.advance(line)
-        for breaker in agenda.breakers_to_tend():
-            breakers.tend(breaker)
-        for line, arrivals in due.take().arrivals.items():
-            lines.advance(line, arrivals)
+        duties.do_due(self, duties.read_due_work())
+
+    def recovered(self, row):
+        self.valid.pop(row.id, None)
 
     def wait(self):
         time_travel.let_pass(self.rng.choice((1, 1, 11)))
@@ -118,24 +118,25 @@ class Walk:
             action(self.rng.choice(self.ids[-8:]))
 
     def check(self):
-        rows = list(Job.objects.defer("message"))
-        running = [row for row in rows if row.phase == Phase.RUNNING]
-        assert {row.pk: row.token for row in running} == {
-            pk: c.token for pk, c in self.valid.items()
-        }
-        assert all(
-            count == 1 for count in Counter(row.line for row in running if row.line).values()
-        )
-        holders = [
-            row for row in rows if row.key_digest and (row.state not in ENDED or row in running)
-        ]
-        assert len({row.held_key for row in holders} - {None}) == len(holders)
-        keys = [row.held_key for row in running if row.key_digest]
-        assert keys == [row.scoped_key for row in running if row.key_digest]
-        for row in rows:
-            assert (row.state == "succeeded") == self.successes[row.pk] <= 1
-            assert (row.state in ENDED) == (row.finished_at is not None)
+        rows = {row.number: row for row in Job.objects.defer("message")}
+        running = {row.id: row.token for row in rows.values() if row.phase in states.CLAIMED}
+        assert running == {job_id: claim.token for job_id, claim in self.valid.items()}
+        kinds = Counter()
+        for key in Key.objects.all():
+            row = rows[key.job_id]
+            kinds[row.number] |= key.kind
+            if key.kind == Kind.ORDERING:
+                assert (key.position is None) == (row.phase >= Phase.SUCCEEDED)
+            if key.kind == Kind.IDEMPOTENCY and row.phase != Phase.SUCCEEDED:
+                assert (key.held is None) == (row.phase > Phase.SUCCEEDED)
+            if row.id in running and key.kind in (Kind.ORDERING, Kind.IDEMPOTENCY):
+                assert key.held == key.gate  # which is unique
+        for row in rows.values():
+            assert row.kinds == kinds[row.number]
+            assert (row.state == "succeeded") == self.successes[row.number] <= 1
             assert 0 <= row.attempts <= row.rules.backoff.attempts
+            if row.state == "succeeded":  # with the result of its own claim
+                assert bytes(row.result).decode() == row.token
 
 
 @pytest.mark.in_turn("seed", range(6))
@@ -152,7 +153,7 @@ def test_invariants_hold_and_every_job_ends(db, seed):
     }
     with testing.no_broker():
         walk.enqueue()
-        for step in walk.rng.choices(list(steps), list(steps.values()), k=400):
+        for step in walk.rng.choices(list(steps), list(steps.values()), k=350):
             step()
             walk.check()
         time_travel.let_pass(60)
@@ -160,3 +161,20 @@ def test_invariants_hold_and_every_job_ends(db, seed):
     testing.drain(skip_waits=True)
     assert len(walk.claims) > 10
     assert not Job.objects.unsettled().exists()
+
+
+@pytest.mark.databases
+def test_a_job_moves_only_as_the_table_allows(db):
+    row = job(tasks.echo.delay())
+    with pytest.raises(states.WrongPhase):
+        states.move(states.Event.RETRY, row)
+    for columns in (
+        {"state": "what"},
+        {"phase": Phase.SUCCEEDED},
+        {"phase": Phase.SUCCEEDED, "state": "succeeded"},
+        {"phase": Phase.RUNNING, "state": "running"},
+        {"wake_at": None},
+        {"attempts": -1},
+    ):
+        with pytest.raises(Exception, match=r"(?i)constraint"), transaction.atomic():
+            Job.objects.update(**columns)

@@ -127,7 +127,7 @@ def test_a_hook_that_never_succeeds_is_visible(db):
 
     failing.delay()
     (row,) = testing.drain(skip_waits=True)
-    assert (row.hook, row.follow_ups, row.follow_up_error) == (
+    assert (row.hook, row.follow_up.failures, row.follow_up.error) == (
         "failed",
         24,
         "RuntimeError: mail is down",

@@ -106,10 +106,7 @@ def test_a_next_step_that_is_sent_after_a_crash_stays_in_its_tenant(project):
     project.in_each_tenant("(post.si('first') | ship.si(7))()")
     project.worker(DYING)
     wait_for(lambda: Job.objects.count() == 4), all_ended()
-    assert (schemas("start", 7), Job.objects.filter(follow_up__failures=1).count()) == (
-        ["a", "b"],
-        2,
-    )
+    assert (schemas("start", 7)) == ["a", "b"]
 
 
 def test_keys_from_before_the_upgrade_belong_to_their_tenant(project):

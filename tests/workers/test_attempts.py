@@ -4,7 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from celery_reliable.models import Job
+from celery_reliable.ledger.dispatch import MOST_SENDS
+from celery_reliable.models import Job, Phase
 from celery_reliable.policy.text import MAX_ERROR, MAX_TRACEBACK
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
@@ -118,7 +119,7 @@ def test_a_hook_whose_whole_worker_dies_runs_again(site):
 
 @pytest.mark.databases
 def test_corrupt_rows_give_up_and_the_rest_go_on(site):
-    damage = [{"message": b"junk"}, {"message": b""}, {"stored_rules": "{"}, {"state": "what"}]
+    damage = [{"message": b"junk"}, {"message": b""}, {"stored_rules": "{"}]
     victims = [tasks.work.apply_async((f"bad{n}",), countdown=0.1) for n in range(len(damage) + 1)]
     damage.append({"message": bytes(job(victims[-1]).message).replace(b"bad", b"mad")})
     for victim, columns in zip(victims, damage, strict=True):
@@ -148,9 +149,9 @@ def test_a_job_that_no_worker_knows_yet_waits_unspent(site):
 def test_a_job_that_no_worker_ever_knows_gives_up_after_three_days(site, results):
     site.worker(CELERY_IMPORTS=[])
     result = tasks.echo.delay()
-    wait_for(lambda: job(result).held_since)
+    wait_for(lambda: job(result).phase == Phase.POSTPONED)
     assert result.state == "PENDING"
-    Job.objects.update(held_since="2020-01-01 00:00Z")
+    Job.objects.update(sends=MOST_SENDS)
     assert ended(result, "gave_up").reason == "unknown_task"
     assert result.state == "FAILURE"
 

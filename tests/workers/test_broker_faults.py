@@ -9,7 +9,7 @@ from django.db import transaction
 
 from celery_reliable.broker import sending
 from celery_reliable.broker.publisher import publisher
-from celery_reliable.ledger.dispatch import Outgoing
+from celery_reliable.ledger.dispatch import MOST_SENDS, Outgoing
 from celery_reliable.models import Job, Lease, Phase, Process
 from tests.harness.waiting import free_port, wait_for
 from tests.project.shop import tasks
@@ -246,7 +246,7 @@ def test_a_message_that_the_broker_refuses_holds_up_no_other_and_gives_up(site, 
     site.worker()
     assert all(map(ended, others))
     assert "the broker did not take it" in job(refused).error
-    Job.objects.filter(pk=refused.id).update(held_since="2020-01-01 00:00Z")
+    Job.objects.filter(pk=refused.id).update(sends=MOST_SENDS)
     assert (ended(refused, "gave_up").reason, len(notes("hook"))) == ("undeliverable", 1)
 
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from kombu.exceptions import EncodeError
 
-from celery_reliable.models import Job, Phase
+from celery_reliable.models import FollowUp, Job, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
@@ -41,7 +41,7 @@ def test_a_result_is_stored_when_its_backend_comes_back(site, results):
     site.worker()
     with results.down():
         done, failed = tasks.work.delay("done"), tasks.work.delay("failed", "fail")
-        wait_for(lambda: job(done).follow_ups and job(failed).follow_ups and notes("hook"), 90)
+        wait_for(lambda: FollowUp.objects.filter(failures__gt=0).count() == 2 and notes("hook"), 90)
     ended(done), ended(failed, "gave_up")
     assert (done.state, failed.state) == ("SUCCESS", "FAILURE")
     assert (runs("done"), runs("failed"), len(notes("hook"))) == (1, 3, 1)

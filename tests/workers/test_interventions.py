@@ -6,9 +6,10 @@ from django.db import transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.broker import sending
-from celery_reliable.ledger import follow_ups, lines
+from celery_reliable.follow_ups.running import FollowUpRun
+from celery_reliable.ledger import follow_ups
 from celery_reliable.ledger.dispatch import Outgoing
-from celery_reliable.models import Job, Phase
+from celery_reliable.models import FollowUp, Job
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
@@ -69,14 +70,14 @@ def test_a_crash_before_the_hook_does_not_count_as_trying_it(db, monkeypatch, ac
     def crash(*_, **__):
         raise testing.Crash
 
-    monkeypatch.setattr(FollowUpRun, "_continue_failure", crash)
+    monkeypatch.setattr(FollowUpRun, "_announce_failure", crash)
     with testing.no_broker():
         result = tasks.once.apply_async(("a", "fail"), link=tasks.echo.s())
         testing.drain()
-        assert (job(result).follow_ups, notes("hook")) == (2, [])
+        assert (job(result).follow_up.failures, notes("hook")) == (2, [])
         with pytest.raises(operations.Refused, match="hook"):
             action(result.id)
-        Job.objects.update(follow_ups=follow_ups.HOOK_TRIES)  # but there is a way out
+        FollowUp.objects.update(failures=follow_ups.HOOK_TRIES)  # but there is a way out
         action(result.id)
 
 
@@ -96,22 +97,6 @@ def test_a_job_is_not_deleted_before_it_has_passed_its_turn(site):
         with pytest.raises(operations.Refused, match="ordering key"):
             operations.delete(head.id)
     operations.delete(head.id)
-
-
-@pytest.mark.databases
-def test_an_arrival_is_not_left_behind_a_line_that_has_emptied(db, monkeypatch):
-    with testing.no_broker():
-        head, arrival = tasks.ordered.delay("head", key=1), tasks.ordered.delay("arrival", key=1)
-    line, put_behind = job(head).line, lines._put_behind
-    lines.advance(line)
-
-    def stalled(arrivals):
-        Job.objects.filter(pk=head.id).delete()
-        put_behind(arrivals)
-
-    monkeypatch.setattr(lines, "_put_behind", stalled)
-    assert lines.advance(line, [arrival.id]) == arrival.id
-    assert job(arrival).phase == Phase.WAITING
 
 
 def test_a_deleted_jobs_message_does_not_claim_an_adopted_job_with_its_id(site):

@@ -5,20 +5,27 @@ from celery import chain
 from django.db import connection
 
 from celery_reliable import operations
+from celery_reliable.ledger import looks
 from celery_reliable.models import Job, Schedule
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
-from tests.site import ended, job, started
+from tests.site import ended, started
 
 DOUBLINGS = 14
 HISTORY = 2**DOUBLINGS
+#: Each table's columns, and what a copy has in them. Its numbers go down, out of the way.
 COPIED = {
-    "celery_reliable_job": (
-        "id",
-        "task, queue, message, policy, state, phase, line, breaker, key_digest, schedule_id, "
-        "enqueued_at, due_at, wake_at, started_at, finished_at, worker, token",
-    ),
-    "celery_reliable_attempt": ("job_id", "task, number, worker, outcome, error, traceback"),
+    "celery_reliable_job": {
+        "id": "CONCAT('0', id, '-{n}')",
+        "number": "number - {n}",
+        "": "task, queue, message, stored_rules, state, phase, kinds, schedule_id, enqueued_at, "
+        "due_at, wake_at, started_at, finished_at, worker, token",
+    },
+    "celery_reliable_attempt": {
+        "job": "job - {n}",
+        "": "task, number, worker, outcome, error, traceback",
+    },
+    "celery_reliable_key": {"job": "job - {n}", "": "kind, text, digest, gate"},
 }
 
 
@@ -55,14 +62,17 @@ def test_a_long_history_is_never_read(site, statistics):
     )
     worker = site.worker()
     ended(tasks.guarded_line.apply_async(("old", "fail ok", "k", "h"), task_id="0"))
-    wait_for(lambda: job("0").turn is None)
+    wait_for(lambda: not looks.marked().exists())
     worker.kill()
-    Job.objects.update(schedule=schedule)
+    Job.objects.update(schedule=schedule, number=-1)
+    for table in list(COPIED)[1:]:
+        sql(f"UPDATE {table} SET job = -1")
     analyse()
     for step in range(DOUBLINGS):
-        for table, (key, columns) in COPIED.items():
-            copies = f"SELECT CONCAT('0', {key}, '-{step}'), {columns} FROM {table}"
-            sql(f"INSERT INTO {table} ({key}, {columns}) {copies}")
+        for table, columns in COPIED.items():
+            names = ", ".join(name or value for name, value in columns.items())
+            copies = ", ".join(columns.values()).format(n=2**step)
+            sql(f"INSERT INTO {table} ({names}) SELECT {copies} FROM {table}")
     if statistics == "fresh":
         analyse()
     before = rows_read(site)

@@ -5,7 +5,7 @@ import pytest
 from django.db import transaction
 
 from celery_reliable import operations
-from celery_reliable.models import Job, Phase
+from celery_reliable.models import Job, Key, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
@@ -89,7 +89,7 @@ with transaction.atomic():
 
 @pytest.mark.parametrize("later_has_started", [True, False])
 def test_transactions_that_commit_in_the_other_order(site, database_kind, later_has_started):
-    if database_kind == "sqlite":  # it has one writer, so they cannot: fake the late commit's stamp
+    if database_kind == "sqlite":  # it has one writer, so they cannot: fake the late commit's place
         tasks.ordered.delay("late", "wait", key=1)
     else:
         producer = site.script(LATE)
@@ -101,7 +101,7 @@ def test_transactions_that_commit_in_the_other_order(site, database_kind, later_
     if database_kind == "sqlite":
         with transaction.atomic():
             early = tasks.ordered.delay("early", key=1)
-            Job.objects.filter(pk=early.id).update(enqueued_at="2020-01-01 00:00Z")
+            Key.objects.filter(job__id=early.id).update(position=0)
     else:
         site.open_gate("commit")
         assert producer.popen.wait(30) == 0

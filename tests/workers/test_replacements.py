@@ -6,11 +6,12 @@ import pytest
 from celery import chain, chord
 from django.db import transaction
 
+from celery_reliable.follow_ups.successors import Successors
 from celery_reliable import operations, testing
 from celery_reliable.enqueue import conflicts
 from celery_reliable.ledger import replacements, retention
 from celery_reliable.ledger.insert import NewJob
-from celery_reliable.models import Job, Phase
+from celery_reliable.models import Job, Key, Phase
 from celery_reliable.policy.rules import Rules
 from tests.project.shop import tasks
 from tests.project.shop.models import Entry
@@ -28,7 +29,7 @@ def test_the_first_call_sent_again_does_not_take_its_id_back(site):
     send = f"app.send_task('shop.posting', {arguments}, task_id='X', parent_id=%r)"
     foreign(site, send % None)
     started("after"), all_ended()
-    Job.objects.update(held_key=None)  # so that only the id can tell
+    Key.objects.update(held=None)  # so that only the id can tell
     foreign(site, send % None)
     foreign(site, send % "another task")
     ended(tasks.echo.delay())
@@ -65,11 +66,12 @@ def test_a_group_replacement_is_sent_from_the_row_under_msgpack(db, monkeypatch)
         CELERY_ACCEPT_CONTENT=["json", "msgpack"],
         CELERY_RESULT_BACKEND="django-db",
     )
-    fail_once(monkeypatch, FollowUpRun, "_send", testing.Crash)
+    monkeypatch.setattr(Successors, "as_jobs", lambda self: None)
+    fail_once(monkeypatch, Successors, "send", testing.Crash)
     with testing.no_broker():
         result = tasks.replacing.delay(1, "group")
         testing.drain(skip_waits=True, limit=50)
-    assert (job(result).follow_ups, runs("add60"), runs("add40")) == (1, 1, 1)
+    assert (result.result, runs("add60"), runs("add40")) == ([61, 40], 1, 1)
 
 
 @pytest.mark.parametrize("backend", [None, "django-db"])
@@ -154,7 +156,7 @@ def test_a_crash_while_a_replacement_becomes_a_duplicate_loses_nothing(db, monke
         chain(posting.si(1, tasks.keyed.si("second", key=1)), tasks.work.si("last"))()
         fail_once(monkeypatch, conflicts, "as_follower", testing.Crash)
         testing.drain(skip_waits=True)
-    assert (runs("second"), runs("last"), Job.objects.filter(follow_up__failures=1).count()) == (
+    assert (runs("second"), runs("last"), written()) == (0, 1, ["1"])
         0,
         1,
         1,

@@ -236,3 +236,17 @@ def node(label, decorator):
 
 
 reliable_node, plain_node = node("reliable_node", reliable_task), node("plain_node", shared_task)
+
+
+@reliable_task(name="shop.keyed_in_order", idempotency_key="{name}", ordering_key="all")
+def keyed_in_order(name):
+    note("start", name)
+
+
+@reliable_task(name="shop.in_order", bind=True, ordering_key="all")
+def in_order(self, name, becomes=None):
+    note("start", name)
+    if isinstance(becomes, list):
+        self.replace(group([self.app.signature(each) for each in becomes]))
+    elif becomes:
+        self.replace(self.app.signature(becomes))

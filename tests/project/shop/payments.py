@@ -38,6 +38,8 @@ def payment(label, decorator=reliable_task, **options):
             for other in ("ok", "ok ok"):
                 pay_once.apply_async((card[::-1], other), idempotency_key=card[::-1])
         if step == "die_later":  # once its success is recorded
+            from celery_reliable.follow_ups.running import FollowUpRun
+
             FollowUpRun.succeeded = lambda *_, **__: die()
         if step == "replace":
             return self.replace(self.app.signature(config))

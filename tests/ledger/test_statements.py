@@ -1,0 +1,53 @@
+"""What each feature costs on PostgreSQL, counted on the wire, where BEGIN and COMMIT count too."""
+
+from functools import partial
+
+from celery.app.trace import build_tracer
+from django.db import connection
+
+from celery_reliable.broker.message import MARK
+from celery_reliable.db import connections
+from celery_reliable.execution.tracing import trace
+from celery_reliable.models import Job
+from tests.project.shop import tasks
+
+#: To enqueue, and to run. With its gate open, a job needs at most twice a plain one's.
+STATEMENTS = {
+    "plain": (lambda n: tasks.work.delay("a"), 1, 2),
+    "breaker": (lambda n: tasks.guarded.delay("a", host=n), 2, 2),
+    "ordering key": (lambda n: tasks.ordered.delay("a", key=n), 2, 3),
+    "both": (lambda n: tasks.guarded_line.delay("a", key=n, host=n), 2, 3),
+    "idempotency key": (lambda n: tasks.keyed.delay("a", key=n), 2, 3),
+    "chain of two": (lambda n: (tasks.add.s(n, 1) | tasks.add.s(2))(), 1, 7),
+}
+
+
+def work(site):
+    """What a worker's pool does with each message."""
+    with site.app.connection_for_read() as broker:
+        while message := broker.default_channel.basic_get(site.queue, no_ack=True):
+            request, (args, kwargs, canvas) = dict(message.headers), message.decode()
+            request[MARK] |= {"token": request["id"][-12:], "worker": "w"}
+            request |= canvas | {"delivery_info": {}}
+            task = site.app.tasks[request["task"]]
+            tracer = build_tracer(task.name, task, app=site.app)
+            trace(task, tracer, request["id"], args, kwargs, request)
+
+
+def test_the_statements_of_each_feature(db, tmp_path):
+    def count(wrapper, action):
+        with open(tmp_path / "trace", "w") as log:
+            wrapper.connection.pgconn.trace(log.fileno())
+            action()
+            wrapper.connection.pgconn.untrace()
+        return (tmp_path / "trace").read_text().count("\tCommandComplete\t")
+
+    tasks.echo.delay(), work(db)
+    with connections.private():
+        kept = connections.connection()
+    found = {}
+    for number, (name, (call, *_)) in enumerate(STATEMENTS.items()):
+        for n in range(10 * number, 10 * number + 6):  # until its statements are prepared
+            found[name] = count(connection, partial(call, n)), count(kept, partial(work, db))
+    assert found == {name: tuple(counts) for name, (_, *counts) in STATEMENTS.items()}
+    assert set(Job.objects.values_list("state", flat=True)) == {"succeeded"}
