@@ -16,6 +16,7 @@ from django.urls import path
 
 import celery_reliable
 from celery_reliable import testing
+from celery_reliable.ledger.states import PENDING, TRANSITIONS
 from celery_reliable.models import Job
 
 from .harness.processes import Process
@@ -72,6 +73,22 @@ def test_sql(db):
     with db.database.connect(db.settings["DATABASES"]["default"]["NAME"]) as connection:
         for statement in blocks("deploying.md", "sql"):
             assert connection.execute(statement).statusmessage
+
+
+def test_the_state_diagram_is_the_state_machine():
+    (diagram,) = blocks("architecture.md", "mermaid")
+    kind, *lines = diagram.splitlines()
+    drawn = [
+        line.replace("pending -->", f"{phase.name.lower()} -->")
+        for line in lines
+        for phase in (PENDING if "pending -->" in line else PENDING[:1])
+    ]
+    real = [
+        f"    {source.name} --> {target.name}: {event.name}".lower()
+        for event, (sources, target) in TRANSITIONS.items()
+        for source in sources
+    ]
+    assert (kind, sorted(drawn)) == ("stateDiagram-v2", sorted(real))
 
 
 def test_the_quick_start_in_a_new_project(servers, tmp_path):
