@@ -117,7 +117,7 @@ def apply_async(
         return result
     if batch := _batch.get():
         batch.calls.append(call)
-        return result
+        return call.result
     return _stored(partial(enqueue, app, call), unattended=predecessor is not None)
 
 

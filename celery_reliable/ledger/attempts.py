@@ -12,8 +12,8 @@ from ..policy.text import Failure
 from . import endings, erasure, events, gates, insert, states
 from .claims import Claim
 from .endings import Ending
-from .gates import breaker, original
-from .gates.base import Verdict
+from .gates import original
+from .gates.base import Verdict, call_for_look
 from .rows import lock, lock_claimed
 from .states import CLAIMED, Event
 
@@ -133,7 +133,7 @@ def _change_breaker(job: Job, call: insert.NewJob) -> int:
     """Returns the job's new `kinds`."""
     if old := job.key(Kind.BREAKER):
         old.delete()
-        breaker.call_for_look(old.gate)
+        call_for_look(old.gate)
     keys = [key for key in call.key_rows() if key.kind == Kind.BREAKER]
     insert.add_keys([(job.number, key) for key in keys])
     return int(job.kinds & ~Kind.BREAKER | (Kind.BREAKER if keys else 0))

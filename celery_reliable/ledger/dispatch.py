@@ -165,6 +165,8 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
         return list(jobs)
     with transaction():
         rows = without_payload().filter(id__in=doubtful).select_for_update(skip_locked=True)
+        if not late:  # nobody else has sent one that is locked, and its claim asks the gates anyway
+            doubtful = {job.id for job in rows}
         untouched = [j for j in rows if (j.phase, j.sends, j.attempts) == (Phase.SENT, 1, 0)]
         stamps = {job.id: job.now for job in admission.admit(untouched)}
         admitted = [job for job in untouched if job.id in stamps]

@@ -137,9 +137,17 @@ class Existing(NamedTuple):
 
 
 def add(jobs: Sequence[NewJob]) -> list[Existing | None]:
-    """Store jobs in this order. For each that is not stored, returns the job with its id or key."""
-    with transaction(savepoint=True) if len(jobs) > 1 else nullcontext():
-        return [existing for chunk in _chunks(jobs) for existing in _add_chunk(chunk)]
+    """Store jobs. For each that is not stored, returns the job that has its id or its key."""
+    if len(jobs) == 1:
+        return _add_chunk(list(jobs))
+    order = list(range(len(jobs)))
+    if all(job.ordering_key is None for job in jobs):
+        # One order for everyone, so that two batches with the same keys cannot deadlock.
+        order.sort(key=lambda index: jobs[index].held_key or "")
+    with transaction():
+        chunks = _chunks([jobs[index] for index in order])
+        found = dict(zip(order, [e for chunk in chunks for e in _add_chunk(chunk)], strict=True))
+    return [found[index] for index in range(len(jobs))]
 
 
 def _chunks(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:
@@ -182,7 +190,10 @@ def _existing(jobs: list[NewJob], *, by_id: bool, latest: bool) -> dict[str, Exi
     if not (holders or by_id):
         return {}
     rows = without_payload().select_for_update() if latest else without_payload()
-    by_number = rows.in_bulk({key.job_id for key in holders.values()})
+    numbers = {key.job_id for key in holders.values()}
+    # Locking a job after its key goes against the order, so only if it cannot be seen otherwise.
+    by_number = without_payload().in_bulk(numbers)
+    by_number |= rows.in_bulk(numbers - by_number.keys())
     found = {job.id: Existing(job) for job in rows.filter(id__in=[new.id for new in jobs])}
     for new in jobs:
         mine, waiting = holders.get(new.held_key), holders.get(next_key(new.key_gate or ""))

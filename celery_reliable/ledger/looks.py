@@ -1,7 +1,6 @@
 """Looking at the gates whose keys are marked, and waking the jobs that may go on."""
 
 from collections import defaultdict
-from typing import Any
 
 from django.db.models import QuerySet
 
@@ -11,7 +10,7 @@ from ..db.statements import dialect, execute
 from ..db.transactions import transaction
 from ..models import Job, Key, Kind, Phase
 from . import gates, states
-from .gates.base import SOON, Look, queue
+from .gates.base import SOON, Look, call_for_look, mark
 from .states import Event
 
 BATCH = 100
@@ -64,26 +63,23 @@ def _look(keys: QuerySet[Key]) -> tuple[int, list[int]]:
         woken, locked = _wake([number for look in looks.values() for number in look.wake])
         Key.objects.filter(pk__in=[key.pk for key in found]).update(look_at=None)
         for (kind, gate), look in looks.items():
-            if (again := _again(look, locked)) is not None:
-                _mark_again(gate, by_gate[kind, gate], again)
+            again = _again(look, locked)
+            # On a job that waits if possible, as one that is marked cannot be deleted.
+            if again is not None and not call_for_look(gate, again):
+                mark(by_gate[kind, gate][0].pk, again)
     return len(found), woken
 
 
 def _wake(numbers: list[int]) -> tuple[list[int], set[int]]:
     """Returns the jobs that were held, and those that are locked."""
-    rows = Job.objects.filter(number__in=numbers).select_for_update(skip_locked=True)
-    phases = dict(rows.values_list("number", "phase"))
-    held = [number for number, phase in phases.items() if phase == Phase.HELD]
-    states.move_all(Event.WAKE, held, wake_at=states.NOW)
-    return held, set(numbers) - phases.keys()
+    # Only these are locked. One that is being held just now will leave a mark of its own.
+    seen = Job.objects.filter(number__in=numbers).values_list("number", "phase")
+    held = {number for number, phase in seen if phase == Phase.HELD}
+    phases = dict(seen.filter(number__in=held).select_for_update(skip_locked=True))
+    woken = [number for number, phase in phases.items() if phase == Phase.HELD]
+    states.move_all(Event.WAKE, woken, wake_at=states.NOW)
+    return woken, held - phases.keys()
 
 
 def _again(look: Look, locked: set[int]) -> float | None:
     return SOON if not locked.isdisjoint(look.wake) else look.again
-
-
-def _mark_again(gate: str, ours: list[Any], seconds: float) -> None:
-    """On a key that is in the queue if possible, as a marked job cannot be deleted."""
-    free = queue(gate).select_for_update(skip_locked=True).values_list("pk", flat=True)
-    key = Key.objects.filter(pk=next(iter(free[:1]), ours[0].pk))
-    key.exclude(look_at__lt=Now(seconds)).update(look_at=Now(seconds))

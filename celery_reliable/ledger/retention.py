@@ -42,13 +42,22 @@ def purge_jobs(ages: dict[Phase, float]) -> Iterator[int]:
                 rest = rows.filter(wake_at__gte=cursor) if cursor else rows
                 batch = list(rest.values_list("pk", "wake_at")[:BATCH])
                 numbers = {number for number, _ in batch}
-                numbers -= awaited(numbers)
+                numbers -= awaited(numbers) | _with_locked_keys(numbers)
                 Job.objects.filter(number__in=numbers).only("pk").delete()
             if numbers:
                 yield len(numbers)
             if len(batch) < BATCH or (not numbers and cursor == batch[-1][1]):
                 break
             cursor = batch[-1][1]
+
+
+def _with_locked_keys(numbers: set[int]) -> set[int]:
+    """A caller that frees a lapsed key has it locked for as long as its transaction lasts."""
+    keys = Key.objects.filter(job__in=numbers).values_list("pk", "job")
+    every = set(keys)
+    return {
+        job for _, job in every - set(keys.select_for_update(skip_locked=True) if every else ())
+    }
 
 
 def purge_the_rest() -> Iterator[int]:

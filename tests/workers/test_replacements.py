@@ -6,9 +6,9 @@ import pytest
 from celery import chain, chord
 from django.db import transaction
 
-from celery_reliable.follow_ups.successors import Successors
 from celery_reliable import operations, testing
 from celery_reliable.enqueue import conflicts
+from celery_reliable.follow_ups.successors import Successors
 from celery_reliable.ledger import replacements, retention
 from celery_reliable.ledger.insert import NewJob
 from celery_reliable.models import Job, Key, Phase
@@ -157,10 +157,6 @@ def test_a_crash_while_a_replacement_becomes_a_duplicate_loses_nothing(db, monke
         fail_once(monkeypatch, conflicts, "as_follower", testing.Crash)
         testing.drain(skip_waits=True)
     assert (runs("second"), runs("last"), written()) == (0, 1, ["1"])
-        0,
-        1,
-        1,
-    )
 
 
 def test_an_heir_from_a_worker_without_this_package_takes_the_id(site):

@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 from django.db.models import QuerySet
 
 from ...db.base import Statement
+from ...db.clock import Now
 from ...models import Job, Key, Kind, Phase, Reason
 
 #: Jobs that one look lets go.
@@ -117,6 +118,20 @@ def queue(gate: str) -> QuerySet[Key]:
 
 def held_at(gate: str) -> QuerySet[Key]:
     return queue(gate).filter(job__phase=Phase.HELD)
+
+
+def call_for_look(gate: str, seconds: float = 0) -> bool:
+    """Mark the key of a job that is held at this gate. False if there is none that is not locked."""
+    first = list(held_at(gate).values_list("pk", flat=True)[:3])
+    free = Key.objects.filter(pk__in=first).select_for_update(skip_locked=True)
+    for pk in free.values_list("pk", flat=True):
+        mark(pk, seconds)
+        return True
+    return False
+
+
+def mark(key: int, seconds: float) -> None:
+    Key.objects.filter(pk=key).exclude(look_at__lt=Now(seconds)).update(look_at=Now(seconds))
 
 
 def first_held(gate: str) -> Look:

@@ -10,7 +10,19 @@ from ...models import BreakerState, Job, Key, Kind, Phase, Reason
 from ...policy.rules import BreakerRules
 from .. import events
 from ..rows import rules_or_safest
-from .base import SOON, Gate, Look, Verdict, Wait, Why, Words, first_held, held_at, queue
+from .base import (
+    SOON,
+    Gate,
+    Look,
+    Verdict,
+    Wait,
+    Why,
+    Words,
+    call_for_look,
+    first_held,
+    held_at,
+    queue,
+)
 
 #: Seconds between looks at a probe, which may end without an attempt.
 _PROBE_CHECK = 0.5
@@ -122,18 +134,12 @@ def reset(gate: str) -> bool:
         if state is None or state.open_until is None:
             return False
         _close(state, None)
+        call_for_look(gate)  # while there is a probe, the gate is looked at anyway
         return True
-
-
-def call_for_look(gate: str) -> None:
-    """Mark a key in the queue. If all are locked, whoever has them is admitting or looking."""
-    free = queue(gate).select_for_update(skip_locked=True).values_list("pk", flat=True)
-    Key.objects.filter(pk__in=list(free[:1])).update(look_at=Now())
 
 
 def _close(state: BreakerState, job_id: str | None) -> None:
     _update(state.pk, failures=0, open_until=None, probe_job=None)
-    call_for_look(state.pk)
     events.breaker_changed(state.key, "closed", job_id)
 
 

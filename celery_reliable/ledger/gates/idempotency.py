@@ -40,8 +40,9 @@ class Idempotency(Gate):
                 return Look([key.job_id])
             holder = _holder(gate)
             # The end of a holder that is still to come leaves a mark of its own.
-            return Look(again=None if holder and holder.job.phase < Phase.SUCCEEDED else SOON * 4)
-        return Look()
+            is_to_come = holder and holder.job.phase < Phase.SUCCEEDED
+            return Look(_if_held(holder), None if is_to_come else SOON * 4)
+        return Look(_if_held(_holder(gate)))
 
     @classmethod
     def why(cls, job: Job, key: Key, words: Words) -> Why | None:
@@ -56,8 +57,15 @@ def _holder(gate: str) -> Key | None:
     return next(iter(rows), None)
 
 
+def _if_held(holder: Key | None) -> list[int]:
+    """A job may have inherited its key at a look that found the job itself locked."""
+    return [holder.job_id] if holder and holder.job.phase == Phase.HELD else []
+
+
 def _inherit(key: Key) -> bool:
     if holder := _holder(key.gate):
+        if holder.pk == key.pk:
+            return True
         if _is_busy(holder.job) and not _is_behind(holder.job, key.job_id):
             return False
         if not Key.objects.select_for_update(skip_locked=True).filter(pk=holder.pk):

@@ -38,7 +38,9 @@ class Ordering(Gate):
 
     @classmethod
     def on_start(cls) -> list[Statement]:
-        return [cls.update("held = gate")]
+        # Its end will mark it again. A look that cleared the mark while an `AtomicTask` ran
+        # would fail that under REPEATABLE READ.
+        return [cls.update("held = gate, look_at = NULL")]
 
     @classmethod
     def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:

@@ -6,7 +6,7 @@ from datetime import datetime
 from ...db.base import Statement
 from ...models import FormerId, Job, Key, Kind, Phase, Reason
 from ..rows import without_payload
-from .base import Gate, Look, Wait, Why, Words, first_held, queue
+from .base import Gate, Look, Wait, Why, Words, call_for_look, first_held, queue
 
 #: Seconds between looks at an original that has no idempotency key, and so leaves no mark.
 _UNMARKED = 1.0
@@ -36,6 +36,7 @@ class Original(Gate):
     def wait(self, job: Job, key: Key) -> Wait | None:
         original = original_of(key)
         if original and original.number != key.original:
+            call_for_look(key.gate)  # this key may have had the mark that others wait on
             key.gate = str(original.number)
             Key.objects.filter(pk=key.pk).update(gate=key.gate)
         return Wait() if original and original.phase < Phase.SUCCEEDED else None
