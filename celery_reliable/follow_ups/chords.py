@@ -18,7 +18,7 @@ from ..calls.errors import describe
 from ..db.connections import retry_while_down
 from ..db.transactions import transaction
 from ..enqueue import next_steps
-from ..integrations.chords import intercept
+from ..integrations.chords import fail_callback, intercept
 from ..integrations.protocols import App, Request
 from ..integrations.state import get_current_app
 from ..ledger import chords
@@ -37,13 +37,20 @@ def count_success(app: App, request: Request, result: bytes | None) -> None:
         _settle(app, request, request.chord)
 
 
-def count_failure(app: App, request: Request, error: BaseException, job: int | None) -> None:
+def count_failure(
+    app: App, request: Request, error: BaseException, job: int | None, seed: str
+) -> None:
     """Also in the chords that wait for the rest of its chain. `job` is its job's number."""
     waiting = list(members_among(request.chain))
     if counted_in(request.chord):
         waiting.append((request.chord, [_member_id(request)]))
-    cause = {"id": request.id, "exception": (describe(error).exception or b"").decode()}
-    _fail_members(app, request, waiting, json.dumps(cause).encode(), job)
+    _fail_members(app, request, waiting, _cause(request.id, error, seed), job)
+
+
+def _cause(task_id: str, error: BaseException, seed: str) -> bytes:
+    """What a member keeps of its failure. The ids of the callback's errbacks follow from `seed`."""
+    exception = (describe(error).exception or b"").decode()
+    return json.dumps({"id": task_id, "exception": exception, "seed": seed}).encode()
 
 
 def _member_id(request: Request) -> str:
@@ -71,25 +78,21 @@ def _settle(app: App, request: Request, callback: Any) -> None:
             retry_while_down(lambda: chords.mark_failed(group_id, closer))
             continue
         try:
-            _send(app, request, signature, group_id, complete.retried)
+            _send(app, request, signature, group_id)
         except successors.Unsendable as unsendable:
-            cause = {
-                "id": closer,
-                "exception": (describe(unsendable.cause).exception or b"").decode(),
-            }
+            cause = _cause(closer, unsendable.cause, group_id)
             error = ChordError(f"Callback error: {unsendable.cause!r}")
-            _fail(app, request, signature, error, Member(result=json.dumps(cause).encode()))
+            _fail(app, request, signature, error, Member(result=cause))
             retry_while_down(transaction()(lambda: chords.finish(group_id, closer)))
 
 
-def _send(app: App, request: Request, signature: Any, group_id: str, retried: bool) -> None:
+def _send(app: App, request: Request, signature: Any, group_id: str) -> None:
     values = []
     if not all(step.get("immutable") for step in steps(signature)):
-        stored = retry_while_down(lambda: chords.results(group_id))
+        if (stored := retry_while_down(lambda: chords.results(group_id))) is None:
+            return
         values = chords.mapped(stored, partial(load_result, app))
     batch = successors.collect(app, request, lambda: signature.delay(values))
-    for call in batch.calls:
-        call.job.retried = retried
 
     def store() -> None:
         with transaction():
@@ -111,13 +114,15 @@ def _error_of(app: App, member: Member) -> ChordError:
 
 def _fail(app: App, request: Request, callback: Any, error: ChordError, member: Member) -> None:
     outer = list(members_among([callback, callback.options.get("chain")]))
-    _fail_members(app, request, outer, bytes(member.result or b""), member.failed_job)
+    cause = bytes(member.result or b"")
+    _fail_members(app, request, outer, cause, member.failed_job)
+    seed = f"{callback.id} {json.loads(cause).get('seed')}"
     try:
         raise error
     except ChordError:
         logger.error("A chord has failed: %s", Failure.of(error, str).error)
         with next_steps.sending(request):
-            app.backend.chord_error_from_stack(callback, error)
+            successors.errbacks(app.backend, fail_callback(app, callback, error), error, "", seed)
 
 
 def count_plain_members(backend: Any) -> None:
@@ -136,4 +141,4 @@ def _on_part_return(
     if state == states.SUCCESS:
         result = dump_result(app.backend.prepare_value(value), app.backend.serializer)
         return count_success(app, request, result)
-    return count_failure(app, request, value, None)
+    return count_failure(app, request, value, None, request.id)

@@ -94,7 +94,8 @@ class FollowUpRun:
         request = self.request
 
         def announce() -> None:
-            chords.count_failure(self.app, request, TaskRevokedError(job.reason), self.number)
+            error = TaskRevokedError(job.reason)
+            chords.count_failure(self.app, request, error, self.number, self.seed)
             with self._once():
                 stores = self._stores(errors=True)
                 self.backend.mark_as_revoked(self._result_id(), job.reason, request, stores)
@@ -171,7 +172,7 @@ class FollowUpRun:
         if replay and self.task:
             with next_steps.sending(None):
                 self._call_handlers(self.task, error)
-        chords.count_failure(self.app, request, error, self.number)
+        chords.count_failure(self.app, request, error, self.number, self.seed)
         # Celery asks for the state of a chain's steps, which with no backend it cannot.
         if not ((request.chord or request.chain) and calls.has_backend(backend)):
             self.done["outcome_owed"] = False

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from celery import canvas
+from celery.app.task import Context
+from celery.utils.functional import maybe_list
 
 Callback = Callable[..., Any]
 
@@ -71,6 +73,19 @@ def around_chords(start: Callback, may_need_no_backend: Callable[[Any], bool]) -
         return prepare_steps(self, *args, **options)
 
     canvas.chord.run, canvas._chain.prepare_steps = run_chord, prepare
+
+
+def fail_callback(app: Any, callback: Any, error: BaseException) -> Any:
+    """Store a chord's failure. Returns the request with which its errbacks have yet to be called.
+
+    Celery would call them first, and so again at each try while the backend is down. It would also
+    revoke a group, none of which has been sent, and workers would remember that after a retry.
+    """
+    is_group = isinstance(callback, canvas.group)  # whose members each have their own errbacks
+    errbacks = None if is_group else callback.options.pop("link_error", None)
+    with overriding(app.control, revoke=ignore):
+        app.backend.chord_error_from_stack(callback, error)
+    return Context(callback, id=callback.id, errbacks=maybe_list(errbacks), delivery_info={})
 
 
 def append_to_groups(replacement: Any, step: Any) -> Any:

@@ -15,6 +15,7 @@ from ..db.statements import dialect, execute
 from ..db.transactions import transaction
 from ..models import Chord, Member, State
 from ..policy.keys import digest
+from .rows import UNFINISHED, lock
 
 #: Members' task ids, in lists that nest as the callback's argument does.
 Shape = list[Any]
@@ -30,7 +31,6 @@ class Complete(NamedTuple):
 
     #: A member that did not succeed, if there is one.
     failure: Member | None
-    retried: bool
 
 
 def leaves(shape: Shape) -> Iterator[str]:
@@ -62,8 +62,13 @@ def record(
 ) -> None:
     """`job` is the number of the job that has ended. A success is never overwritten."""
     members = Member.objects.filter(digest__in=[digest(group_id, each) for each in task_ids])
-    failed_job = None if state == State.SUCCEEDED else job
-    members.exclude(state=State.SUCCEEDED).update(state=state, result=result, failed_job=failed_job)
+    members = members.exclude(state=State.SUCCEEDED)
+    if state == State.SUCCEEDED or job is None:
+        members.update(state=state, result=result, failed_job=None)
+        return
+    with transaction():  # a retry would not take back a failure that came after it
+        if (failed := lock(job)) is None or failed.state not in UNFINISHED:
+            members.update(state=state, result=result, failed_job=job)
 
 
 def _first_in(chord: str, state: State) -> Member | None:
@@ -83,15 +88,17 @@ def close(group_id: str, closer: str) -> Complete | None:
         if (failure and chord.failed_at) or chord.closer not in (None, digest(closer)):
             return None
         Chord.objects.filter(pk=chord_id).update(closer=digest(closer))
-        return Complete(failure, chord.retried)
+        return Complete(failure)
 
 
-def results(group_id: str) -> Shape:
-    """The stored results of a complete chord. Those that were added to it come last."""
+def results(group_id: str) -> Shape | None:
+    """Of a complete chord, with those that were added to it last. None if it has finished."""
     chord = digest(group_id)
-    shapes = Chord.objects.filter(pk=chord).values_list("shape", flat=True)
     rows = sorted(Member.objects.filter(chord=chord).values_list("id", "digest", "result"))
-    stored, shape = {key: result for _, key, result in rows}, json.loads(shapes.first() or "[]")
+    # Read second, so that it vouches for the rows.
+    if not (text := Chord.objects.filter(pk=chord).values_list("shape", flat=True).first()):
+        return None
+    stored, shape = {key: result for _, key, result in rows}, json.loads(text)
     listed = set(leaves(shape))
     return mapped(shape + [key for key in stored if key not in listed], stored.get)
 
@@ -109,12 +116,12 @@ def finish(group_id: str, closer: str) -> bool:
 
 def mark_failed(group_id: str, closer: str) -> bool:
     """Its callback has been told. It stays, because the members that failed may be retried."""
-    return bool(_closed_by(group_id, closer).update(closer=None, failed_at=Now(), retried=True))
+    return bool(_closed_by(group_id, closer).update(closer=None, failed_at=Now()))
 
 
 def take_back_failures(job: int) -> None:
     """A job that failed its chords is retried, so they wait for it again."""
     members = Member.objects.filter(failed_job=job)
     if ids := sorted(set(members.values_list("chord", flat=True))):
-        Chord.objects.filter(pk__in=ids).update(closer=None, failed_at=None, retried=True)
+        Chord.objects.filter(pk__in=ids).update(closer=None, failed_at=None)
         members.update(state=State.PENDING, result=None, failed_job=None)

@@ -431,7 +431,6 @@ MODELS = [
             ("shape", AnyTextField()),
             ("closer", models.CharField(max_length=32, null=True)),
             ("failed_at", InstantField(null=True)),
-            ("retried", models.BooleanField(db_default=False)),
         ],
         options={
             "abstract": False,

@@ -20,8 +20,6 @@ class Chord(LedgerModel):
     closer = digest_field()
     #: When its callback was told that a member had failed.
     failed_at = InstantField(null=True)
-    #: It has failed before, so workers may remember a revoke of its callback.
-    retried = models.BooleanField(db_default=False)
 
     class Meta(LedgerModel.Meta):
         indexes = (SparseIndex(fields=["failed_at"], name="reliable_chord_failed"),)
