@@ -9,7 +9,7 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from celery_reliable import operations, testing
-from celery_reliable.ledger import attempts, claims, dispatch, looks, time_travel
+from celery_reliable.ledger import attempts, claims, dispatch, looks, retention, time_travel
 from celery_reliable.ledger.attempts import Success
 from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.maintenance import duties
@@ -80,6 +80,52 @@ def test_a_job_that_is_locked_when_it_reaches_the_front_is_woken_later():
     assert job(second).phase == Phase.HELD
     testing.drain(skip_waits=True)
     assert order() == ["b"]
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_job_that_is_locked_as_it_inherits_its_key_is_woken_later():
+    first = habits.batches.delay(7, 1, "fail")
+    testing.drain()
+    with locked_elsewhere(tasks.work.AsyncResult(notes("next")[0]["name"])):
+        operations.cancel(first.id)
+    testing.drain(skip_waits=True)
+    assert order() == ["page1", "page2"]
+
+
+def test_no_look_writes_the_key_of_a_job_that_is_running():
+    """Under REPEATABLE READ, that would fail an `AtomicTask`."""
+    running = claim(tasks.ordered.delay("first", key=1))
+    second = tasks.ordered.delay("second", key=1)
+    attempts.succeed([Success(running)])
+    looks.after_end(running.number, running.kinds, asked=False)
+    assert (claim(second).attempts, looks.marked().count()) == (1, 0)
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_purge_does_not_wait_for_a_caller_that_takes_a_lapsed_key():
+    def purge():
+        purged.append(sum(retention.purge_jobs({Phase.SUCCEEDED: -1})))
+        connection.close()
+
+    tasks.keyed.delay("a", key=1), testing.drain(), time_travel.let_pass(25 * 3600)
+    purged, thread = [], threading.Thread(target=purge)
+    with transaction.atomic():
+        tasks.keyed.delay("b", key=1)
+        thread.start(), thread.join(30)
+        assert purged == [0]
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_batches_with_the_same_keys_in_opposite_orders_do_not_deadlock():
+    def call(keys):
+        barrier.wait(30)
+        found.append(sorted(r.id for r in tasks.keyed.delay_many(("a", "ok", k) for k in keys)))
+        connection.close()
+
+    barrier, found, keys = threading.Barrier(2), [], list(range(60))
+    threads = [threading.Thread(target=call, args=(each,)) for each in (keys, keys[::-1])]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert (found[0] == found[1], Job.objects.count()) == (True, 60)
 
 
 def test_a_job_that_is_held_just_after_its_predecessors_look_is_not_stranded():

@@ -5,19 +5,25 @@ from functools import partial
 from celery.app.trace import build_tracer
 from django.db import connection
 
+from celery_reliable import Breaker, reliable_task
 from celery_reliable.broker.message import MARK
 from celery_reliable.db import connections
 from celery_reliable.execution.tracing import trace
 from celery_reliable.models import Job
 from tests.project.shop import tasks
 
+
+def task(name, **options):
+    return reliable_task(name=f"statements.{name}", **options)(lambda n: None).delay
+
+
 #: To enqueue, and to run. With its gate open, a job needs at most twice a plain one's.
 STATEMENTS = {
-    "plain": (lambda n: tasks.work.delay("a"), 1, 2),
-    "breaker": (lambda n: tasks.guarded.delay("a", host=n), 2, 2),
-    "ordering key": (lambda n: tasks.ordered.delay("a", key=n), 2, 3),
-    "both": (lambda n: tasks.guarded_line.delay("a", key=n, host=n), 2, 3),
-    "idempotency key": (lambda n: tasks.keyed.delay("a", key=n), 2, 3),
+    "plain": (task("plain"), 1, 2),
+    "breaker": (task("breaker", breaker=Breaker("{n}")), 2, 2),
+    "ordering key": (task("ordered", ordering_key="{n}"), 2, 3),
+    "both": (task("both", ordering_key="{n}", breaker=Breaker("{n}")), 2, 3),
+    "idempotency key": (task("keyed", idempotency_key="{n}"), 2, 3),
     "chain of two": (lambda n: (tasks.add.s(n, 1) | tasks.add.s(2))(), 1, 7),
 }
 

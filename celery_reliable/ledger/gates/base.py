@@ -121,7 +121,7 @@ def held_at(gate: str) -> QuerySet[Key]:
 
 
 def call_for_look(gate: str, seconds: float = 0) -> bool:
-    """Mark the key of a job that is held at this gate. False if there is none that is not locked."""
+    """Mark the key of a job that is held at this gate. False if there is none to be had."""
     first = list(held_at(gate).values_list("pk", flat=True)[:3])
     free = Key.objects.filter(pk__in=first).select_for_update(skip_locked=True)
     for pk in free.values_list("pk", flat=True):
