@@ -5,19 +5,27 @@ from functools import partial
 from celery.app.trace import build_tracer
 from django.db import connection
 
+from celery_reliable import Breaker, reliable_task
 from celery_reliable.broker.message import MARK
 from celery_reliable.db import connections
 from celery_reliable.execution.tracing import trace
 from celery_reliable.models import Job
 from tests.project.shop import tasks
 
+
+def task(name, **options):
+    def empty(n): ...
+
+    return reliable_task(name=f"statements.{name}", **options)(empty)
+
+
 #: To enqueue, and to run. With its gate open, a job needs at most twice a plain one's.
 STATEMENTS = {
-    "plain": (lambda n: tasks.work.delay("a"), 1, 2),
-    "breaker": (lambda n: tasks.guarded.delay("a", host=n), 2, 2),
-    "ordering key": (lambda n: tasks.ordered.delay("a", key=n), 2, 3),
-    "both": (lambda n: tasks.guarded_line.delay("a", key=n, host=n), 2, 3),
-    "idempotency key": (lambda n: tasks.keyed.delay("a", key=n), 2, 3),
+    "plain": (task("plain"), 1, 2),
+    "breaker": (task("breaker", breaker=Breaker("{n}")), 2, 2),
+    "ordering key": (task("ordered", ordering_key="{n}"), 2, 3),
+    "both": (task("both", ordering_key="{n}", breaker=Breaker("{n}")), 2, 3),
+    "idempotency key": (task("keyed", idempotency_key="{n}"), 2, 3),
     "chain of two": (lambda n: (tasks.add.s(n, 1) | tasks.add.s(2))(), 1, 7),
 }
 
@@ -48,6 +56,6 @@ def test_the_statements_of_each_feature(db, tmp_path):
     found = {}
     for number, (name, (call, *_)) in enumerate(STATEMENTS.items()):
         for n in range(10 * number, 10 * number + 6):  # until its statements are prepared
-            found[name] = count(connection, partial(call, n)), count(kept, partial(work, db))
+            found[name] = count(connection, partial(getattr(call, "delay", call), n)), count(kept, partial(work, db))
     assert found == {name: tuple(counts) for name, (_, *counts) in STATEMENTS.items()}
     assert set(Job.objects.values_list("state", flat=True)) == {"succeeded"}
