@@ -59,12 +59,7 @@ class Batch:
         calls = [copy(call) for call in self.calls]
         for call in calls:
             call.job = copy(call.job)
-        with transaction(savepoint=True) if self.chords else nullcontext():
-            store_all(app, calls)
-            # If every member was dropped, the chord is a repeat of one that has been started.
-            if not (calls and all(call.dropped for call in calls)):
-                for chord in self.chords:
-                    chords.start(chord)
+        store_all(app, calls, self.chords)
 
     def store_now(self, app: App) -> None:
         _stored(partial(self.store, app), unattended=any(call.unattended for call in self.calls))
@@ -156,7 +151,7 @@ def enqueue_many(task: Task, items: Iterable[Any], options: dict[str, Any]) -> l
     return [call.result for call in collected]
 
 
-def store_all(app: App, calls: Sequence[Call]) -> None:
+def store_all(app: App, calls: Sequence[Call], started_chords: Sequence[NewChord] = ()) -> None:
     started = _prepare(app, calls)
     try:
         with transaction(savepoint=not is_private()):
@@ -169,6 +164,10 @@ def store_all(app: App, calls: Sequence[Call]) -> None:
             )
             for call, existing in zip(calls, found, strict=True):
                 _resolve(app, call, existing)
+            # If every member was dropped, the chord is a repeat of one that has been started.
+            if not (calls and all(call.dropped for call in calls)):
+                for chord in started_chords:
+                    chords.start(chord)
     except DatabaseError as error:
         _explain(error)
         raise

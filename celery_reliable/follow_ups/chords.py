@@ -114,6 +114,8 @@ def _error_of(app: App, member: Member) -> ChordError:
 
 def _fail(app: App, request: Request, callback: Any, error: ChordError, member: Member) -> None:
     outer = list(members_among([callback, callback.options.get("chain")]))
+    for group_id in {counted_in(each) or "" for each, _ in outer}:
+        retry_while_down(partial(chords.forget_failure, group_id))
     cause = bytes(member.result or b"")
     _fail_members(app, request, outer, cause, member.failed_job)
     seed = f"{callback.id} {json.loads(cause).get('seed')}"

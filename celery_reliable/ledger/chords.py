@@ -119,6 +119,11 @@ def mark_failed(group_id: str, closer: str) -> bool:
     return bool(_closed_by(group_id, closer).update(closer=None, failed_at=Now()))
 
 
+def forget_failure(group_id: str) -> None:
+    """Have its callback told again. A retry in a nested chord took the failure from the backend."""
+    Chord.objects.filter(pk=digest(group_id), failed_at__isnull=False).update(failed_at=None)
+
+
 def take_back_failures(job: int) -> None:
     """A job that failed its chords is retried, so they wait for it again."""
     members = Member.objects.filter(failed_job=job)

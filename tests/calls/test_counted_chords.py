@@ -76,7 +76,7 @@ SHAPES = {
         lambda m: chord([m | group(echo.s(), add.s(1)) | add.s(4), echo.s(3)], collect.s()),
         [9, 3],
     ),
-    "nested group": (lambda m: chord([group(echo.s(1), m), echo.s(3)], collect.s()), [1, 2, 3]),
+    "nested group": (lambda m: chord([group(echo.s(2), m), echo.s(3)], collect.s()), [2, 2, 3]),
     "two in a row": (
         lambda m: group(echo.s(1), m) | add.s(0) | group(add.s(1), add.s(2)) | collect.s(),
         [4, 5],
@@ -246,6 +246,7 @@ def test_add_to_chord(extra):
 def test_a_chord_rolls_back_with_its_transaction():
     with pytest.raises(RuntimeError), transaction.atomic():
         chord([echo.s(1), chord([echo.s(2)], echo.s())], collect.s())()
+        (echo.s(1) | echo.s()).delay()
         assert Chord.objects.count() == 2
         raise RuntimeError
     assert (Job.objects.exists(), nothing_is_left()) == (False, True)
