@@ -8,6 +8,7 @@ from celery.result import GroupResult
 
 from ..calls.chords import COUNTED, all_reliable, counted_in
 from ..calls.event_loops import blocking, in_event_loop
+from ..db.connections import after_commit
 from ..db.transactions import transaction
 from ..integrations.chords import ignore, overriding
 from ..ledger import chords
@@ -43,17 +44,19 @@ def _shape(results: Any) -> chords.Shape:
     return [_shape(each.results) if isinstance(each, GroupResult) else each.id for each in results]
 
 
-def add_to_chord(task: Any, add: Callable[[], Any], signature: Any) -> Any:
+def add_to_chord(task: Any, add: Callable[[Any, bool], Any], signature: Any, *, lazy: bool) -> Any:
     """``self.add_to_chord()``. A reliable member commits with its place in the chord."""
     if (group_id := counted_in(task.request.chord)) is None:
-        return add()
+        return add(signature, lazy)
 
     def note_member(_: str, result: Any) -> None:
         for task_id in chords.leaves(_shape([result])):
             chords.add_member(group_id, task_id)
 
     with overriding(task.backend, add_to_chord=note_member):
-        if not all_reliable(task.app, signature):
-            return add()
-        with transaction():
-            return add()
+        if lazy or all_reliable(task.app, signature):
+            with transaction():
+                return add(signature, lazy)
+        added = add(signature, True)
+    after_commit(added.delay)  # or it could end before it has a place
+    return added.freeze()

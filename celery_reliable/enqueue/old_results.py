@@ -44,7 +44,7 @@ def forget(backend: Any, job_id: str, later: Sequence[str] = ()) -> None:
         raise ConnectionError("it failed a moment ago")
     try:
         # A job that stores no result of its own may still have failed a chord.
-        if any(stored_state(backend, i) in ("FAILURE", "REVOKED") for i in (job_id, *later[-1:])):
+        if any(stored_state(backend, i) in ("FAILURE", "REVOKED") for i in (job_id, *later)):
             _forget_unless_ended(backend, job_id, later)
     except Exception:
         # Or a retry of thousands of jobs would wait out a timeout for each.

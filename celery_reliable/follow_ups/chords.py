@@ -18,6 +18,7 @@ from ..calls.errors import describe
 from ..db.connections import retry_while_down
 from ..db.transactions import transaction
 from ..enqueue import next_steps
+from ..exceptions import MessageTooLarge
 from ..integrations.chords import fail_callback, intercept
 from ..integrations.protocols import App, Request
 from ..integrations.state import get_current_app
@@ -32,9 +33,13 @@ logger = logging.getLogger("celery_reliable")
 
 def count_success(app: App, request: Request, result: bytes | None) -> None:
     if group_id := counted_in(request.chord):
-        ids = [_member_id(request)]
-        retry_while_down(lambda: chords.record(group_id, ids, State.SUCCEEDED, result, None))
+        ids, kept = [_member_id(request)], result if _takes_results(request.chord) else None
+        retry_while_down(lambda: chords.record(group_id, ids, State.SUCCEEDED, kept, None))
         _settle(app, request, request.chord)
+
+
+def _takes_results(callback: Any) -> bool:
+    return not all(step.get("immutable") for step in steps(callback))
 
 
 def count_failure(
@@ -88,7 +93,7 @@ def _settle(app: App, request: Request, callback: Any) -> None:
 
 def _send(app: App, request: Request, signature: Any, group_id: str) -> None:
     values = []
-    if not all(step.get("immutable") for step in steps(signature)):
+    if _takes_results(signature):
         if (stored := retry_while_down(lambda: chords.results(group_id))) is None:
             return
         values = chords.mapped(stored, partial(load_result, app))
@@ -141,6 +146,10 @@ def _on_part_return(
         return None
     app = get_current_app()
     if state == states.SUCCESS:
-        result = dump_result(app.backend.prepare_value(value), app.backend.serializer)
+        prepared = app.backend.prepare_value(value) if _takes_results(request.chord) else None
+        try:
+            result = dump_result(prepared, app.backend.serializer)
+        except MessageTooLarge as error:
+            return count_failure(app, request, error, None, request.id)
         return count_success(app, request, result)
     return count_failure(app, request, value, None, request.id)

@@ -54,7 +54,13 @@ def start(new: NewChord) -> None:
 
 
 def add_member(group_id: str, task_id: str) -> None:
-    Member.objects.create(chord_id=digest(group_id), digest=digest(group_id, task_id))
+    """A later attempt may add the same id again, and its job will end only once."""
+    chord, member = digest(group_id), digest(group_id, task_id)
+    if (
+        Chord.objects.filter(pk=chord).exists()
+        and not Member.objects.filter(digest=member).exists()
+    ):
+        Member.objects.create(chord_id=chord, digest=member)
 
 
 def record(

@@ -187,7 +187,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     def add_to_chord(self, sig: Any, lazy: bool = False) -> Any:
         from ..enqueue.chords import add_to_chord
 
-        return add_to_chord(self, functools.partial(super().add_to_chord, sig, lazy), sig)
+        return add_to_chord(self, super().add_to_chord, sig, lazy=lazy)
 
     def on_replace(self, sig: Any) -> Any:
         if self.request.get("reliable_attempt") is None or self.request.is_eager:

@@ -4,19 +4,19 @@ import threading
 from contextlib import contextmanager
 
 import pytest
-from celery import chord, group
+from celery import chord, group, shared_task
 from celery.exceptions import ChordError
 from django.db import connection, transaction
 from django_celery_results.backends import DatabaseBackend
 from kombu.exceptions import OperationalError
 
-from celery_reliable import operations, reliable_task, testing
+from celery_reliable import AtomicTask, operations, reliable_task, testing
 from celery_reliable.follow_ups import chords as counting
 from celery_reliable.ledger import chords
 from celery_reliable.models import Chord, Job, Member
 from tests.project.shop import habits
-from tests.project.shop.journal import is_open, note, notes, open_gate
-from tests.project.shop.tasks import add, echo, errback, plain_add, replacing, work
+from tests.project.shop.journal import first_time, is_open, note, notes, open_gate
+from tests.project.shop.tasks import add, echo, errback, plain_add, posting, replacing, work
 from tests.site import fail_once, job, runs
 
 from .helpers import drain, names
@@ -39,6 +39,27 @@ def needing(value, gate):
 def growing(self, extra):
     self.add_to_chord(self.app.signature(extra))
     return "first"
+
+
+@reliable_task(name="counted.growing_atomically", bind=True, base=AtomicTask, backoff=[0])
+def growing_atomically(self):
+    self.add_to_chord(plain_add.s(0, 2))
+    if first_time("growing"):
+        raise ValueError("undone")
+    return "first"
+
+
+@reliable_task(name="counted.growing_twice", bind=True, backoff=[60])
+def growing_twice(self):
+    self.add_to_chord(add.s(0, 2).set(task_id="added"))
+    if first_time("growing"):
+        raise ValueError("again")
+    return "first"
+
+
+@shared_task(name="counted.plain_padded")
+def plain_padded(size):
+    return "x" * size
 
 
 @reliable_task(name="counted.signing_in", secret_args=["password"], backoff=[])
@@ -169,9 +190,7 @@ def test_a_stale_follow_up_does_not_fail_a_member_that_was_retried(db, monkeypat
     monkeypatch.setattr(counting, "count_failure", lambda *call: calls.append(call))
     result = chord([needing.s(1, "a")], collect.s())()
     with monkeypatch.context() as patch:  # the request keeps its canvas, as a replay's does
-        patch.setattr(
-            "celery_reliable.execution.attempt.Attempt._leave_celery_nothing_to_send", id
-        )
+        patch.setattr("celery_reliable.execution.attempt.Attempt._leave_celery_nothing_to_send", id)
         patch.setattr(DatabaseBackend, "on_chord_part_return", lambda *_, **__: None)
         drain()
     mend("a")
@@ -240,6 +259,26 @@ def test_add_to_chord(extra):
     with testing.run_immediately():
         chord([growing.s(extra), echo.s(5)], collect.s())()
     assert (collected(), nothing_is_left()) == ([["first", 5, 2]], True)
+
+
+@pytest.mark.parametrize("member", [growing_atomically, growing_twice], ids=["atomic", "same id"])
+def test_a_member_that_two_attempts_add_counts_once(member):
+    with testing.run_immediately():
+        chord([member.s()], collect.s())()
+    assert (collected(), runs("add2") + runs("plain_add2")) == ([["first", 2]], 1)
+
+
+def test_a_plain_replacement_whose_result_is_too_large_fails_the_chord(db):
+    db.configure(CELERY_RELIABLE_MAX_MESSAGE_BYTES=20_000)
+    with testing.run_immediately():
+        result = chord([posting.s(1, plain_padded.si(30_000))], collect.s())()
+    assert "MAX_MESSAGE_BYTES" in str(result.result)
+
+
+def test_no_result_is_kept_for_a_callback_that_takes_none():
+    chord([signing_in.s("hunter2-hunter2"), needing.s(1, "a")], echo.si())()
+    drain()
+    assert Member.objects.get(state="succeeded").result is None
 
 
 @pytest.mark.databases

@@ -96,10 +96,15 @@ def test_a_job_knows_its_parent_and_its_root():
 
 
 def test_what_a_chain_stores_grows_with_its_length():
-    def stored(length):
-        Job.objects.all().delete()
-        chain(step.si() for _ in range(length))()
-        assert len(testing.drain()) == length
-        return sum(map(len, Job.objects.values_list("message", flat=True)))
+    """Only the step that is next has the rest. Each that has succeeded is as small as any other."""
 
-    assert stored(300) < 11 * stored(30)
+    def sizes(length):
+        Job.objects.all().delete()
+        chain(step.si().set(countdown=60 * (n == 10)) for n in range(length))()
+        testing.drain()
+        return [len(each.message) for each in Job.objects.order_by("number")]
+
+    (*short, short_rest), (*long, long_rest) = sizes(30), sizes(300)
+    assert len(long) == 10
+    assert max(long) < 1.1 * max(short) < 2000
+    assert long_rest / 290 < 1.1 * short_rest / 20

@@ -19,7 +19,6 @@ from tests.project.shop.tasks import (
 )
 from tests.site import all_ended, ended, get, runs, started
 
-
 #: Where the first process to come by is killed, once the test has opened the gate of that name.
 KILL_POINTS = """
 from celery import signals
