@@ -38,7 +38,7 @@ class JobList(ChangeList):
     def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
         return list(_ORDER)  # whatever ?o= says
 
-    def url_for_result(self, result: Job) -> str:
+    def url_for_result(self, result: Any) -> str:
         return super().url_for_result(by_id(result))
 
 
