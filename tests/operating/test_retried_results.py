@@ -75,12 +75,16 @@ def test_a_backend_that_is_down_neither_stops_retries_nor_delays_each(failed, mo
     assert caplog.text.count("old failure") == 2
 
 
-def test_a_members_failure_stays_for_a_chord_and_not_for_a_group(db, failed):
-    slow = tasks.add.s(0, 2).set(countdown=3600)
+@pytest.mark.parametrize(("other", "left"), [("plain_replacing", "FAILURE"), ("echo", "PENDING")])
+def test_a_members_failure_stays_only_for_a_chord_that_the_backend_counts(db, failed, other, left):
+    slow = getattr(tasks, other).s(None).set(countdown=3600)
     result = chord([tasks.add.s(0, 1, "give_up").set(task_id="part"), slow])(tasks.add.s(3))
     testing.drain()
     operations.retry("part")
-    assert (state(db, "part"), state(db, result.id)) == ("FAILURE", "PENDING")
+    assert (state(db, "part"), state(db, result.id)) == (left, "PENDING")
+
+
+def test_a_members_failure_is_forgotten_in_a_group(db, failed):
     group([tasks.add.s(0, 3, "give_up").set(task_id="member"), tasks.add.s(0, 4)])()
     testing.drain()
     operations.retry("member")
