@@ -43,9 +43,11 @@ for step in (
 
 
 @pytest.mark.databases
-def test_all_work_carries_on(site, results, database_kind):
+def test_all_work_carries_on(site, database_kind, request):
     if database_kind == "postgresql":  # which counts chords in a table
         site.configure(CELERY_RESULT_BACKEND="django-db")
+    else:
+        request.getfixturevalue("results")
     ids = site.write_old_data()
     assert site.depth() >= 8
     migrate()

@@ -6,9 +6,11 @@ import signal
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from django.core.management import CommandError
+from django.contrib.auth.models import Permission
+from django.core.management import CommandError, call_command
 from django.db import DatabaseError, connection
 from django.db.migrations.exceptions import IrreversibleError
+from django.db.migrations.loader import MigrationLoader
 
 from celery_reliable.migrations import _ledger_rows
 from celery_reliable.models import Attempt, BreakerState, FollowUp, Job, Key, Kind, Phase
@@ -258,20 +260,29 @@ def test_an_interrupted_migration_is_repeated_with_the_same_outcome(site, ids):
         done = execute(sql, *rest)
         shape = re.sub(r"VALUES .*|IN \(.*", "", " ".join(str(sql).split()))
         writes = shape.startswith(("ALTER", "CREATE", "DROP", "INSERT", "UPDATE", "DELETE"))
-        if writes and shape not in seen and "django_migrations" not in shape:
+        if writes and shape not in seen:
             seen.add(shape)
             raise Interrupted
         return done
 
+    # The command would spend most of the time on working out these states.
+    loader = MigrationLoader(connection)
+    step = loader.get_migration("celery_reliable", "0004_ledger")
+    (operation,) = step.operations
+    states = [loader.project_state((step.app_label, step.name), at_end) for at_end in (False, True)]
     while True:
         try:
-            with connection.execute_wrapper(stop_after_each_new_write):
-                migrate()
+            with (
+                connection.execute_wrapper(stop_after_each_new_write),
+                connection.schema_editor(atomic=False) as editor,
+            ):
+                operation.database_forwards(step.app_label, editor, *states)
             break
         except Interrupted:
             if "job" in tables.names():  # which any process may then write to
                 assert len(tables.read("job")) == len(saved["job"])
     assert len(seen) > 40
+    migrate()
     assert outcome() == expected
 
 
@@ -302,6 +313,17 @@ def test_a_foreign_key_to_jobs_stops_it_before_it_starts(db):
     with pytest.raises(CommandError, match="invoice"):
         migrate()
     assert "job" in tables.names()
+
+
+@pytest.mark.databases("sqlite")
+def test_permissions_stay(db):
+    call_command("migrate", "auth", verbosity=0)
+    migrate(BEFORE)
+    rows = Permission.objects.values_list("pk", "codename", "content_type", "content_type__model")
+    before = set(rows.all())
+    migrate()
+    assert set(rows.all()) == before
+    assert {"retry_job", "reset_breaker"} <= {row[1] for row in before}
 
 
 def test_postgresql_vacuums_the_busy_tables_early_and_keeps_no_temporary_name(db):
