@@ -18,7 +18,7 @@ from celery_reliable.db.columns import AnyTextField, ExactCharField, SparseIndex
 from ._ledger_rows import Rows
 
 APP = "celery_reliable"
-JOBS, NEW_JOBS = f"{APP}_job", f"{APP}_new_job"
+JOBS, NEW_JOBS = "celery_reliable_job", "celery_reliable_new_job"
 #: Each model that is rebuilt, with a column that only its old table has. Jobs come first.
 REBUILT = {"Job": "policy", "Attempt": "job_id", "BreakerState": "probe"}
 ADDED = ("Key", "FormerId", "FollowUp", "Chord", "Member")

@@ -137,7 +137,6 @@ def test_the_old_version_fails_loudly_and_changes_nothing(site, ids):
     assert {note["name"] for note in journal.notes()[len(ran) :]} <= {"sent_plain"}
 
 
-@pytest.mark.databases
 def test_an_old_beat_with_nothing_to_fire_changes_no_schedule(site):
     migrate()
     Schedule.objects.create(name="new", task="shop.echo", cron="0 9 * * *")
