@@ -43,9 +43,11 @@ for step in (
 
 
 @pytest.mark.databases
-def test_all_work_carries_on(site, results, database_kind):
+def test_all_work_carries_on(site, database_kind, request):
     if database_kind == "postgresql":  # which counts chords in a table
         site.configure(CELERY_RESULT_BACKEND="django-db")
+    else:
+        request.getfixturevalue("results")
     ids = site.write_old_data()
     assert site.depth() >= 8
     migrate()
@@ -135,7 +137,6 @@ def test_the_old_version_fails_loudly_and_changes_nothing(site, ids):
     assert {note["name"] for note in journal.notes()[len(ran) :]} <= {"sent_plain"}
 
 
-@pytest.mark.databases
 def test_an_old_beat_with_nothing_to_fire_changes_no_schedule(site):
     migrate()
     Schedule.objects.create(name="new", task="shop.echo", cron="0 9 * * *")
