@@ -28,7 +28,7 @@ _BYTES_PER_TIMEOUT = 2**18
 REFUSALS = (ChannelError, MessageNacked, FrameError, FrameSyntaxError, TypeError, UnicodeError)
 
 
-class BrokerAway(Exception):
+class BrokerUnreachable(Exception):
     pass
 
 
@@ -116,7 +116,7 @@ class Link:
 class Publisher:
     """After one failure the broker counts as away, and calls fail at once until it answers."""
 
-    _AWAY = "The broker is away, so jobs wait in the database: %r"
+    _AWAY = "Cannot reach the broker, so jobs wait in the database: %r"
 
     def __init__(self, app: App) -> None:
         require_supported_broker(app)
@@ -150,7 +150,7 @@ class Publisher:
         sizes = [len(message.body) for message in messages]
         if self.kind == "redis" and len(messages) > 1 and max(sizes) < _BYTES_PER_TIMEOUT:
             # If this fails, the loop below learns which message is refused, or that none went.
-            with suppress(*REFUSALS, BrokerAway):
+            with suppress(*REFUSALS, BrokerUnreachable):
                 self.use(methodcaller("publish", messages))
                 return Receipt(len(messages), {})
         failed: dict[int, BaseException] = {}
@@ -160,7 +160,7 @@ class Publisher:
                 self.use(methodcaller("publish", [message]), timeout)
             except REFUSALS as error:
                 failed[index] = error
-            except BrokerAway as away:
+            except BrokerUnreachable as away:
                 if away.__cause__ is None:
                     return Receipt(index, failed)
                 # It may be this message that breaks the connection, so it must not go first again.
@@ -193,7 +193,7 @@ class Publisher:
             link.connection.declared_entities.clear()
 
     def use(self, action: Callable[[Link], T], timeout: float = TIMEOUT) -> T:
-        """Raises `BrokerAway`, with a cause if it was `action` that failed."""
+        """Raises `BrokerUnreachable`, with a cause if it was `action` that failed."""
         started, pooled = time.monotonic(), timeout == TIMEOUT
         while self.usable:
             link = kept = None
@@ -210,13 +210,13 @@ class Publisher:
                 if kept and time.monotonic() - started < TIMEOUT / 4:
                     continue  # it had only gone stale, which shows at once
                 self._went_away(error)
-                raise BrokerAway from (error if link else None)
+                raise BrokerUnreachable from (error if link else None)
             if pooled and len(self.idle) < _KEPT_LINKS:
                 self.idle.append(link)
             else:
                 link.close()
             return result
-        raise BrokerAway
+        raise BrokerUnreachable
 
     def _connect(self, timeout: float = TIMEOUT) -> Link:
         options = bounded_options(self.app, self.kind, timeout, TIMEOUT)

@@ -18,7 +18,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError
 
 from ..broker import sending
-from ..broker.publisher import BrokerAway, Link, publisher
+from ..broker.publisher import BrokerUnreachable, Link, publisher
 from ..broker.recording import settled_config
 from ..calls import redaction
 from ..calls.collector import Collector
@@ -247,8 +247,8 @@ def _publish_batch(app: App, calls: Sequence[Call], started: float) -> None:
     if isinstance(app.backend, RPCBackend) or any(call.events for call in calls):
         try:
             publisher(app).use(partial(_announce, app, calls))
-        except BrokerAway:
-            logger.debug("No task-sent event, as the broker is away")
+        except BrokerUnreachable:
+            logger.debug("No task-sent event, as the broker cannot be reached")
     messages = {call.job.id: call.message for call in calls if call.job.sent}
     outgoing = [dispatch.Outgoing.first(call.job) for call in calls if call.job.sent]
     # The search for lost messages relies on a job's stamp being close to its place in the queue.

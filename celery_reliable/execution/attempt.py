@@ -184,7 +184,8 @@ class Attempt:
         if owed := record.follow_up:
             owed.job_id, value = claim.number, task.backend.prepare_value(success.value)
             more = claim.rules.secrets or record.brief
-            self._follow_up(owed).succeeded(value, record.result, self.replacement, has_more=more)
+            replacement = self.replacement if record.reason else None
+            self._follow_up(owed).succeeded(value, record.result, replacement, has_more=more)
         elif not record.reason and calls.stores(task, request.ignore_result):
             try:
                 task.backend.mark_as_done(claim.job_id, success.value, request)
@@ -293,10 +294,7 @@ class Attempt:
         ] or None
         if (key := ordering_key(self.claim)) and key.position is not None:
             keep_place(signature, key.gate, key.position)
-        if not isinstance(signature, dict) or signature.get("subtask_type") not in (
-            "group",
-            "chain",
-        ):
+        if signature.get("subtask_type") not in ("group", "chain"):
             return signature
         queues = Job.objects.filter(number=self.claim.number).values_list("queue", flat=True)
         options = {"queue": retry_while_down(lambda: queues.using(alias()).first())}

@@ -39,18 +39,18 @@ class EagerAttempts:
             except (Retry, Ignore):
                 raise
             except Exception as error:
-                setback = judge(task, task.reliable.rules, request.retries + 1, error)
-                if setback.outcome == Outcome.SNOOZED:
+                result = judge(task, task.reliable.rules, request.retries + 1, error)
+                if result.outcome == Outcome.SNOOZED:
                     snoozes += 1
                     if snoozes > MAX_SNOOZES:
                         raise
                     request.delivery_info["redelivered"] = isinstance(error, Reject)
-                elif setback.wait is not None:
+                elif result.wait is not None:
                     if self._propagates() and not isinstance(error, RetryAfter):
                         raise
                     request.retries += 1
                 else:
-                    self._run_hook(setback.failure.error, setback.reason)
+                    self._run_hook(result.failure.error, result.reason)
                     raise
 
     def _propagates(self) -> bool:

@@ -29,7 +29,7 @@ from .duplicates import follow_first
 logger = logging.getLogger("celery_reliable")
 
 
-def ticket_for(task: Task, job_id: str, mark: dict[str, Any]) -> ClaimRequest:
+def claim_request_for(task: Task, job_id: str, mark: dict[str, Any]) -> ClaimRequest:
     return ClaimRequest(
         job_id,
         mark["revision"],
@@ -51,31 +51,37 @@ def trace(
     if not (request and (mark := request.get(MARK))):  # someone calls the tracer directly
         return tracer(job_id, args, kwargs, request)
     leave_earlier_tasks_blocks()
-    ticket = ticket_for(task, job_id, mark)
+    claim_request = claim_request_for(task, job_id, mark)
     with redaction.hiding(lambda: secrets.of_request(task.app, task.name, args, kwargs, request)):
         try:
             return (
-                _claim_and_run(task, tracer, ticket, args, kwargs, request) or _nothing_to_report()
+                _claim_and_run(task, tracer, claim_request, args, kwargs, request)
+                or _nothing_to_report()
             )
         except BaseException as error:
             # In a prefork child the parent learns of this. The other pools may tell nobody.
             if mark.get("pid") == os.getpid():
-                _abandon(task, ticket, error)
+                _abandon(task, claim_request, error)
             raise
 
 
 def _claim_and_run(
-    task: Task, tracer: Any, ticket: ClaimRequest, args: Any, kwargs: Any, request: dict[str, Any]
+    task: Task,
+    tracer: Any,
+    claim_request: ClaimRequest,
+    args: Any,
+    kwargs: Any,
+    request: dict[str, Any],
 ) -> Any:
     follow_up = request[MARK].get("follow_up")
     take = follow_ups.claim if follow_up else lambda request: claims.claim([request])[0]
     try:
-        claimed = retry_while_down(lambda: take(ticket), patience=ticket.lease)
+        claimed = retry_while_down(lambda: take(claim_request), patience=claim_request.lease)
     except Error as error:
         if is_shared():
             raise
         logger.warning(
-            "Job %r could not be claimed, and will be sent again: %r", ticket.job_id, error
+            "Job %r could not be claimed, and will be sent again: %r", claim_request.job_id, error
         )
         return None
     if isinstance(claimed, Claim):
@@ -114,12 +120,14 @@ def _attempt(
         attempt.close()
 
 
-def _abandon(task: Task, ticket: ClaimRequest, error: BaseException) -> None:
-    job_id, token = ticket.job_id, ticket.token
+def _abandon(task: Task, claim_request: ClaimRequest, error: BaseException) -> None:
+    job_id, token = claim_request.job_id, claim_request.token
     if isinstance(error, Exception):
         job = retry_while_down(lambda: recovery.record_crash(job_id, token, describe(error)))
     else:
-        job = retry_while_down(lambda: recovery.hand_back(job_id, token), patience=ticket.lease)
+        job = retry_while_down(
+            lambda: recovery.hand_back(job_id, token), patience=claim_request.lease
+        )
     dispatch_next(task.app, job)
 
 

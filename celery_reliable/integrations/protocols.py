@@ -93,7 +93,7 @@ class WorkerRequest(Protocol):
     worker_pid: int | None
     acknowledged: bool
 
-    ticket: Any
+    claim_request: Any
     renewed_at: float
     abandoned: bool
 

@@ -12,7 +12,7 @@ from typing import Any
 from celery.exceptions import WorkerLostError
 
 from ..broker import sending
-from ..broker.publisher import BrokerAway, publisher
+from ..broker.publisher import BrokerUnreachable, publisher
 from ..conf import settings
 from ..db.clock import Now
 from ..db.connections import UNAVAILABLE, close_djangos, close_stale, private
@@ -182,7 +182,7 @@ class Sweeper(Sweep):
         """One bad row never stops the rest."""
         try:
             return step()
-        except BrokerAway:
+        except BrokerUnreachable:
             return None
         except UNAVAILABLE:
             raise

@@ -29,7 +29,7 @@ class Holdings:
         self.lingering: dict[str, Any] = {}
 
     def add(self, request: WorkerRequest) -> None:
-        self.requests[request.ticket.token] = request
+        self.requests[request.claim_request.token] = request
 
     def held(self) -> list[Any]:
         # Other threads change these collections, so each is copied in one step.
@@ -41,7 +41,7 @@ class Holdings:
             for request in requests
             if request in state.active_requests
             or request in state.reserved_requests
-            or request.ticket.token in self.lingering
+            or request.claim_request.token in self.lingering
             or id(request) in limited
             or (is_in_prefork_pool(request) and not request.abandoned)
         ]
@@ -94,11 +94,15 @@ class Heartbeat:
     def _beat(self) -> None:
         now, lease = time.monotonic(), settings().lease
         due = [
-            r for r in self.holdings.held() if now - r.renewed_at >= min(r.ticket.lease, lease) / 4
+            r
+            for r in self.holdings.held()
+            if now - r.renewed_at >= min(r.claim_request.lease, lease) / 4
         ]
         if due:
-            running = [request.ticket for request in due if request.time_start]
-            recovery.renew(running, [request.ticket for request in due if not request.time_start])
+            running = [request.claim_request for request in due if request.time_start]
+            recovery.renew(
+                running, [request.claim_request for request in due if not request.time_start]
+            )
             for request in due:
                 request.renewed_at = now
 

@@ -8,7 +8,7 @@ from celery.exceptions import Terminated, TimeLimitExceeded
 from celery.worker import state
 
 from ..broker.message import MARK
-from ..execution.tracing import ticket_for
+from ..execution.tracing import claim_request_for
 from ..integrations.request import RequestWithoutResults
 
 
@@ -23,7 +23,7 @@ class ReliableRequest(RequestWithoutResults):
             options.update(body=([], {}, {}), decoded=True)
         super().__init__(message, *args, **options)
         self.mark = self.request_dict[MARK] = mark | self.runtime.identity()
-        self.ticket = ticket_for(self.task, self.id, self.mark)
+        self.claim_request = claim_request_for(self.task, self.id, self.mark)
         self.renewed_at = time.monotonic()
         self.runtime.holdings.add(self)
 
@@ -36,7 +36,7 @@ class ReliableRequest(RequestWithoutResults):
         return bool(super().revoked())
 
     def record_revoke(self) -> None:
-        self.runtime.revoke([self.id], self.ticket.revision)
+        self.runtime.revoke([self.id], self.claim_request.revision)
 
     def record_cancellation(self) -> None:
         self.abandon(Terminated("its worker stopped"))

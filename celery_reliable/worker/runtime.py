@@ -109,7 +109,7 @@ class Runtime:
 
     def abandon(self, request: WorkerRequest, error: BaseException) -> None:
         """An attempt ended with no word from its body. Record that once the body cannot go on."""
-        token = request.ticket.token
+        token = request.claim_request.token
         told_to_stop = self.stopping or request.was_cancelled or _is_shutting_down()
         pid = request.worker_pid if isinstance(self.worker.pool, PreforkPool) else None
         self.holdings.lingering[token] = request
@@ -131,12 +131,12 @@ class Runtime:
     def _record(
         self, request: WorkerRequest, error: BaseException, told_to_stop: bool
     ) -> Job | None:
-        job_id, token = request.id, request.ticket.token
+        job_id, token = request.id, request.claim_request.token
         if isinstance(error, TimeLimitExceeded) and (
             job := without_payload().filter(id=job_id).first()
         ):
-            setback = judge(request.task, rules_or_safest(job), job.attempts, error)
-            if recorded := attempts.record(job_id, token, setback):
+            result = judge(request.task, rules_or_safest(job), job.attempts, error)
+            if recorded := attempts.record(job_id, token, result):
                 return recorded
         elif told_to_stop:
             return recovery.hand_back(job_id, token)
@@ -159,8 +159,8 @@ class Runtime:
             self.background.add(lambda: dispatch_next(self.app, retry_while_down(later)))
 
     def _follow_up_unknown(self, job_id: str) -> None:
-        ticket = ClaimRequest(job_id, 0, next(self.tokens), self.name, settings().lease)
-        if job := retry_while_down(lambda: follow_ups.claim(ticket)):
+        claim_request = ClaimRequest(job_id, 0, next(self.tokens), self.name, settings().lease)
+        if job := retry_while_down(lambda: follow_ups.claim(claim_request)):
             replay(self.app, None, job)
 
 

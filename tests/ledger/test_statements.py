@@ -56,6 +56,9 @@ def test_the_statements_of_each_feature(db, tmp_path):
     found = {}
     for number, (name, (call, *_)) in enumerate(STATEMENTS.items()):
         for n in range(10 * number, 10 * number + 6):  # until its statements are prepared
-            found[name] = count(connection, partial(getattr(call, "delay", call), n)), count(kept, partial(work, db))
+            found[name] = (
+                count(connection, partial(getattr(call, "delay", call), n)),
+                count(kept, partial(work, db)),
+            )
     assert found == {name: tuple(counts) for name, (_, *counts) in STATEMENTS.items()}
     assert set(Job.objects.values_list("state", flat=True)) == {"succeeded"}

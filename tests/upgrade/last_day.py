@@ -104,8 +104,8 @@ def owing_jobs(turn_over):
     ids["next_owed"], ids["next"] = steps.parent.id, steps.id
     claims.succeed(claim(ids["next_owed"]), dump_result(21, "json"), owed=True)
     failing = claim(call("hook_owed", tasks.once))
-    setback = claims.Setback(Outcome.FAILED, Failure("ValueError: boom"), None)
-    claims.set_back(failing.job_id, failing.token, setback)
+    result = claims.Setback(Outcome.FAILED, Failure("ValueError: boom"), None)
+    claims.set_back(failing.job_id, failing.token, result)
     operations.cancel(call("revoke_owed", tasks.work))
     operations.retry(ids["retried"])
 

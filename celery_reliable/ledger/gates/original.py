@@ -9,7 +9,7 @@ from ..rows import without_payload
 from .base import Gate, Look, Wait, Why, Words, call_for_look, first_held, queue
 
 #: Seconds between looks at an original that has no idempotency key, and so leaves no mark.
-_UNMARKED = 1.0
+_SOONEST, _LATEST = 1.0, 30.0
 
 
 def awaited(numbers: Collection[int]) -> set[int]:
@@ -50,9 +50,11 @@ class Original(Gate):
     def look(cls, gate: str, now: datetime) -> Look:
         if not queue(gate)[:1]:
             return Look()
-        for phase, kinds in Job.objects.filter(number=int(gate)).values_list("phase", "kinds"):
-            if phase < Phase.SUCCEEDED:
-                return Look(again=None if kinds & Kind.IDEMPOTENCY else _UNMARKED)
+        original = without_payload().filter(number=int(gate)).first()
+        if original and original.phase < Phase.SUCCEEDED:
+            if original.kinds & Kind.IDEMPOTENCY:
+                return Look()
+            return Look(again=min(max((original.due_at - now).total_seconds(), _SOONEST), _LATEST))
         return first_held(gate)
 
     @classmethod
