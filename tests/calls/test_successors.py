@@ -85,7 +85,8 @@ def test_a_job_knows_its_parent_and_its_root():
     (named("root") | named("second") | group(named("left"), named("right")) | last).delay(1)
     drain()
     family = {each.id: (each.parent_id, each.root_id) for each in Job.objects.all()}
-    assert family.pop("last") in (("left", "root"), ("right", "root"))
+    # The last member to end, or in Celery 5.5 the step that started the chord.
+    assert family.pop("last") in (("left", "root"), ("right", "root"), ("second", "root"))
     assert family == {
         "root": (None, None),
         "second": ("root", "root"),
