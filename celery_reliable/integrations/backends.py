@@ -21,23 +21,23 @@ def counts_chords_in_database(backend: Any) -> bool:
 @contextmanager
 def keeping_chord_counters(backend: Any) -> Iterator[None]:
     """django-celery-results refuses to start a chord again, as a second sending must."""
-    if not counts_chords_in_database(backend):
+    if not counts_chords_in_database(backend) or "apply_chord" in vars(backend):
         yield
         return
-    start = backend.apply_chord
     counters = apps.get_model("django_celery_results", "ChordCounter")._default_manager
 
     def start_once(header: Any, *args: Any, **options: Any) -> None:
         group_id = header.id if hasattr(header, "id") else header[0]
         primary = counters.using(router.db_for_write(counters.model))
         if not primary.filter(group_id=group_id).exists():
-            start(header, *args, **options)
+            # Looked up now, because the process's first chord wraps it.
+            type(backend).apply_chord(backend, header, *args, **options)
 
     backend.apply_chord = start_once  # each thread has a backend of its own
     try:
         yield
     finally:
-        backend.apply_chord = start
+        del backend.apply_chord
 
 
 def call_errback(
