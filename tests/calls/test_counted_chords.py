@@ -1,5 +1,6 @@
 """Chords of reliable tasks, which the ledger counts."""
 
+import inspect
 import threading
 from contextlib import contextmanager
 
@@ -113,6 +114,13 @@ def test_no_result_backend_is_needed(db, shape):
     build(echo.si(2)).delay()
     drain()
     assert (collected(), nothing_is_left()) == ([expected], True)
+
+
+def test_a_next_step_may_start_the_first_chord_of_a_process(monkeypatch):
+    monkeypatch.setattr(DatabaseBackend, "apply_chord", inspect.unwrap(DatabaseBackend.apply_chord))
+    (echo.s(1) | group(echo.s(), add.s(1)) | collect.s()).delay()
+    drain()
+    assert collected() == [[1, 2]]
 
 
 @pytest.mark.parametrize("backend_url", ["django-db", None])
