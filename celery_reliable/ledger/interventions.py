@@ -81,7 +81,7 @@ def retry(job_id: str) -> Job:
     with _locked(job_id) as job:
         check_retry(job)
         FollowUp.objects.filter(job=job.number).delete()
-        job._state.fields_cache.clear()
+        job.refresh_from_db(fields=["follow_up"])
         if job.rules.canvas:
             chords.take_back_failures(job.number)
         _rejoin_gates(job)

@@ -152,11 +152,26 @@ MODELS = [
             "constraints": [
                 models.CheckConstraint(
                     condition=models.Q(
-                        models.Q(("phase__in", [1, 2, 5, 6]), ("state", "pending")),
-                        models.Q(("phase__in", [3]), ("state", "running")),
-                        models.Q(("phase__in", [7, 10]), ("state", "succeeded")),
-                        models.Q(("phase__in", [8]), ("state", "gave_up")),
-                        models.Q(("phase__in", [4, 9]), ("state", "cancelled")),
+                        models.Q(
+                            ("state", "pending"),
+                            models.Q(
+                                ("phase", 1),
+                                ("phase", 2),
+                                ("phase", 5),
+                                ("phase", 6),
+                                _connector="OR",
+                            ),
+                        ),
+                        models.Q(("state", "running"), ("phase", 3)),
+                        models.Q(
+                            ("state", "succeeded"),
+                            models.Q(("phase", 7), ("phase", 10), _connector="OR"),
+                        ),
+                        models.Q(("state", "gave_up"), ("phase", 8)),
+                        models.Q(
+                            ("state", "cancelled"),
+                            models.Q(("phase", 4), ("phase", 9), _connector="OR"),
+                        ),
                         _connector="OR",
                     ),
                     name="reliable_job_phase",
@@ -176,7 +191,7 @@ MODELS = [
                 ),
                 models.CheckConstraint(
                     condition=models.Q(
-                        models.Q(("phase__in", [3, 4]), _negated=True),
+                        models.Q(("phase", 3), ("phase", 4), _connector="OR", _negated=True),
                         models.Q(("started_at__isnull", False), ("token__isnull", False)),
                         _connector="OR",
                     ),
@@ -419,7 +434,10 @@ MODELS = [
             ],
             "constraints": [
                 models.CheckConstraint(
-                    condition=models.Q(("phase__in", [1, 2, 3, 7])), name="reliable_follow_up_phase"
+                    condition=models.Q(
+                        ("phase", 1), ("phase", 2), ("phase", 3), ("phase", 7), _connector="OR"
+                    ),
+                    name="reliable_follow_up_phase",
                 )
             ],
         },

@@ -28,6 +28,11 @@ class Delivery(LedgerModel):
         return round(float((self.wake_at - self.started_at).total_seconds()), 3)
 
 
+def in_phase(*phases: Phase) -> models.Q:
+    """For a constraint. Django cannot read a SQLite table back that has ``IN (1, 2)`` in one."""
+    return models.Q(*(("phase", phase.value) for phase in phases), _connector=models.Q.OR)
+
+
 def delivery_indexes(prefix: str) -> tuple[models.Index, ...]:
     return (
         # What is due, expired leases, purging, and counts by state.

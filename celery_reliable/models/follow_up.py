@@ -2,7 +2,7 @@ from django.db import models
 
 from ..db.columns import AnyTextField
 from .choices import Hook, Phase
-from .delivery import Delivery, delivery_indexes
+from .delivery import Delivery, delivery_indexes, in_phase
 
 #: The phases of a follow-up that is not done.
 OWED = (Phase.WAITING, Phase.SENT, Phase.RUNNING)
@@ -40,7 +40,7 @@ class FollowUp(Delivery):
         constraints = (
             models.CheckConstraint(
                 name="reliable_follow_up_phase",
-                condition=models.Q(phase__in=[p.value for p in (*OWED, Phase.SUCCEEDED)]),
+                condition=in_phase(*OWED, Phase.SUCCEEDED),
             ),
         )
 

@@ -13,7 +13,7 @@ from ..policy.rules import Rules, load_rules
 from .attempt import Attempt
 from .base import MAX_ID, MAX_NAME, LedgerManager, LedgerModel, LedgerQuerySet
 from .choices import Hook, Kind, Outcome, Phase, Reason, State
-from .delivery import Delivery, delivery_indexes
+from .delivery import Delivery, delivery_indexes, in_phase
 from .follow_up import OWED, FollowUp
 from .key import FormerId, Key
 
@@ -52,7 +52,7 @@ class JobManager(LedgerManager["Job"]):
 def _phase_fits_state() -> Q:
     fits = Q()
     for state in State:
-        fits |= Q(state=state.value, phase__in=[p.value for p in Phase if p.state == state])
+        fits |= Q(state=state.value) & in_phase(*(phase for phase in Phase if phase.state == state))
     return fits
 
 
@@ -130,7 +130,7 @@ class Job(Delivery):
             ),
             models.CheckConstraint(
                 name="reliable_job_claimed",
-                condition=~Q(phase__in=[Phase.RUNNING.value, Phase.STOPPING.value])
+                condition=~in_phase(Phase.RUNNING, Phase.STOPPING)
                 | Q(token__isnull=False, started_at__isnull=False),
             ),
             models.CheckConstraint(

@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.enqueue.next_steps import running_attempt
@@ -14,7 +14,7 @@ from celery_reliable.ledger import attempts, claims, follow_ups, recovery, state
 from celery_reliable.ledger.attempts import AttemptResult, Success
 from celery_reliable.ledger.claims import Claim, ClaimRequest
 from celery_reliable.maintenance import duties
-from celery_reliable.models import Job, Key, Kind, Outcome, Phase
+from celery_reliable.models import FollowUp, Job, Key, Kind, Outcome, Phase
 from celery_reliable.policy.text import Failure
 from tests.project.shop import tasks
 from tests.site import job
@@ -178,3 +178,11 @@ def test_a_job_moves_only_as_the_table_allows(db):
     ):
         with pytest.raises(Exception, match=r"(?i)constraint"), transaction.atomic():
             Job.objects.update(**columns)
+
+
+@pytest.mark.databases
+def test_django_can_read_the_tables_back(db):
+    with connection.cursor() as cursor:
+        columns = connection.introspection.get_table_description(cursor, Job._meta.db_table)
+        connection.introspection.get_constraints(cursor, FollowUp._meta.db_table)
+    assert len(columns) == len(Job._meta.concrete_fields)
