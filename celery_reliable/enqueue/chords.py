@@ -11,6 +11,7 @@ from ..calls.event_loops import blocking, in_event_loop
 from ..db.connections import after_commit
 from ..db.transactions import transaction
 from ..integrations.chords import ignore, overriding
+from ..integrations.protocols import Task
 from ..ledger import chords
 from ..ledger.chords import NewChord
 from . import enqueuing
@@ -44,7 +45,7 @@ def _shape(results: Any) -> chords.Shape:
     return [_shape(each.results) if isinstance(each, GroupResult) else each.id for each in results]
 
 
-def add_to_chord(task: Any, add: Callable[[Any, bool], Any], signature: Any, *, lazy: bool) -> Any:
+def add_to_chord(task: Task, add: Callable[[Any, bool], Any], signature: Any, *, lazy: bool) -> Any:
     """``self.add_to_chord()``. A reliable member commits with its place in the chord."""
     if (group_id := counted_in(task.request.chord)) is None:
         return add(signature, lazy)

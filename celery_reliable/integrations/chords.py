@@ -10,6 +10,8 @@ from celery import canvas
 from celery.app.task import Context
 from celery.utils.functional import maybe_list
 
+from .protocols import App
+
 Callback = Callable[..., Any]
 
 _overrides: ContextVar[dict[str, Callback] | None] = ContextVar("overrides", default=None)
@@ -75,7 +77,7 @@ def around_chords(start: Callback, may_need_no_backend: Callable[[Any], bool]) -
     canvas.chord.run, canvas._chain.prepare_steps = run_chord, prepare
 
 
-def fail_callback(app: Any, callback: Any, error: BaseException) -> Any:
+def fail_callback(app: App, callback: Any, error: BaseException) -> Any:
     """Store a chord's failure. Returns the request with which its errbacks have yet to be called.
 
     Celery would call them first, and so again at each try while the backend is down. It would also
