@@ -11,6 +11,7 @@ class App(Protocol):
     amqp: Any
     backend: Any
     conf: Any
+    control: Any
     loader: Any
     tasks: dict[str, "Task"]
     timezone: tzinfo
