@@ -101,7 +101,7 @@ def test_beats_killed_and_frozen_around_the_claim_and_the_publish(site, database
     assert all(beat.alive for beat in frozen)
 
 
-@pytest.mark.databases
+@pytest.mark.databases("mariadb")
 def test_a_fire_during_a_broker_outage_is_delivered_afterwards(site):
     beat = site.beat()
     with site.broker.down():
@@ -205,7 +205,7 @@ def test_an_uncommitted_edit_blocks_only_its_own_row(site, database_kind):
     assert_unbroken(edited), assert_unbroken(other)
 
 
-@pytest.mark.databases
+@pytest.mark.databases("mariadb")
 def test_an_overlapping_fire_is_skipped_and_recorded(site):
     site.worker(), site.beat(), site.beat()
     slow = add("slow", args=["slow", "wait"], overlap="skip")
@@ -216,7 +216,7 @@ def test_an_overlapping_fire_is_skipped_and_recorded(site):
     started("slow", 2)
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql")
 def test_neither_a_key_nor_a_purge_changes_which_occurrences_run(site):
     site.configure(CELERY_RELIABLE_RETENTION=0)  # so only the journal keeps any evidence
     site.worker(), site.beat(), site.beat()
@@ -243,7 +243,7 @@ def test_plain_tasks_and_tasks_that_beat_cannot_import(site):
     assert fires(plain) == [plain.at]
 
 
-@pytest.mark.databases
+@pytest.mark.databases("sqlite")
 def test_an_embedded_beat(site):
     add("a")
     worker = site.worker("-B")

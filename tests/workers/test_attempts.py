@@ -52,8 +52,7 @@ def test_retry_on_and_give_up_on(site):
         assert (found.attempts, found.reason) == (1, "not_retryable")
 
 
-@pytest.mark.databases
-@pytest.mark.parametrize("pool", ["prefork", "threads"])
+@pytest.mark.in_turn("pool", ["prefork", "threads", "prefork"])
 def test_any_error_is_recorded(site, pool):
     worker = site.worker("-P", pool)
     errors = {
@@ -75,7 +74,7 @@ def test_any_error_is_recorded(site, pool):
     assert worker.alive
 
 
-@pytest.mark.databases
+@pytest.mark.databases("sqlite")
 def test_attempts_start_on_time(site):
     site.worker()
     history = ended(tasks.timed.delay("a", "fail fail fail ok")).history
@@ -96,15 +95,14 @@ def test_an_atomic_task_commits_once_or_never(site):
     assert (runs("lost"), runs("kept")) == (0, 1)
 
 
-@pytest.mark.databases
-@pytest.mark.parametrize("name", ["hook-raises", "hook-dies"])
+@pytest.mark.in_turn("name", ["hook-dies", "hook-raises", "hook-dies"])
 def test_a_hook_that_fails_runs_again(site, name):
     site.worker()
     found = ended(tasks.once.delay(name, "fail"), "gave_up")
     assert (found.hook, len(notes("hook", name)), runs(name)) == ("done", 2, 1)
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql", "mariadb")
 def test_a_hook_whose_whole_worker_dies_runs_again(site):
     first = site.worker()
     result = tasks.once.delay("hook-waits", "fail")

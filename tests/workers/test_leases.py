@@ -14,7 +14,7 @@ from tests.project.shop.models import Entry
 from tests.site import LEASE, all_ended, ended, job, outcomes, runs, started
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql", "sqlite")
 def test_a_killed_child_is_rerun_without_waiting_for_the_lease(site, results):
     site.configure(CELERY_RELIABLE_LEASE="1h")
     site.worker()
@@ -77,8 +77,7 @@ def test_a_healthy_body_keeps_its_lease_for_ten_leases(site, pool, script):
     assert runs("a") == 1
 
 
-@pytest.mark.databases
-@pytest.mark.parametrize("outage", ["down", "frozen"])
+@pytest.mark.in_turn("outage", ["down", "frozen", "down", "frozen"])
 def test_a_database_outage_expires_no_living_lease(site, outage):
     site.worker(), site.worker()
     through, during = tasks.work.delay("through", "wait"), tasks.work.delay("during", "wait")

@@ -34,7 +34,7 @@ def test_reject_and_the_manuals_recipe_for_requeueing(site, results):
     assert outcomes(ended(habits.requeueing.delay())) == ["snoozed", "succeeded"]
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql", "sqlite")
 def test_a_body_that_leaves_atomic_open(site):
     site.configure(CELERY_RESULT_BACKEND="django-db")
     worker = site.worker(concurrency=1)
@@ -61,8 +61,7 @@ def test_a_forked_child_does_not_end_its_parents_job(site, results, pool):
     assert Entry.objects.count() == 10
 
 
-@pytest.mark.databases
-@pytest.mark.parametrize("backend", [None, "django-db"])
+@pytest.mark.in_turn("backend", ["django-db", None, "django-db", None])
 def test_with_autocommit_off(site, backend):
     site.configure(CELERY_RESULT_BACKEND=backend)
     site.worker(

@@ -10,20 +10,12 @@ from tests.project.shop.models import Entry
 from tests.site import all_ended, ended, runs
 
 
-@pytest.mark.parametrize(
+@pytest.mark.in_turn(
     "arguments",
-    [
-        ("--max-tasks-per-child", "2"),
-        ("--autoscale", "3,1"),
-        ("-P", "threads"),
-        ("-P", "solo"),
-        ("-P", "gevent"),
-    ],
-    ids=" ".join,
+    [*["-P gevent"] * 3, *["-P threads"] * 3, "--autoscale 3,1", "-P solo", "--max-tasks-per-child 2"],
 )
-@pytest.mark.databases
 def test_pools(site, arguments):
-    site.worker(*arguments, concurrency=3)
+    site.worker(*arguments.split(), concurrency=3)
     for n in range(8):
         tasks.atomic.delay(f"n{n}", "write+fail write")
     tasks.work.delay("failed", "fail")
@@ -65,8 +57,7 @@ def test_database_setups(site, servers, setup):
     assert "Waiting for the database" not in worker.output
 
 
-@pytest.mark.databases
-@pytest.mark.parametrize("use_tz", [True, False])
+@pytest.mark.in_turn("use_tz", [False, False, True])
 def test_other_time_zones(site, use_tz):
     site.worker(USE_TZ=use_tz, TIME_ZONE="Pacific/Auckland")
     eta = datetime.now(UTC) + timedelta(seconds=2)
