@@ -1,5 +1,8 @@
+import io
 import os
 import signal
+import subprocess
+import tarfile
 from itertools import cycle
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.project.web_settings"
@@ -15,8 +18,9 @@ from django.db import connection  # noqa: E402
 
 from .harness.servers import KINDS, NotInstalled, PgBouncer  # noqa: E402
 from .project.shop import habits, tasks  # noqa: E402, F401
-from .site import Site, use_database  # noqa: E402
+from .site import ROOT, Site, use_database  # noqa: E402
 
+RELEASE = "1e16b74"
 DATABASES = ("postgresql", "mariadb", "sqlite")
 BROKERS = ("redis", "rabbitmq")
 
@@ -137,3 +141,16 @@ def backend(request, site):
         request.getfixturevalue("results")
     else:
         site.configure(CELERY_RESULT_BACKEND="django-db", CELERY_RESULT_EXTENDED=True)
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """A folder with the released package, and the project that its tests ran."""
+    command = ["git", "-C", ROOT, "archive", RELEASE, "celery_reliable", "tests"]
+    archive = subprocess.run(command, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"the history does not reach commit {RELEASE}: {archive.stderr.decode()}")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder

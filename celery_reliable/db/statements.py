@@ -24,13 +24,19 @@ def dialect() -> Dialect:
     return dialect_of(connection())
 
 
-def execute(sql: str, params: Sequence[object] = ()) -> Any:
-    """Run a `Statement` that returns only integers and text. Gives its rows and their count."""
+def execute(sql: str, params: Sequence[object] = (), *, hot: bool = False) -> Any:
+    """Run a `Statement` that returns only integers and text. Gives its rows and their count.
+
+    One that every attempt runs is `hot`. No signal can interrupt that, so it must not wait long.
+    """
     current = connection()
     its = dialect_of(current)
     if len(params) > _FEW:
         return its.execute(current, with_clock(sql, its, frozen_time()), params, once=True)
-    return its.execute_hot(current, _with_clock(sql, its, frozen_time()), params)
+    sql = _with_clock(sql, its, frozen_time())
+    if hot:
+        return its.execute_hot(current, sql, params)
+    return its.execute(current, sql, params, once=False)
 
 
 def marks(values: Collection[object]) -> str:
@@ -38,7 +44,12 @@ def marks(values: Collection[object]) -> str:
 
 
 def write(
-    first: Statement, columns: str, then: Sequence[Statement], read_back: Callable[[Any], Rows]
+    first: Statement,
+    columns: str,
+    then: Sequence[Statement],
+    read_back: Callable[[Any], Rows],
+    *,
+    hot: bool = True,
 ) -> Rows:
     """Change some jobs, and other tables for just those jobs, all or nothing.
 
@@ -51,10 +62,10 @@ def write(
     if then and its.chains_writes:
         sql = _chained(returning, tuple(each.sql for each in then))
         params = [value for each in (first, *then) for value in each.params]
-        return list(execute(sql, params).fetchall())
+        return list(execute(sql, params, hot=hot).fetchall())
     with transaction() if then else nullcontext():
         if its.can_return(current):
-            rows = list(execute(returning, first.params).fetchall())
+            rows = list(execute(returning, first.params, hot=hot).fetchall())
         else:
             cursor = execute(*first)
             rows = read_back(cursor) if cursor.rowcount else []

@@ -136,6 +136,6 @@ def _end_locked(event: Event, job: Job, owed: FollowUp | None, **columns: Any) -
     if not end([Ending(event, job.number, job.kinds, None, columns, None, owed, lease)]):
         raise states.WrongPhase(f"{job} cannot {event.name} in phase {job.phase}")
     if owed:
-        owed.job_id, job.follow_up = job.number, owed
+        job.remember(owed)
     times = {"finished_at": job.finished_at or job.now, "wake_at": job.now, "expires_at": None}
     return states.note(event, job, **columns, **times)

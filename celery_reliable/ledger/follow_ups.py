@@ -29,7 +29,7 @@ def _row(number: int) -> QuerySet[FollowUp]:
 def lock_of(job: Job) -> FollowUp | None:
     """Lock the follow-up of a locked job, if it owes one."""
     if owed := _row(job.number).select_for_update().defer("replacement").first():
-        job.follow_up = owed
+        job.remember(owed)
     return owed if owed and owed.is_owed else None
 
 
@@ -130,7 +130,7 @@ def owe_result(job: Job, token: str | None = None) -> Job | None:
         return None
     Job.objects.filter(number=job.number).update(token=None)
     route = {"queue": job.queue, "priority": job.priority}
-    job.follow_up = FollowUp.objects.create(job_id=job.number, **route, outcome_owed=True)
+    job.remember(FollowUp.objects.create(job_id=job.number, **route, outcome_owed=True))
     return job
 
 

@@ -248,7 +248,9 @@ def _insert_alone(job: NewJob) -> bool:
         select = f"SELECT {marks(fields)}, {place.sql}, number FROM {{changed}}"
         then.append(Statement(f"INSERT {_INTO_KEYS} {select}", [*fields, *place.params]))
     try:
-        rows = write(Statement(sql, params), "number", then, lambda cursor: [(cursor.lastrowid,)])
+        rows = write(
+            Statement(sql, params), "number", then, lambda cursor: [(cursor.lastrowid,)], hot=False
+        )
     except IntegrityError:
         if in_transaction():
             raise

@@ -36,7 +36,7 @@ def after_end(number: int, kinds: int, *, asked: bool) -> list[int]:
     """
     if not asked and dialect().updates_from_own_table(connection()):
         expected = sum(gate.marks_each_end for gate in gates.among(kinds))
-        if execute(_NOBODY_WAITS, [number, str(number)]).rowcount == expected:
+        if execute(_NOBODY_WAITS, [number, str(number)], hot=True).rowcount == expected:
             return []
     return _look(Key.objects.filter(job=number))[1]
 

@@ -3,7 +3,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from django.db import models
 
 from ..db.clock import InstantField
-from ..db.connections import alias
+from ..db.connections import PRIVATE_ALIAS, alias
 
 M = TypeVar("M", bound=models.Model)
 
@@ -27,6 +27,12 @@ class LedgerQuerySet(models.QuerySet[M]):
             return column.desc() if name.startswith("-") else column.asc()
 
         return super().order_by(*map(by_column, names))
+
+    def first(self) -> M | None:
+        """Our own sessions avoid sorting, so Django's order by key would walk the whole table."""
+        if self.db == PRIVATE_ALIAS and not self.ordered:
+            return next(iter(self[:1]), None)
+        return super().first()
 
 
 class LedgerManager(models.Manager[M]):

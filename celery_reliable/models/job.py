@@ -162,6 +162,11 @@ class Job(Delivery):
             return self.follow_up if self.follow_up.is_owed else None
         return None
 
+    def remember(self, follow_up: FollowUp) -> None:
+        """Assigning it would ask the project's routers, which have no say in the ledger."""
+        follow_up.job_id = self.number
+        Job.follow_up.related.set_cached_value(self, follow_up)  # type: ignore[attr-defined]
+
     @property
     def hook(self) -> str:
         """A value of `Hook`: what became of its give-up hook."""

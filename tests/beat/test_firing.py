@@ -44,7 +44,7 @@ from celery import signals
 def arm(**_):
     from celery_reliable.broker import sending
     from celery_reliable.db import connections
-    from celery_reliable.ledger import enqueue, schedules
+    from celery_reliable.ledger import insert, schedules
     from tests.project.shop.journal import note
     owner, name, when = {point}
     original = getattr(owner, name)
@@ -61,9 +61,9 @@ def arm(**_):
 """
 POINTS = [
     "schedules, 'store', 'before'",
-    "enqueue, 'add_many', 'after'",
-    "dispatch, 'publish', 'before'",
-    "dispatch, 'publish', 'after'",
+    "insert, 'add', 'after'",
+    "sending, 'publish', 'before'",
+    "sending, 'publish', 'after'",
 ]
 
 

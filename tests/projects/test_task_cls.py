@@ -248,7 +248,9 @@ def test_a_converted_task_keeps_celerys_meaning_of_errors(app_with, task_cls):
 @pytest.mark.parametrize("task_cls", ["celery_reliable:ReliableTask", ReliableTenantTask])
 def test_celerys_own_tasks_stay_plain(app_with, task_cls):
     app = app_with(task_cls)
-    built_in = [task for name, task in app.tasks.items() if name.startswith("celery.")]
+    built_in = [
+        task for name, task in app.tasks.items() if type(task).__module__.startswith("celery.")
+    ]
     assert len(built_in) >= 9
     assert not any(isinstance(task, ReliableTask) for task in built_in)
     assert all(isinstance(t, TenantTask) == (task_cls is ReliableTenantTask) for t in built_in)

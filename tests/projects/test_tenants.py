@@ -1,5 +1,7 @@
 """The real django-tenants, with tenant-schemas-celery."""
 
+import sys
+
 import pytest
 
 from celery_reliable.models import Job
@@ -109,12 +111,19 @@ def test_a_next_step_that_is_sent_after_a_crash_stays_in_its_tenant(project):
     assert (schemas("start", 7)) == ["a", "b"]
 
 
-def test_keys_from_before_the_upgrade_belong_to_their_tenant(project):
+def released(folder):
+    """The command with which the released package enqueues in one tenant."""
+    code = f"import sys; sys.path.insert(0, {str(folder)!r})\nimport celery_reliable; del sys.path[0]\n"
+    setup = "import django; from tests.project.celery import app; django.setup()\n"
+    return [sys.executable, "-c", f"{code}{setup}{IMPORTS}with schema_context('a'): ship.delay(7)"]
+
+
+def test_keys_from_before_the_upgrade_belong_to_their_tenant(project, release):
     migrate = (
         "from django.core.management import call_command as c\nc('migrate_schemas', '--shared', %s)"
     )
     project.run(migrate % "'celery_reliable', '0001'")
-    project.run("with schema_context('a'): ship.delay(7)", CELERY_RELIABLE_KEY_SCOPE=None)
+    project.run(f"import os, sys\nos.execv(sys.executable, {released(release)})")
     project.run(migrate % "")
     project.in_each_tenant("assert ship.delay(7).duplicate == (name == 'a')")
 

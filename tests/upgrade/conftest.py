@@ -1,29 +1,11 @@
-import io
 import json
-import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from ..harness.processes import Process
-from ..site import ROOT, Site, use_database
-
-RELEASE = "1e16b74"
-
-
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """A folder with the released package, and the project that its tests ran."""
-    command = ["git", "-C", ROOT, "archive", RELEASE, "celery_reliable", "tests"]
-    archive = subprocess.run(command, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"the history does not reach commit {RELEASE}: {archive.stderr.decode()}")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
+from ..site import Site, use_database
 
 
 class OldSite(Site):

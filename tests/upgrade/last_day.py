@@ -14,13 +14,14 @@ from tests.project.celery import app
 
 django.setup()
 
+from celery_reliable.task.follow_up import FollowUp  # noqa: E402
+from celery_reliable.task.results import dump_result  # noqa: E402
+
 from celery_reliable import operations, testing  # noqa: E402
 from celery_reliable.broker import dispatch  # noqa: E402
 from celery_reliable.ledger import claims, due, lines  # noqa: E402
 from celery_reliable.models import Job, Outcome, Reason, Schedule  # noqa: E402
 from celery_reliable.policy.text import Failure  # noqa: E402
-from celery_reliable.task.follow_up import FollowUp  # noqa: E402
-from celery_reliable.task.results import dump_result  # noqa: E402
 from tests.project.shop import journal, tasks  # noqa: E402
 
 ids = {}

@@ -5,7 +5,7 @@ import pytest
 from celery_reliable import operations, testing
 from celery_reliable.ledger import retention
 from celery_reliable.ledger.gates.base import BATCH
-from celery_reliable.models import BreakerState, Job, Phase
+from celery_reliable.models import BreakerState, Job, Key, Kind, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
@@ -71,7 +71,7 @@ def test_with_an_ordering_key(site):
     site.worker()
     for n in range(6):
         tasks.guarded_line.delay(f"{n % 2}-{n}", "needs:up", key=n % 2, host="h")
-    wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() == 2)
+    wait_for(lambda: Key.objects.filter(kind=Kind.BREAKER, position__gte=0).count() == 2)
     site.open_gate("up")
     all_ended()
     for key in "01":

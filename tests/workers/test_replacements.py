@@ -7,6 +7,7 @@ from celery import chain, chord
 from django.db import transaction
 
 from celery_reliable import operations, testing
+from celery_reliable.calls.chords import ACCUMULATE
 from celery_reliable.enqueue import conflicts
 from celery_reliable.follow_ups.successors import Successors
 from celery_reliable.ledger import replacements, retention
@@ -71,7 +72,7 @@ def test_a_group_replacement_is_sent_from_the_row_under_msgpack(db, monkeypatch)
     with testing.no_broker():
         result = tasks.replacing.delay(1, "group")
         testing.drain(skip_waits=True, limit=50)
-    assert (result.result, runs("add60"), runs("add40")) == ([61, 40], 1, 1)
+    assert (job(result).task, runs("add60"), runs("add40")) == (ACCUMULATE, 1, 1)
 
 
 @pytest.mark.parametrize("backend", [None, "django-db"])

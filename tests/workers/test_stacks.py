@@ -12,7 +12,13 @@ from tests.site import all_ended, ended, runs
 
 @pytest.mark.in_turn(
     "arguments",
-    [*["-P gevent"] * 3, *["-P threads"] * 3, "--autoscale 3,1", "-P solo", "--max-tasks-per-child 2"],
+    [
+        *["-P gevent"] * 3,
+        *["-P threads"] * 3,
+        "--autoscale 3,1",
+        "-P solo",
+        "--max-tasks-per-child 2",
+    ],
 )
 def test_pools(site, arguments):
     site.worker(*arguments.split(), concurrency=3)
