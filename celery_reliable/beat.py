@@ -13,6 +13,7 @@ from .broker.publisher import publisher
 from .checks import require_ready
 from .db.connections import UNAVAILABLE, close_private, private
 from .ledger import processes, schedules
+from .maintenance.sweeper import Sweeper
 from .models import Process
 from .policy.grace import Grace
 from .scheduling import ticking
@@ -20,7 +21,6 @@ from .scheduling.asking import Asker
 from .scheduling.declared import Declared
 from .scheduling.entries import read_entries
 from .scheduling.fires import Fire
-from .maintenance.sweeper import Sweeper
 
 logger = logging.getLogger("celery_reliable")
 

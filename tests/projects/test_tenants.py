@@ -113,7 +113,8 @@ def test_a_next_step_that_is_sent_after_a_crash_stays_in_its_tenant(project):
 
 def released(folder):
     """The command with which the released package enqueues in one tenant."""
-    code = f"import sys; sys.path.insert(0, {str(folder)!r})\nimport celery_reliable; del sys.path[0]\n"
+    code = f"import sys; sys.path.insert(0, {str(folder)!r})\n"
+    code += "import celery_reliable; del sys.path[0]\n"
     setup = "import django; from tests.project.celery import app; django.setup()\n"
     return [sys.executable, "-c", f"{code}{setup}{IMPORTS}with schema_context('a'): ship.delay(7)"]
 

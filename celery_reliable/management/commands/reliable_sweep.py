@@ -10,8 +10,8 @@ from ...conf import settings
 from ...db.connections import close_private, private
 from ...integrations.state import get_current_app
 from ...maintenance import duties
-from ...scheduling.checking import load_tasks
 from ...maintenance.sweeper import Sweeper
+from ...scheduling.checking import load_tasks
 from .. import base
 
 
