@@ -13,6 +13,8 @@ SECTIONS = {
         *(throughput.drain, throughput.drain_10ms, throughput.enqueue, throughput.latency),
         *(
             throughput.ordering,
+            throughput.gates,
+            throughput.canvases,
             throughput.other_stacks,
             scheduling.burst,
             scheduling.many_schedules,

@@ -31,6 +31,18 @@ def fill(name, count, seconds=0, options=None):
                 task.delay(*call)
 
 
+def canvas_seconds(shape, count):
+    """From applying it until its last step has run."""
+    from celery import chain, chord
+
+    steps, marks = [tasks.step.si() for _ in range(count)], Path(CONFIG["marks"])
+    began = time.time()
+    (chord(steps, tasks.ping.si()) if shape == "chord" else chain(*steps, tasks.ping.si())).delay()
+    while not marks.read_text():
+        time.sleep(0.1)
+    return float(marks.read_text()) - began
+
+
 def enqueue_rate(count, bulk):
     for number in range(20):
         tasks.job.delay(number)

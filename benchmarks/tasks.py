@@ -9,13 +9,23 @@ app = Celery("bench")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 
 if CONFIG["system"] == "celery_reliable":
-    from celery_reliable import Backoff, reliable_task
+    from celery_reliable import Backoff, Breaker, reliable_task
 
     task = reliable_task
 
     @reliable_task(name="ordered", ordering_key="one")
     def ordered(number):
         body(number)
+
+    def with_own_key(name, **options):
+        def run(number):
+            body(number)
+
+        return reliable_task(name=name, **options)(run)
+
+    keyed = with_own_key("keyed", idempotency_key="{number}")
+    ordered_apart = with_own_key("ordered_apart", ordering_key="{number}")
+    guarded = with_own_key("guarded", breaker=Breaker("{number}"))
 
     @reliable_task(name="backing_off", backoff=Backoff([0.5, 1, 2], jitter=0))
     def backing_off():
@@ -46,6 +56,11 @@ if CONFIG.get("profile"):
 @task(name="job")
 def job(number, seconds=0):
     body(number, seconds)
+
+
+@task(name="step")
+def step():
+    pass
 
 
 @task(name="ping")

@@ -96,6 +96,31 @@ def ordering(options):
     table("One ordering key", alternate(options.runs, cases), "jobs/s", "1,000 jobs")
 
 
+def gates(options):
+    def rate(name):
+        with Rig(OURS) as rig:
+            rig.step("fill", name, 4000)
+            rig.worker()
+            return rig.rate(4000)
+
+    names = {"plain": "job", "breaker": "guarded"}
+    names |= {"ordering key": "ordered_apart", "idempotency key": "keyed"}
+    rates = alternate(options.runs, {title: partial(rate, name) for title, name in names.items()})
+    table("Drain rate, each job with a key of its own", rates, "jobs/s", "plain")
+
+
+def canvases(options):
+    figures = {}
+    for shape, count in (("chord", 5000), ("chain", 100), ("chain", 1000)):
+        with Rig(OURS) as rig:
+            rig.idle_worker()
+            title = f"{shape} of {count:,}"
+            figures[f"{title}, seconds"] = rig.step("canvas_seconds", shape, count)
+            (size,) = rig.sql("SELECT sum(length(message)) FROM celery_reliable_job")
+            figures[f"{title}, MB of stored messages"] = size / 1e6
+    table("Canvases of empty jobs", figures, "")
+
+
 def other_stacks(options):
     redis = {STOCK: partial(_drain, STOCK, 5000)}
     redis |= {kind: partial(_drain, OURS, 5000, database=kind) for kind in ("mariadb", "sqlite")}

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from django.db import IntegrityError
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 
 from ..db.clock import Now
 from ..db.transactions import transaction
 from ..models import FollowUp, Hook, Job, Key, Kind, Phase, Reason, State
-from . import chords, endings, follow_ups, replacements, states
+from . import chords, endings, follow_ups, gates, replacements, states
 from .follow_ups import HOOK_TRIES
 from .rows import UNFINISHED, lock, rules_or_safest
 from .states import CLAIMED, Event
@@ -84,7 +83,9 @@ def retry(job_id: str) -> Job:
         job.refresh_from_db(fields=["follow_up"])
         if job.rules.canvas:
             chords.take_back_failures(job.number)
-        _rejoin_gates(job)
+        if not all(gate.rejoin(job) for gate in gates.among(job.kinds)):
+            conflict = key_conflicts([job]).get(job.id)
+            raise Refused(conflict or "its idempotency key now belongs to another job")
         rules = replace(job.rules, retried=True).stored
         fresh = {"revision": job.revision + 1, "stored_rules": rules, "due_at": job.now}
         return states.move(Event.RETRY, job, **fresh, **_CLEAN_SLATE, wake_at=job.now)
@@ -132,23 +133,6 @@ def key_conflicts(jobs: Sequence[Job], taken: dict[str, str] | None = None) -> d
             elif taken.setdefault(gate, job_id) != job_id:
                 conflicts[job_id] = f"its idempotency key would belong to job {taken[gate]}"
     return conflicts
-
-
-def _rejoin_gates(job: Job) -> None:
-    if job.kinds & (Kind.ORDERING | Kind.ORIGINAL):
-        queued = Key.objects.filter(job=job.number, kind__in=(Kind.ORDERING, Kind.ORIGINAL))
-        queued.update(position=job.number)
-    for key in _idempotency_keys([job]):
-        lapsed = Key.objects.filter(
-            held=key.gate, job__phase=Phase.SUCCEEDED, held_until__lte=Now()
-        )
-        Key.objects.filter(pk__in=list(lapsed.values_list("pk", flat=True))).update(held=None)
-        try:
-            with transaction(savepoint=True):
-                Key.objects.filter(pk=key.pk).update(held=F("gate"))
-        except IntegrityError:
-            conflict = key_conflicts([job]).get(job.id)
-            raise Refused(conflict or "its idempotency key now belongs to another job") from None
 
 
 def delete(job_id: str) -> Job:

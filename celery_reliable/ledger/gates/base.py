@@ -97,6 +97,11 @@ class Gate:
         """For a locked job. Not after the success of one that never had to ask."""
 
     @classmethod
+    def rejoin(cls, job: Job) -> bool:
+        """A locked job that has ended is to run again. False if it cannot."""
+        return True
+
+    @classmethod
     def look(cls, gate: str, now: datetime) -> Look:
         """In a transaction that must wait for no lock."""
         raise NotImplementedError

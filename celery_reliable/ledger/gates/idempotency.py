@@ -9,6 +9,7 @@ from datetime import datetime
 from django.db import IntegrityError
 
 from ...db.base import Statement
+from ...db.clock import Now
 from ...db.transactions import transaction
 from ...models import Job, Key, Kind, Phase, Reason
 from .base import SOON, Gate, Look, Wait, Why, Words, id_of, queue
@@ -31,6 +32,15 @@ class Idempotency(Gate):
             ]
         held = "NULL" if key_ttl is None else "CASE WHEN held_until IS NOT NULL THEN held END"
         return [cls.update(f"look_at = {{now}}, position = NULL, held = {held}")]
+
+    @classmethod
+    def rejoin(cls, job: Job) -> bool:
+        for key in Key.objects.filter(job=job.number, kind=cls.kind):
+            if (holder := _holder(key.gate)) and holder.job.phase == Phase.SUCCEEDED:
+                Key.objects.filter(pk=holder.pk, held_until__lte=Now()).update(held=None)
+            if not _take(key):
+                return False
+        return True
 
     @classmethod
     def look(cls, gate: str, now: datetime) -> Look:
@@ -71,6 +81,10 @@ def _inherit(key: Key) -> bool:
         if not Key.objects.select_for_update(skip_locked=True).filter(pk=holder.pk):
             return False
         Key.objects.filter(pk=holder.pk).update(held=None, held_until=None)
+    return _take(key)
+
+
+def _take(key: Key) -> bool:
     try:
         with transaction(savepoint=True):
             return bool(Key.objects.filter(pk=key.pk).update(held=key.gate, position=None))

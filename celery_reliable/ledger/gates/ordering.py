@@ -47,6 +47,11 @@ class Ordering(Gate):
         return [cls.update("position = NULL, held = NULL, look_at = {now}")]
 
     @classmethod
+    def rejoin(cls, job: Job) -> bool:
+        Key.objects.filter(job=job.number, kind=cls.kind).update(position=job.number)
+        return True
+
+    @classmethod
     def look(cls, gate: str, now: datetime) -> Look:
         return Look([number] if (number := front(gate)) else [])
 

@@ -47,6 +47,11 @@ class Original(Gate):
         return [cls.update(f"position = NULL, look_at = {marked}")]
 
     @classmethod
+    def rejoin(cls, job: Job) -> bool:
+        Key.objects.filter(job=job.number, kind=cls.kind).update(position=job.number)
+        return True
+
+    @classmethod
     def look(cls, gate: str, now: datetime) -> Look:
         if not queue(gate)[:1]:
             return Look()
