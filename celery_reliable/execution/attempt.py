@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from celery.canvas import Signature
@@ -126,8 +126,7 @@ class Attempt:
     def _replaced(self) -> _Success:
         claim, signature, owed = self.claim, self.replacement, None
         if (batch := self._as_jobs(None, signature)) is None:
-            stored = dump_result(as_data(signature), self.task.serializer)
-            owed = endings.follow_up(claim.token, next_owed=True, replacement=stored)
+            owed = self._sending_later(signature)
         elif has_long_canvas(self.request):
             owed = endings.follow_up(claim.token)
         result = outline(signature, claim.job_id)
@@ -164,7 +163,26 @@ class Attempt:
         return success
 
     def _succeed(self, success: _Success) -> bool:
-        with transaction() if success.successors or self.further else nullcontext():
+        try:
+            return self._store(success)
+        except UNAVAILABLE:
+            raise
+        except Exception:
+            if not success.successors:
+                raise
+            logger.exception("Job %r leaves its next steps to its follow-up", self.claim.job_id)
+        owed = self._sending_later(self.replacement if success.record.reason else None)
+        success.successors, success.record = None, replace(success.record, follow_up=owed)
+        return self._store(success)
+
+    def _sending_later(self, replacement: Any) -> FollowUp:
+        stored = (
+            None if replacement is None else dump_result(as_data(replacement), self.task.serializer)
+        )
+        return endings.follow_up(self.claim.token, next_owed=True, replacement=stored)
+
+    def _store(self, success: _Success) -> bool:
+        with transaction(savepoint=True) if success.successors or self.further else nullcontext():
             if not attempts.succeed([success.record]):
                 return False
             if self.further:

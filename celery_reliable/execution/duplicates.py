@@ -104,10 +104,13 @@ def _outcome_of_replacement(task: Task, first: Job) -> tuple[str, bytes | None]:
         return State.SUCCEEDED, None  # nobody will ever say more
     if isinstance(task.backend, DisabledBackend):
         return State.PENDING, None
-    result = task.AsyncResult(first.id)
-    if result.successful():
-        return State.SUCCEEDED, dump_result(result.result, task.backend.serializer)
-    return State.CANCELLED if result.ready() else State.PENDING, None
+    try:
+        meta = task.backend.get_task_meta(first.id)
+    except Exception:  # it is down, so wait for it
+        return State.PENDING, None
+    if meta["status"] == states.SUCCESS:
+        return State.SUCCEEDED, dump_result(meta["result"], task.backend.serializer)
+    return State.CANCELLED if meta["status"] in states.READY_STATES else State.PENDING, None
 
 
 def _next_look(first: Job) -> float:

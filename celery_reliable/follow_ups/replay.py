@@ -21,6 +21,7 @@ from ..enqueue import next_steps
 from ..exceptions import GiveUp
 from ..integrations.protocols import App, Request, Task
 from ..integrations.state import as_current_task
+from ..ledger.rows import rules_or_safest
 from ..models import Attempt, Job, Kind, Reason, State
 from . import successors
 from .results import load_result
@@ -59,6 +60,9 @@ def _replay(
         and follow_up.owed.failures < _TRIES_FOR_OWNER
     ):
         raise GiveUp(f"this worker does not know the task {job.task}")
+    leads_on = follow_up.owed.next_owed or rules_or_safest(job).canvas
+    if (why := follow_up.request.get("unreadable")) and job.state == State.SUCCEEDED and leads_on:
+        raise GiveUp(f"this worker cannot read the message that names its next step: {why}")
     if follow_up.owed.outcome_owed:
         with suppress(Exception):  # if the backend is away, the next step says so
             successors.release_chord(backend, follow_up.request)
@@ -127,8 +131,9 @@ def _call_handler(request: Request, handler: Callable[..., object], *args: Any) 
 def _rebuild_request(app: App, job: Job, stored: bytes, former_id: str | None) -> Any:
     try:
         request = Message.load(stored).request(app.conf.accept_content)
-    except (ValueError, NewerFormat, ContentDisallowed, DecodeError):
+    except (ValueError, NewerFormat, ContentDisallowed, DecodeError) as error:
         request = blank(job.id, job.task, job.queue).request(["json"])
+        request.unreadable = type(error).__name__
     request.id = former_id or job.id
     if occurrence := request.get(SCHEDULED_FOR):
         request.scheduled_for = datetime.fromisoformat(occurrence)

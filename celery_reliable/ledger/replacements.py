@@ -46,11 +46,13 @@ def move_aside(existing: Job, new: NewJob) -> bool:
 
 def hand_over(replaced: Job) -> None:
     """Link a job to the replacement that has just taken its id, and pass on its idempotency key."""
-    for number in Job.objects.filter(id=replaced.id).values_list("number", flat=True):
+    for number, ended in Job.objects.filter(id=replaced.id).values_list("number", "finished_at"):
         FormerId.objects.filter(job=replaced.number).update(replacement=number)
         keys = Key.objects.filter(job=replaced.number, kind=Kind.IDEMPOTENCY, held__isnull=False)
         for key in list(keys) if replaced.kinds & Kind.IDEMPOTENCY else ():
             yield_key(key)
+            if ended:  # it gave up as it was stored, which frees a key
+                continue
             key.pk, key.job_id, key.look_at = None, number, None
             key.save(force_insert=True)
             Job.objects.filter(number=number).update(kinds=F("kinds").bitor(Kind.IDEMPOTENCY.value))

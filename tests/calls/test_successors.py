@@ -2,20 +2,22 @@
 
 import pytest
 from celery import chain, chord, group
+from django.db import DataError
 from django_celery_results.backends import DatabaseBackend
 
 from celery_reliable import reliable_task, testing
 from celery_reliable.enqueue.enqueuing import Batch
-from celery_reliable.ledger import retention
+from celery_reliable.ledger import recovery, retention, time_travel
 from celery_reliable.models import FollowUp, Job
+from celery_reliable.policy.text import Failure
 from celery_reliable.tasks.accumulate import accumulate
-from tests.project.shop import habits
+from tests.project.shop import habits, tasks
 from tests.project.shop.journal import notes
 from tests.project.shop.models import Entry
 from tests.project.shop.tasks import add, atomic_add, echo, errback, plain_add, replacing, work
 from tests.site import fail_once, job, runs
 
-from .helpers import drain, names
+from .helpers import drain, names, send_each_follow_up_twice
 
 
 @reliable_task(name="successors.step", ignore_result=True)
@@ -109,3 +111,42 @@ def test_what_a_chain_stores_grows_with_its_length():
     assert len(long) == 10
     assert max(long) < 1.1 * max(short) < 2000
     assert long_rest / 290 < 1.1 * short_rest / 20
+
+
+def test_a_replacement_that_gives_up_as_it_is_stored_frees_the_key():
+    tasks.posting.delay(1, habits.booking.si({"no": "id"}))
+    drain()
+    assert not tasks.posting.delay(1).duplicate
+
+
+@pytest.mark.parametrize("task", [tasks.add, tasks.atomic_add])
+def test_an_error_in_storing_the_next_step_does_not_run_the_body_again(task, monkeypatch):
+    first = (task.s(0, 1) | tasks.add.s(2))().parent
+    fail_once(monkeypatch, Batch, "store", DataError("no room"))
+    drain()
+    assert (job(first).attempts, runs("add2")) == (1, 1)
+
+
+def test_a_worker_that_cannot_read_a_message_does_not_drop_its_next_step(db, monkeypatch):
+    db.configure(CELERY_ACCEPT_CONTENT=["json", "pickle"])
+    send_each_follow_up_twice(monkeypatch)
+    with testing.no_broker():
+        first = (tasks.add.s(0, 1).set(serializer="pickle") | tasks.add.s(2))().parent
+        testing.drain()
+    db.configure(CELERY_ACCEPT_CONTENT=["json"])
+    time_travel.let_pass(10)
+    testing.drain()
+    assert "ContentDisallowed" in job(first).owed.error
+    db.configure(CELERY_ACCEPT_CONTENT=["json", "pickle"])
+    drain()
+    assert runs("add2") == 1
+
+
+def test_a_crash_does_not_overwrite_a_result_that_was_too_large_to_keep(db):
+    db.configure(CELERY_RELIABLE_MAX_MESSAGE_BYTES=4000)
+    with testing.no_broker():
+        result = habits.padded.apply_async((5000,), ignore_result=False)
+    (row,) = drain()
+    recovery.record_crash(row.id, row.token, Failure("died"))
+    drain()
+    assert len(result.result["padding"]) == 5000
