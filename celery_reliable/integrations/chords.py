@@ -43,16 +43,18 @@ def _overridden(name: str) -> Callback:
 
 def intercept(backend: Any, name: str, wrapper: Callback) -> None:
     """Pass a method's calls through ``wrapper(original, ...)``. Each thread has a backend."""
-    kind = type(backend)
-    if hasattr(original := getattr(kind, name), "reliable_wrapper"):
+    # Key-value backends keep `apply_chord` on the instance, where it hides the class's.
+    owner = backend if name in vars(backend) else type(backend)
+    if hasattr(original := getattr(owner, name), "reliable_wrapper"):
         return
 
     @functools.wraps(original)
     def method(self: Any, /, *args: Any, **options: Any) -> Any:
         return wrapper(functools.partial(original, self), *args, **options)
 
-    vars(method)["reliable_wrapper"] = wrapper
-    setattr(kind, name, method)
+    wrapped = functools.partial(wrapper, original) if owner is backend else method
+    vars(wrapped)["reliable_wrapper"] = wrapper
+    setattr(owner, name, wrapped)
 
 
 def around_chords(start: Callback, may_need_no_backend: Callable[[Any], bool]) -> None:

@@ -13,7 +13,7 @@ from ..db.base import Statement
 from ..db.clock import Now, to_database
 from ..db.connections import connection
 from ..db.statements import dialect, execute, marks, write
-from ..db.transactions import in_transaction, transaction
+from ..db.transactions import in_transaction, lock_for_writing, transaction
 from ..models import Job, Key, Kind, Phase, Reason
 from ..policy.keys import digest, held_key, next_key, ordering_gate
 from ..policy.rules import Rules
@@ -171,6 +171,8 @@ def _chunks(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:
 def _add_chunk(jobs: list[NewJob]) -> list[Existing | None]:
     found: dict[str, Existing] = {}
     left = jobs
+    if in_transaction() and any(job.held_key for job in jobs):
+        lock_for_writing()  # before the first look
     for tries in range(100):
         # A look comes first where a conflict would cost a job its place, or leave locks behind.
         by_id = tries or (left[0].revision and dialect().serialises_inserts)

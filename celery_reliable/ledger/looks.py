@@ -18,9 +18,9 @@ _NOBODY_WAITS = """
     UPDATE celery_reliable_key SET look_at = NULL
     WHERE job = %s AND look_at IS NOT NULL AND COALESCE(
         (SELECT o.job FROM celery_reliable_key o
-         WHERE o.gate = celery_reliable_key.gate AND o.position >= 0 ORDER BY o.position LIMIT 1),
+         WHERE o.queued_gate = celery_reliable_key.gate ORDER BY o.position LIMIT 1),
         (SELECT o.job FROM celery_reliable_key o
-         WHERE o.gate = %s AND o.position >= 0 ORDER BY o.position LIMIT 1)
+         WHERE o.queued_gate = %s ORDER BY o.position LIMIT 1)
     ) IS NULL
 """
 

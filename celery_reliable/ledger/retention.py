@@ -65,7 +65,7 @@ def purge_the_rest() -> Iterator[int]:
     retention = settings().retention
     idle = Now(-min(_DAY if retention is None else retention, _DAY))
     closed_or_cooled = Q(open_until=None) | Q(open_until__lt=idle)
-    waiting = Key.objects.filter(gate=OuterRef("pk"), position__gte=0)
+    waiting = Key.objects.filter(queued_gate=OuterRef("pk"))
     kept = Job.objects.filter(number=OuterRef("failed_job"))
     failed = Member.objects.filter(Exists(kept), chord=OuterRef("pk"), state="gave_up")
     stale: list[QuerySet[Any]] = [

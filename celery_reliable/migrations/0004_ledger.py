@@ -13,7 +13,7 @@ from django.db.models.sql import Query
 
 from celery_reliable.db import schema_changes as schema
 from celery_reliable.db.clock import InstantField, Now
-from celery_reliable.db.columns import AnyTextField, ExactCharField, SparseIndex
+from celery_reliable.db.columns import AnyTextField, ComputedField, ExactCharField, SparseIndex
 
 from ._ledger_rows import Rows
 
@@ -308,6 +308,14 @@ MODELS = [
             ("digest", models.CharField(max_length=32, null=True)),
             ("gate", models.CharField(max_length=32)),
             ("position", models.BigIntegerField(null=True)),
+            (
+                "queued_gate",
+                ComputedField(
+                    expression=models.Case(models.When(position__isnull=False, then="gate")),
+                    output_field=models.CharField(max_length=32),
+                    db_persist=True,
+                ),
+            ),
             ("held", models.CharField(max_length=32, null=True)),
             ("held_until", InstantField(null=True)),
             ("waiting_since", InstantField(null=True)),
@@ -319,11 +327,7 @@ MODELS = [
             "base_manager_name": "objects",
             "indexes": [
                 SparseIndex(fields=["held"], name="reliable_key_held", unique=True),
-                SparseIndex(
-                    fields=["gate", "position", "job"],
-                    name="reliable_key_queue",
-                    where=models.Q(("position__gte", 0)),
-                ),
+                SparseIndex(fields=["queued_gate", "position", "job"], name="reliable_key_queue"),
                 SparseIndex(fields=["look_at"], name="reliable_key_look"),
                 SparseIndex(fields=["digest"], name="reliable_key_digest"),
             ],

@@ -1,7 +1,7 @@
 from django.db import models
 
 from ..db.clock import InstantField
-from ..db.columns import AnyTextField, ExactCharField, SparseIndex
+from ..db.columns import AnyTextField, ComputedField, ExactCharField, SparseIndex
 from .base import MAX_ID, LedgerModel, digest_field
 from .choices import Kind
 
@@ -21,6 +21,12 @@ class Key(LedgerModel):
     gate = models.CharField(max_length=32)
     #: Its place in the gate's queue, while it is in that.
     position = models.BigIntegerField(null=True)
+    #: `gate` while it has a position. MySQL would read a gate's whole history to find its queue.
+    queued_gate = ComputedField(
+        expression=models.Case(models.When(position__isnull=False, then="gate")),
+        output_field=models.CharField(max_length=32),
+        db_persist=True,
+    )
     #: What it has to itself. The unique index settles every race.
     held = digest_field()
     #: When its hold lapses, once its job has succeeded.
@@ -33,11 +39,7 @@ class Key(LedgerModel):
     class Meta(LedgerModel.Meta):
         indexes = (
             SparseIndex(fields=["held"], name="reliable_key_held", unique=True),
-            SparseIndex(
-                fields=["gate", "position", "job"],
-                name="reliable_key_queue",
-                where=models.Q(position__gte=0),
-            ),
+            SparseIndex(fields=["queued_gate", "position", "job"], name="reliable_key_queue"),
             SparseIndex(fields=["look_at"], name="reliable_key_look"),
             SparseIndex(fields=["digest"], name="reliable_key_digest"),
         )

@@ -113,7 +113,7 @@ def failing_follow_ups(listed: int | None) -> list[Row]:
 
 def held_by(breaker_ids: Any) -> QuerySet[Key]:
     """The keys of the jobs that these breakers hold."""
-    return Key.objects.filter(gate__in=breaker_ids, position__gte=0, job__phase=Phase.HELD)
+    return Key.objects.filter(queued_gate__in=breaker_ids, job__phase=Phase.HELD)
 
 
 def open_breakers(*, show_data: bool) -> list[Row]:

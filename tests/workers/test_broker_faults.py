@@ -266,7 +266,8 @@ def test_a_queue_that_cannot_be_measured_hides_no_losses_on_others(site):
 def test_a_refused_login_is_an_outage_and_not_the_messages_fault(site):
     site.configure(CELERY_BROKER_URL=site.broker.url.replace("guest@", "outdated@"))
     result = tasks.work.delay("a")
-    assert (publisher(site.app).usable, job(result).held_since) == (False, None)
+    assert not publisher(site.app).usable
+    assert (job(result).phase, job(result).sends) == (Phase.WAITING, 0)
     site.configure(CELERY_BROKER_URL=site.broker.url)
     site.worker()
     ended(result)

@@ -42,7 +42,9 @@ def analyse():
 
 def rows_read(site):
     if connection.vendor == "mysql":
-        counts = sql("SHOW GLOBAL STATUS WHERE Variable_name RLIKE 'Handler_read.*(next|prev)'")
+        # Entries that are passed over inside an index count only as `icp_attempts`.
+        names = "Handler_(read.*(next|prev)|icp_attempts)"
+        counts = sql(f"SHOW GLOBAL STATUS WHERE Variable_name RLIKE '{names}'")
         return sum(int(count) for _, count in counts)
     site.reconnect()  # a session reports its counts as it ends
     wait_for(lambda: not site.sessions())

@@ -61,9 +61,9 @@ def test_a_forked_child_does_not_end_its_parents_job(site, results, pool):
     assert Entry.objects.count() == 10
 
 
-@pytest.mark.in_turn("backend", ["django-db", None, "django-db", None])
-def test_with_autocommit_off(site, backend):
-    site.configure(CELERY_RESULT_BACKEND=backend)
+@pytest.mark.in_turn("url", ["django-db", None, "django-db", None])
+def test_with_autocommit_off(site, url):
+    site.configure(CELERY_RESULT_BACKEND=url)
     site.worker(
         DATABASES={"default": site.settings["DATABASES"]["default"] | {"AUTOCOMMIT": False}}
     )
@@ -71,7 +71,7 @@ def test_with_autocommit_off(site, backend):
     (tasks.atomic.si("first", "write+fail write") | tasks.atomic.si("second", "write"))()
     started("after alone"), started("second"), all_ended()
     assert written() == ["alone", "first", "second"]
-    if not backend:
+    if not url:
         (tasks.plain.si("plain") | tasks.work.si("after plain"))()
         tasks.work.apply_async(("failing", "give_up"), link_error=tasks.work.si("errback"))
         started("after plain"), started("errback")

@@ -118,7 +118,7 @@ class Gate:
 
 
 def queue(gate: str) -> QuerySet[Key]:
-    return Key.objects.filter(gate=gate, position__gte=0).order_by("position", "job_id")
+    return Key.objects.filter(queued_gate=gate).order_by("position", "job_id")
 
 
 def held_at(gate: str) -> QuerySet[Key]:

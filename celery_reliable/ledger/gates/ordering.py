@@ -14,7 +14,7 @@ from .base import Gate, Look, Wait, Why, Words, id_of
 
 _FRONT = """COALESCE(
     (SELECT o.job FROM celery_reliable_key o WHERE o.held = {0}),
-    (SELECT o.job FROM celery_reliable_key o WHERE o.gate = {0} AND o.position >= 0
+    (SELECT o.job FROM celery_reliable_key o WHERE o.queued_gate = {0}
      ORDER BY o.position, o.job LIMIT 1))"""
 
 

@@ -14,7 +14,7 @@ _SOONEST, _LATEST = 1.0, 30.0
 
 def awaited(numbers: Collection[int]) -> set[int]:
     """Those of these jobs whose duplicates have not all ended."""
-    waiting = Key.objects.filter(gate__in=[str(number) for number in numbers], position__gte=0)
+    waiting = Key.objects.filter(queued_gate__in=[str(number) for number in numbers])
     return {int(gate) for gate in waiting.values_list("gate", flat=True).distinct()}
 
 
