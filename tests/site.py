@@ -15,7 +15,7 @@ from django.test import override_settings
 
 from celery_reliable.db import connections as ledger_connections
 from celery_reliable.db.transactions import transaction
-from celery_reliable.models import Job
+from celery_reliable.models import Job, Phase
 
 from .harness.processes import Process
 from .harness.waiting import wait_for
@@ -145,13 +145,13 @@ def job(result):
 def ended(result, state="succeeded", timeout=30):
     """Wait until a job has nothing left to do, and check how it ended."""
     rows = Job.objects.filter(pk=getattr(result, "id", result))
-    found = wait_for(
-        lambda: (
-            rows.filter(phase__gte=7).exists() and not rows.unsettled().exists() and rows.first()
-        ),
-        timeout,
-        f"job {result} to end",
-    )
+
+    def settled():
+        # By id alone: with stale statistics, a filter on the phase would read the whole history.
+        over = any(phase >= Phase.SUCCEEDED for phase in rows.values_list("phase", flat=True))
+        return over and not rows.unsettled().exists() and rows.first()
+
+    found = wait_for(settled, timeout, f"job {result} to end")
     assert found.state == state, (found.state, found.reason, found.error)
     return found
 

@@ -1,10 +1,11 @@
 """New jobs, and the race for an id or an idempotency key."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 from django.db import IntegrityError
@@ -143,7 +144,11 @@ def add(jobs: Sequence[NewJob]) -> list[Existing | None]:
     order = list(range(len(jobs)))
     if all(job.ordering_key is None for job in jobs):
         # One order for everyone, so that two batches with the same keys cannot deadlock.
-        order.sort(key=lambda index: jobs[index].held_key or "")
+        # Repeats come in later rounds, because a chunk ends at one.
+        rounds: dict[str, Iterator[int]] = defaultdict(count)
+        keys = [job.held_key for job in jobs]
+        places = [(next(rounds[key]), key) if key else (0, "") for key in keys]
+        order.sort(key=places.__getitem__)
     with transaction():
         chunks = _chunks([jobs[index] for index in order])
         found = dict(zip(order, [e for chunk in chunks for e in _add_chunk(chunk)], strict=True))
