@@ -102,7 +102,8 @@ def test_each_server_gets_a_collation_that_it_has(version, collation):
 
 def test_generated_columns_use_only_deterministic_functions():
     for definition in defined_with("GENERATED ALWAYS"):
-        assert set(re.findall(r"(\w+)\(", definition)) <= {"SHA2", "CONCAT_WS", "COALESCE", "CAST"}
+        functions = set(re.findall(r"(\w+)\(", definition.partition("GENERATED ALWAYS")[2]))
+        assert functions <= {"SHA2", "CONCAT_WS", "COALESCE", "CAST"}
         assert definition.endswith(") STORED")
         assert "DEFAULT" not in definition and "`id`" not in definition  # nor an AUTO_INCREMENT
 

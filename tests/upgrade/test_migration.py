@@ -210,6 +210,7 @@ def outcome():
             row["position"] = ranks.get(row["position"])
         if row["kind"] == Kind.ORIGINAL:
             row["gate"] = ranks[int(row["gate"])]
+            row["queued_gate"] = row["queued_gate"] and ranks[int(row["queued_gate"])]
     for row in found["followup"]:
         del row["wake_at"]
     for row in found["formerid"]:
