@@ -60,6 +60,11 @@ class Dialect:
         """From each column's SQL and field, one text that changes when any of them does."""
         return "(" + " || '|' || ".join(f"COALESCE({sql}, '')" for sql, _ in columns) + ")"
 
+    def is_nth(self, column: str, place: str, words: Sequence[str]) -> str:
+        """SQL that is true if `column` has the word at `place`, from 1, and otherwise false."""
+        cases = (f"WHEN {n} THEN {column} = '{word}'" for n, word in enumerate(words, 1))
+        return f"(CASE {place} {' '.join(cases)} ELSE 1 = 0 END)"
+
     def can_return(self, connection: Any) -> bool:
         return bool(connection.features.can_return_columns_from_insert)
 

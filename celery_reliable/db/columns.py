@@ -76,3 +76,13 @@ class Snapshot(models.Func):
         columns = self.get_source_expressions()
         parts = [(compiler.compile(column)[0], column.output_field) for column in columns]
         return dialect_of(connection).snapshot(parts), ()
+
+
+class IsNth(models.Func):
+    """For a constraint: the first column has the one of `words` that the second counts to."""
+
+    output_field = models.BooleanField()
+
+    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+        (column, _), (place, _) = map(compiler.compile, self.get_source_expressions())
+        return dialect_of(connection).is_nth(column, place, self.extra["words"]), ()

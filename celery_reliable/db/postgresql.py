@@ -54,6 +54,9 @@ class PostgreSQL(Dialect):
 
         return super().snapshot([(as_text(*column), None) for column in columns])
 
+    def is_nth(self, column: str, place: str, words: Sequence[str]) -> str:
+        return f"(({column} = ('{{{','.join(words)}}}'::text[])[{place}]) IS TRUE)"
+
     def first_of_each(self, table: str, where: str, group: str, column: str) -> str:
         # It hops along the index, where GROUP BY would read every row.
         def first(after: str) -> str:

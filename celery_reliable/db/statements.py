@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from .base import Dialect, Statement
@@ -87,14 +88,15 @@ def _filled(sql: str, numbers: str, table: str) -> str:
     return sql.replace("{numbers}", numbers).replace("{changed}", table)
 
 
-def by_row(column: str, key: str, values: dict[Any, Any]) -> Statement:
+def by_row(column: str, key: str, rows: int) -> str:
     """An expression for `column` that gives each row, known by its `key`, a value of its own."""
-    first, *others = values.values()
-    if all(other == first for other in others):
-        return Statement("%s", [first])
-    cases = " ".join(["WHEN %s THEN %s"] * len(values))
     # The ELSE gives the parameters their type.
-    return Statement(f"CASE {key} {cases} ELSE {column} END", [*sum(values.items(), ())])
+    return "%s" if rows == 1 else f"CASE {key}{' WHEN %s THEN %s' * rows} ELSE {column} END"
+
+
+def row_values(values: dict[Any, Any]) -> Collection[object]:
+    """The parameters of `by_row`, from each row's value by its key."""
+    return values.values() if len(values) == 1 else [*chain.from_iterable(values.items())]
 
 
 def require_room(value: bytes) -> None:

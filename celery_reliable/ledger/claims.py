@@ -4,19 +4,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from django.db import IntegrityError
 
 from ..db.base import Statement
-from ..db.statements import Rows, by_row, execute, marks, write
+from ..db.statements import Rows, by_row, execute, marks, row_values, write
 from ..db.transactions import transaction
 from ..models import Job, Kind, Phase, Reason
 from ..policy.rules import NewerRules, Rules, load_rules
 from ..policy.text import Failure
 from . import admission, dispatch, endings, gates, states
 from .rows import lock, without_payload
-from .states import NOW, Event, later
+from .states import NOW, Event
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,13 @@ class Claim:
 
 _RETURNED = ("number", "token", "attempts", "crashes", "kinds", "stored_rules")
 _COLUMNS = ", ".join(_RETURNED)
-_STARTED = {"attempts": Statement("attempts + 1"), "sends": Statement("0"), "started_at": NOW}
+_STARTED = {
+    "attempts": Statement("attempts + 1"),
+    "sends": Statement("0"),
+    "started_at": NOW,
+    "wake_at": Statement("{later}"),
+    "worker": Statement("%s"),
+}
 _DUE = "due_at <= {now} AND (expires_at IS NULL OR expires_at > {now})"
 
 
@@ -73,26 +80,30 @@ def claim(requests: Sequence[ClaimRequest]) -> list[Claim | Job | None]:
 
 
 def _start(requests: list[ClaimRequest], admitted: Job | None = None) -> Rows:
-    first, ids = requests[0], [request.job_id for request in requests]
+    first = requests[0]
     kinds = admitted.kinds if admitted else int(first.kinds)
-    revision = by_row("revision", "id", {each.job_id: each.revision for each in requests})
-    where = f"id IN ({marks(ids)}) AND revision = {revision.sql} AND {_DUE} AND kinds = {kinds}"
-    if kinds and not admitted:
-        where += f" AND NOT ({gates.maybe_closed(kinds)})"
+    sql, then = _starting(len(requests), kinds, bool(admitted))
     tokens = {request.job_id: request.token for request in requests}
-    own = {"wake_at": later(first.lease), "token": by_row("token", "id", tokens)}
-    change = states.statement(
-        Event.CLAIM,
-        _STARTED | own | {"worker": first.worker},
-        Statement(where, [*ids, *revision.params]),
-    )
+    revisions = row_values({request.job_id: request.revision for request in requests})
+    params = [float(first.lease), first.worker, *row_values(tokens), *tokens, *revisions]
 
     def read_back(_: object) -> Rows:
-        rows = f"SELECT {_COLUMNS} FROM celery_reliable_job WHERE id IN ({marks(ids)})"
-        return [row for row in execute(rows, ids).fetchall() if row[1] in tokens.values()]
+        rows = f"SELECT {_COLUMNS} FROM celery_reliable_job WHERE id IN ({marks(tokens)})"
+        return [row for row in execute(rows, [*tokens]).fetchall() if row[1] in tokens.values()]
 
+    return write(Statement(sql, params), _COLUMNS, then, read_back)
+
+
+@lru_cache(maxsize=256)
+def _starting(jobs: int, kinds: int, admitted: bool) -> tuple[str, list[Statement]]:
+    """Its parameters are the lease, the worker, the tokens, the ids and the revisions."""
+    columns = _STARTED | {"token": Statement(by_row("token", "id", jobs))}
+    where = f"id IN ({marks(range(jobs))}) AND revision = {by_row('revision', 'id', jobs)}"
+    where += f" AND {_DUE} AND kinds = {kinds}"
+    if kinds and not admitted:
+        where += f" AND NOT ({gates.maybe_closed(kinds)})"
     then = [statement for gate in gates.among(kinds) for statement in gate.on_start()]
-    return write(change, _COLUMNS, then, read_back)
+    return states.statement(Event.CLAIM, columns, Statement(where)).sql, then
 
 
 def _ask(request: ClaimRequest, *, again: bool = True) -> Claim | Job | None:

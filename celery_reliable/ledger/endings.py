@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from ..db.base import Statement
 from ..db.connections import connection
-from ..db.statements import dialect, marks, write
+from ..db.statements import by_row, dialect, marks, row_values, write
 from ..db.transactions import transaction
 from ..models import FollowUp, Hook, Job, Phase, Reason
 from ..policy.text import Failure
@@ -58,20 +59,29 @@ def _end_alike(group: list[Ending]) -> list[int]:
     if len(group) > 1 and not dialect().can_return(connection()) and not (group := _locked(group)):
         return []
     first, numbers = group[0], [each.number for each in group]
-    where = Statement(f"number IN ({marks(numbers)})", numbers)
+    params: list[object] = []
+    for name in first.columns:
+        params += row_values({each.number: states.stored(each.columns[name]) for each in group})
+    params += numbers
     if first.token:
-        token = states.each("token", {each.number: each.token for each in group})
-        where = Statement(f"{where.sql} AND token = {token.sql}", [*numbers, *token.params])
-    columns = _ENDED | {
-        name: states.each(name, {each.number: each.columns[name] for each in group})
-        for name in first.columns
-    }
+        params += row_values({each.number: each.token for each in group})
+    sql = _ending(first.event, len(group), bool(first.token), *first.columns)
     then = [
         each for gate in gates.among(first.kinds) for each in gate.on_end(numbers, first.key_ttl)
     ]
     then += [_owe(each, each.follow_up) for each in group if each.follow_up]
-    change = states.statement(first.event, columns, where)
-    return [row[0] for row in write(change, "number", then, lambda _: [(n,) for n in numbers])]
+    rows = write(Statement(sql, params), "number", then, lambda _: [(n,) for n in numbers])
+    return [row[0] for row in rows]
+
+
+@lru_cache(maxsize=256)
+def _ending(event: Event, jobs: int, fenced: bool, *names: str) -> str:
+    """Its parameters are the values of each named column, the numbers and any tokens."""
+    columns = _ENDED | {name: Statement(by_row(name, "number", jobs)) for name in names}
+    where = f"number IN ({marks(range(jobs))})"
+    if fenced:
+        where += f" AND token = {by_row('token', 'number', jobs)}"
+    return states.statement(event, columns, Statement(where)).sql
 
 
 def _locked(group: list[Ending]) -> list[Ending]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..db.base import Statement
 from ..db.clock import to_database
-from ..db.statements import by_row, execute, marks
+from ..db.statements import by_row, execute, marks, row_values
 from ..models import FollowUp, Job, Phase
 
 Row = TypeVar("Row", Job, FollowUp)
@@ -85,16 +85,17 @@ def statement(
             params += value.params
         else:
             sql += f", {name} = %s"
-            params.append(_stored(value))
+            params.append(stored(value))
     return Statement(f"{sql} WHERE {where.sql} AND {guard}", [*params, *where.params])
 
 
 def each(column: str, values: Mapping[int, object]) -> Statement:
     """A value for `column` of each job, by its number."""
-    return by_row(column, "number", {number: _stored(value) for number, value in values.items()})
+    params = row_values({number: stored(value) for number, value in values.items()})
+    return Statement(by_row(column, "number", len(values)), list(params))
 
 
-def _stored(value: object) -> object:
+def stored(value: object) -> object:
     if isinstance(value, Enum):
         return value.value
     return to_database(value) if isinstance(value, datetime) else value

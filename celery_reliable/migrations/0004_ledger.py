@@ -9,11 +9,19 @@ from django.core.management.base import CommandError
 from django.db import migrations, models
 from django.db.migrations.exceptions import IrreversibleError
 from django.db.migrations.operations.base import Operation
+from django.db.models.functions import Least
+from django.db.models.lookups import Exact, GreaterThanOrEqual
 from django.db.models.sql import Query
 
 from celery_reliable.db import schema_changes as schema
 from celery_reliable.db.clock import InstantField, Now
-from celery_reliable.db.columns import AnyTextField, ComputedField, ExactCharField, SparseIndex
+from celery_reliable.db.columns import (
+    AnyTextField,
+    ComputedField,
+    ExactCharField,
+    IsNth,
+    SparseIndex,
+)
 
 from ._ledger_rows import Rows
 
@@ -23,6 +31,9 @@ JOBS, NEW_JOBS = "celery_reliable_job", "celery_reliable_new_job"
 REBUILT = {"Job": "policy", "Attempt": "job_id", "BreakerState": "probe"}
 ADDED = ("Key", "FormerId", "FollowUp", "Chord", "Member")
 BUSY = ("Job", "Key", "FollowUp", "Member")
+STATE_OF_EACH_PHASE = (
+    "pending pending running cancelled pending pending succeeded gave_up cancelled succeeded"
+).split()
 CALL_ORDER = models.Index(fields=["enqueued_at", "position", "id"], name="reliable_old_job_order")
 #: A beat of version 0.1.0 reads this column before it writes any schedule, and so fails there.
 RENAMED = (f"{APP}_schedule", "declared_digest", "digest")
@@ -151,41 +162,13 @@ MODELS = [
             ],
             "constraints": [
                 models.CheckConstraint(
-                    condition=models.Q(
-                        models.Q(
-                            ("state", "pending"),
-                            models.Q(
-                                ("phase", 1),
-                                ("phase", 2),
-                                ("phase", 5),
-                                ("phase", 6),
-                                _connector="OR",
-                            ),
-                        ),
-                        models.Q(("state", "running"), ("phase", 3)),
-                        models.Q(
-                            ("state", "succeeded"),
-                            models.Q(("phase", 7), ("phase", 10), _connector="OR"),
-                        ),
-                        models.Q(("state", "gave_up"), ("phase", 8)),
-                        models.Q(
-                            ("state", "cancelled"),
-                            models.Q(("phase", 4), ("phase", 9), _connector="OR"),
-                        ),
-                        _connector="OR",
-                    ),
+                    condition=IsNth("state", "phase", words=STATE_OF_EACH_PHASE),
                     name="reliable_job_phase",
                 ),
                 models.CheckConstraint(
-                    condition=models.Q(
-                        models.Q(
-                            ("finished_at__isnull", True), ("state__in", ["pending", "running"])
-                        ),
-                        models.Q(
-                            models.Q(("state__in", ["pending", "running"]), _negated=True),
-                            ("finished_at__isnull", False),
-                        ),
-                        _connector="OR",
+                    condition=Exact(
+                        models.Q(("finished_at__isnull", False)),
+                        models.Q(("phase__gte", 7), ("phase", 4), _connector="OR"),
                     ),
                     name="reliable_job_finished",
                 ),
@@ -202,9 +185,7 @@ MODELS = [
                     name="reliable_job_wakes",
                 ),
                 models.CheckConstraint(
-                    condition=models.Q(
-                        ("attempts__gte", 0), ("crashes__gte", 0), ("sends__gte", 0)
-                    ),
+                    condition=GreaterThanOrEqual(Least("attempts", "crashes", "sends"), 0),
                     name="reliable_job_counts",
                 ),
             ],

@@ -5,9 +5,11 @@ from typing import Any, ClassVar, Self
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import models
 from django.db.models import Q
+from django.db.models.functions import Least
+from django.db.models.lookups import Exact, GreaterThanOrEqual
 
 from ..db.clock import InstantField, Now
-from ..db.columns import AnyTextField, ExactCharField, SparseIndex
+from ..db.columns import AnyTextField, ExactCharField, IsNth, SparseIndex
 from ..db.connections import alias
 from ..policy.rules import Rules, load_rules
 from .attempt import Attempt
@@ -47,13 +49,6 @@ class JobManager(LedgerManager["Job"]):
 
     def unsettled(self) -> JobQuerySet:
         return self.get_queryset().unsettled()
-
-
-def _phase_fits_state() -> Q:
-    fits = Q()
-    for state in State:
-        fits |= Q(state=state.value) & in_phase(*(phase for phase in Phase if phase.state == state))
-    return fits
 
 
 class Job(Delivery):
@@ -121,12 +116,18 @@ class Job(Delivery):
             models.Index(fields=["queue", "enqueued_at"], name="reliable_job_by_queue"),
             models.Index(fields=["task", "enqueued_at"], name="reliable_job_by_task"),
         )
+        # PostgreSQL parses these anew for every write, so each is as short as it can be.
         constraints = (
-            models.CheckConstraint(name="reliable_job_phase", condition=_phase_fits_state()),
+            models.CheckConstraint(
+                name="reliable_job_phase",
+                condition=IsNth("state", "phase", words=[phase.state.value for phase in Phase]),
+            ),
             models.CheckConstraint(
                 name="reliable_job_finished",
-                condition=Q(state__in=["pending", "running"], finished_at__isnull=True)
-                | (~Q(state__in=["pending", "running"]) & Q(finished_at__isnull=False)),
+                condition=Exact(
+                    Q(finished_at__isnull=False),
+                    Q(phase__gte=Phase.SUCCEEDED.value) | in_phase(Phase.STOPPING),
+                ),
             ),
             models.CheckConstraint(
                 name="reliable_job_claimed",
@@ -135,11 +136,11 @@ class Job(Delivery):
             ),
             models.CheckConstraint(
                 name="reliable_job_wakes",
-                condition=Q(wake_at__isnull=False) | Q(phase=Phase.HELD.value),
+                condition=Q(wake_at__isnull=False) | in_phase(Phase.HELD),
             ),
             models.CheckConstraint(
                 name="reliable_job_counts",
-                condition=Q(attempts__gte=0, crashes__gte=0, sends__gte=0),
+                condition=GreaterThanOrEqual(Least("attempts", "crashes", "sends"), 0),
             ),
         )
 

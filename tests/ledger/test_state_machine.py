@@ -3,10 +3,11 @@
 import random
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
-from django.db import connection, transaction
+from django.db import DatabaseError, connection, transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.enqueue.next_steps import running_attempt
@@ -14,7 +15,7 @@ from celery_reliable.ledger import attempts, claims, follow_ups, recovery, state
 from celery_reliable.ledger.attempts import AttemptResult, Success
 from celery_reliable.ledger.claims import Claim, ClaimRequest
 from celery_reliable.maintenance import duties
-from celery_reliable.models import FollowUp, Job, Key, Kind, Outcome, Phase
+from celery_reliable.models import FollowUp, Job, Key, Kind, Outcome, Phase, State
 from celery_reliable.policy.text import Failure
 from tests.project.shop import tasks
 from tests.site import job
@@ -175,9 +176,23 @@ def test_a_job_moves_only_as_the_table_allows(db):
         {"phase": Phase.RUNNING, "state": "running"},
         {"wake_at": None},
         {"attempts": -1},
+        {"crashes": -1},
+        {"sends": -1},
     ):
         with pytest.raises(Exception, match=r"(?i)constraint"), transaction.atomic():
             Job.objects.update(**columns)
+
+
+@pytest.mark.databases
+def test_the_database_takes_only_the_state_and_the_end_that_fit_a_phase(db):
+    row = job(tasks.echo.delay())
+    Job.objects.update(token="t", started_at=row.enqueued_at)
+    taken = set()
+    for phase, state, ended in product(range(12), [*State.values, ""], (False, True)):
+        with suppress(DatabaseError), transaction.atomic():
+            Job.objects.update(phase=phase, state=state, finished_at=row.due_at if ended else None)
+            taken.add((phase, state, ended))
+    assert taken == {(p, p.state, p.state not in ("pending", "running")) for p in Phase}
 
 
 @pytest.mark.databases
