@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from celery.canvas import Signature
@@ -172,7 +172,7 @@ class Attempt:
                 raise
             logger.exception("Job %r leaves its next steps to its follow-up", self.claim.job_id)
         owed = self._sending_later(self.replacement if success.record.reason else None)
-        success.successors, success.record = None, replace(success.record, follow_up=owed)
+        success.successors, success.record = None, success.record._replace(follow_up=owed)
         return self._store(success)
 
     def _sending_later(self, replacement: Any) -> FollowUp:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..db.transactions import transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
@@ -18,8 +18,7 @@ from .rows import lock, lock_claimed
 from .states import CLAIMED, Event
 
 
-@dataclass(frozen=True)
-class Success:
+class Success(NamedTuple):
     claim: Claim
     result: bytes | None = None
     reason: str = ""

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import IntegrityError
 
@@ -20,8 +19,7 @@ from .rows import lock, without_payload
 from .states import NOW, Event
 
 
-@dataclass(frozen=True)
-class ClaimRequest:
+class ClaimRequest(NamedTuple):
     """A worker's request to claim the job of a message."""
 
     job_id: str
@@ -33,8 +31,7 @@ class ClaimRequest:
     kinds: int = 0
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     job_id: str
     revision: int
     token: str
