@@ -10,7 +10,7 @@ serve: .venv-demo/installed
 	@$(EXAMPLE) serve $(ARGS)
 
 test: .venv/installed
-	.venv/bin/pytest -n 5 $(ARGS)
+	.venv/bin/pytest -n 5 --dist worksteal $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
