@@ -4,13 +4,14 @@ import time
 
 def wait_for(condition, timeout=30, what=None, interval=0.03):
     """Return the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - began
+        if waited > timeout:
             code = getattr(condition, "__code__", None)
             where = f"{code.co_filename}:{code.co_firstlineno}" if code else condition
             raise AssertionError(f"waited {timeout} s for {what or where}")
-        time.sleep(interval)
+        time.sleep(max(interval, min(waited / 8, 0.1)))  # polling takes the workers' CPU
     return value
 
 

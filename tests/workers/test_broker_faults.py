@@ -135,8 +135,8 @@ def test_a_backlog_is_not_multiplied(site):
     count = 100
     site.worker(concurrency=1), site.worker(concurrency=1)
     with transaction.atomic():  # so that the stamps are much older than the messages
-        for n in range(count // 2):
-            tasks.work.apply_async((f"slow{n}", "sleep:0.4"), priority=3)
+        # One batch: a sweeper rightly takes over from a caller that publishes for half a lease.
+        tasks.work.delay_many([(f"slow{n}", "sleep:0.4") for n in range(count // 2)], priority=3)
         time.sleep(1)
     for n in range(count // 2):
         tasks.work.apply_async((f"n{n}", "sleep:0.4"), priority=(0, 3, 6)[n % 3])
