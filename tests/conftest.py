@@ -16,7 +16,7 @@ import pytest  # noqa: E402
 from django.core.management import call_command  # noqa: E402
 from django.db import connection  # noqa: E402
 
-from .harness.servers import KINDS, NotInstalled, PgBouncer  # noqa: E402
+from .harness.servers import KINDS, NotInstalled, PgBouncer, Server  # noqa: E402
 from .project.shop import habits, tasks  # noqa: E402, F401
 from .site import ROOT, Site, use_database  # noqa: E402
 
@@ -26,6 +26,7 @@ BROKERS = ("redis", "rabbitmq")
 
 
 def pytest_configure(config):
+    Server.syncs = False
     # In a background run it is ignored, and the processes that tests start would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "databases(*names): run on these, or on all three")

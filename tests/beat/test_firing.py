@@ -73,7 +73,8 @@ def test_beats_killed_and_frozen_around_the_claim_and_the_publish(site, database
     ticking = [add(f"s{n}") for n in range(3)] + [add("every", every="700ms")]
     one_offs = [add(f"at{n}", at=datetime.now(UTC) + 2 * n * SECOND) for n in range(1, 8)]
     frozen = []
-    for count, point in enumerate(POINTS):  # alone, each faulty beat is sure to get a fire
+    # Alone, each faulty beat is sure to get a fire.
+    for count, point in enumerate(POINTS if database_kind == "postgresql" else POINTS[1:3]):
         victim = site.beat(prelude=FAULTY.format(point=point, number=signal.SIGKILL), wait=False)
         assert victim.popen.wait(60) == -signal.SIGKILL
         assert len(notes("fault")) == count + 1

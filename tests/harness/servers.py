@@ -36,6 +36,8 @@ class Server:
 
     process = None
     unprivileged = False
+    #: Whether a commit waits for the disk. Either way it outlives `crash`, which is a SIGKILL.
+    syncs = True
 
     def __init__(self):
         self.port = free_port()
@@ -111,7 +113,8 @@ class PostgreSQL(Server):
 
     def command(self):
         address = ["-p", self.port, "-h", "127.0.0.1", "-k", ""]
-        return [self.binary("postgres"), "-D", "data", *address, "-N", "200"]
+        limits = ["-N", "200", "-c", f"fsync={self.syncs}"]
+        return [self.binary("postgres"), "-D", "data", *address, *limits]
 
     def connect(self, name="postgres"):
         return psycopg.connect(
@@ -167,6 +170,7 @@ class MariaDB(Server):
             *(*self.places(), f"--socket={self.folder}/socket"),
             # Its default character set is latin1, which the ledger must cope with.
             *(f"--port={self.port}", "--bind-address=127.0.0.1"),
+            f"--innodb-flush-log-at-trx-commit={1 if self.syncs else 2}",
         ]
 
     def connect(self):

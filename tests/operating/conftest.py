@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from django.contrib.auth.models import Permission, User
+from django.db import connections
 from django.test import Client
 from playwright.sync_api import sync_playwright
 
@@ -52,6 +53,7 @@ def page(db, staff, monkeypatch):
         page.click("[type=submit]")
         yield page
         browser.close()
+        connections.close_all()  # in an event loop Django has others, which a later test would find
     assert not faults
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from celery_reliable import operations, testing
 from celery_reliable.ledger import retention
-from celery_reliable.ledger.gates.base import BATCH
 from celery_reliable.models import BreakerState, Job, Key, Kind, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
@@ -13,17 +12,24 @@ from tests.site import all_ended, ended, job, runs, started
 
 pytestmark = pytest.mark.databases
 
+SMALL_LOOKS = """
+from celery import signals
+@signals.worker_init.connect(weak=False)
+def shrink(**_):
+    from celery_reliable.ledger.gates import base
+    base.BATCH = 15
+"""
+
 
 def is_open(host):
     return BreakerState.objects.filter(key=host, open_until__isnull=False).exists()
 
 
-@pytest.mark.timeout(400)
-def test_a_dead_host_gets_one_probe_per_cool_off(site, database_kind):
-    count = BATCH + 20 if database_kind == "postgresql" else 60
+def test_a_dead_host_gets_one_probe_per_cool_off(site):
+    count = 40  # more than two looks let go
     tasks.guarded.delay_many([("dead", "needs:up", n, "dead") for n in range(count)])
-    site.worker()
-    wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() >= count - 1, 150)
+    site.worker(prelude=SMALL_LOOKS)
+    wait_for(lambda: Job.objects.filter(phase=Phase.HELD).count() >= count - 1, 60)
     healthy = [tasks.guarded.delay("healthy", host="healthy") for _ in range(20)]
     assert all(ended(result).attempts == 1 for result in healthy)
     assert is_open("dead")  # another key's successes did not close it
@@ -32,7 +38,7 @@ def test_a_dead_host_gets_one_probe_per_cool_off(site, database_kind):
     assert all(after - before >= 2 for before, after in pairwise(probes))
     assert site.depth() <= 1
     site.open_gate("up")
-    all_ended(200)
+    all_ended()
     assert set(Job.objects.values_list("state", flat=True)) == {"succeeded"}
     assert not is_open("dead")
 

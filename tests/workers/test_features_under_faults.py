@@ -110,7 +110,9 @@ def test_ignore_reject_and_a_calls_time_limits(site):
     assert ended(rejected, "gave_up").reason == "requested"
     assert ended(hard, "gave_up").error.startswith("TimeLimitExceeded")
     assert ended(soft, "gave_up").error.startswith("SoftTimeLimitExceeded")
-    assert all(map(went_through_it_all, (ignored, rejected, hard, soft)))
+    assert all(map(went_through_it_all, (ignored, rejected, soft)))
+    # Celery 5.5 looks for dead children every five seconds, so the limit may name that crash first.
+    assert notes("lost", hard.id) and runs("hard") == 3
 
 
 def test_revoke_and_expires(site, results):
