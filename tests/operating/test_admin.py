@@ -10,7 +10,7 @@ from celery_reliable.models import BreakerState, Job, Schedule
 from tests.operating.pages import JOBS, MARKUP, OVERVIEW, SCHEDULES, act, ask, confirm, job_page
 from tests.project.shop import tasks
 from tests.project.shop.models import Entry
-from tests.site import all_ended, job
+from tests.site import all_ended, job, started
 
 
 @pytest.fixture
@@ -173,17 +173,19 @@ def test_too_many_jobs_are_refused_at_once(staff, monkeypatch):
 
 
 @pytest.mark.databases
-def test_operators_are_safe_beside_workers(site):
+def test_operators_are_safe_beside_workers(site, database_kind):
     site.worker()
     sent = []
-    lost_a_race = False
-    while len(sent) < 60 or not lost_a_race:
-        n = len(sent)
+    for n in range(60):
         sent.append(tasks.atomic.delay(f"n{n}", "write+sleep:0.005"))
         for action in (operations.run_now, operations.cancel, operations.retry)[: n % 4]:
             operations.for_each(action, Job.objects.filter(id__in=[r.id for r in sent[-2:]]))
-        lost_a_race = n % 4 == 3 and Job.objects.filter(state="cancelled").exists()
+    if database_kind != "sqlite":  # where the operator would wait for the body's transaction
+        sent.append(tasks.atomic.delay("n60", "write+wait:cancelled"))
+        started("n60")
+        operations.cancel(sent[-1].id)
+        site.open_gate("cancelled")
     all_ended()
     succeeded = [f"n{n}" for n, result in enumerate(sent) if job(result).state == "succeeded"]
     assert sorted(Entry.objects.values_list("name", flat=True)) == sorted(succeeded)
-    assert len(sent) > len(succeeded) > 0
+    assert succeeded and "n60" not in succeeded
