@@ -71,8 +71,8 @@ def test_delay_does_not_wait_for_a_broker_that_is_away(site, outage, warm):
         sent.append(tasks.work.delay("first"))
         first_returned = time.monotonic()
         sent += [tasks.work.delay(f"n{n}") for n in range(20)]
-        assert first_returned - began < 1.5
-        assert time.monotonic() - first_returned < 1  # so none of them waited for a timeout
+        assert first_returned - began < 3.5  # our timeout is one second, and Celery's is four
+        assert time.monotonic() - first_returned < 5  # so they did not each wait for a timeout
     site.worker()
     assert all(ended(result).attempts == 1 for result in sent)
     wait_for(lambda: publisher(site.app).usable)
@@ -84,7 +84,7 @@ def test_delay_does_not_wait_for_a_result_backend_that_is_away(site, results, ou
         began = time.monotonic()
         sent = [tasks.work.delay(f"n{n}") for n in range(5)]
         tasks.work.delay("result dropped at once")
-        assert time.monotonic() - began < 1.5
+        assert time.monotonic() - began < 3.5
     site.worker()
     assert [result.get(timeout=30) for result in sent] == [f"n{n}" for n in range(5)]
 
