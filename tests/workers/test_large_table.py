@@ -59,6 +59,8 @@ def rows_read(site):
 @pytest.mark.parametrize("statistics", ["fresh", "stale"])
 def test_a_long_history_is_never_read(site, statistics):
     site.reconnect()  # so that this session, too, is one that `rows_read` waits for
+    if connection.vendor == "postgresql":  # passing an earlier test's dead rows counts as reading
+        sql(f"VACUUM {', '.join(COPIED)}")
     schedule = Schedule.objects.create(
         name="s", task="shop.echo", every=0.5, overlap="skip", enabled=False
     )
