@@ -1,5 +1,7 @@
 """No query walks the history, whatever the planner's statistics say. Counted in the server."""
 
+from datetime import timedelta
+
 import pytest
 from celery import chain
 from django.db import connection
@@ -59,8 +61,6 @@ def rows_read(site):
 @pytest.mark.parametrize("statistics", ["fresh", "stale"])
 def test_a_long_history_is_never_read(site, statistics):
     site.reconnect()  # so that this session, too, is one that `rows_read` waits for
-    if connection.vendor == "postgresql":  # passing an earlier test's dead rows counts as reading
-        sql(f"VACUUM {', '.join(COPIED)}")
     schedule = Schedule.objects.create(
         name="s", task="shop.echo", every=0.5, overlap="skip", enabled=False
     )
@@ -68,7 +68,9 @@ def test_a_long_history_is_never_read(site, statistics):
     ended(tasks.guarded_line.apply_async(("old", "fail ok", "k", "h"), task_id="0"))
     wait_for(lambda: not looks.marked().exists())
     worker.kill()
-    Job.objects.update(schedule=schedule, number=-1)
+    # Recovery rightly reads what ended in the seconds around a crash, so make this older.
+    earlier = site.began - timedelta(hours=1)
+    Job.objects.update(schedule=schedule, number=-1, wake_at=earlier, finished_at=earlier)
     for table in list(COPIED)[1:]:
         sql(f"UPDATE {table} SET job = -1")
     analyse()
