@@ -2,20 +2,28 @@
 
 import logging
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from ..policy.inline_secrets import MASK
 from ..policy.secrets import Secrets
 
 
-class _Scope:
-    def __init__(self, find: Callable[[], Secrets], outer: "_Scope | None") -> None:
+class hiding:
+    """Cut these secrets in this block. They are looked for only when first needed."""
+
+    known = Secrets()
+
+    def __init__(self, find: Callable[[], Secrets]) -> None:
         self.find: Callable[[], Secrets] | None = find
-        self.outer = outer
         self.added: set[str] = set()
-        self.known = Secrets()
+
+    def __enter__(self) -> None:
+        self.outer = _scope.get()
+        self.token = _scope.set(self)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _scope.reset(self.token)
 
     def secrets(self) -> Secrets:
         if self.find:
@@ -26,17 +34,7 @@ class _Scope:
         return self.known
 
 
-_scope: ContextVar[_Scope | None] = ContextVar("secrets", default=None)
-
-
-@contextmanager
-def hiding(find: Callable[[], Secrets]) -> Iterator[None]:
-    """Cut these secrets in this block. They are looked for only when first needed."""
-    token = _scope.set(_Scope(find, _scope.get()))
-    try:
-        yield
-    finally:
-        _scope.reset(token)
+_scope: ContextVar[hiding | None] = ContextVar("secrets", default=None)
 
 
 def also_hide(secrets: Secrets) -> None:

@@ -37,6 +37,8 @@ class Dialect:
     #: A unique key is tried by one session at a time, under `one_inserter`.
     serialises_inserts = False
     survives_fork = True
+    #: A true condition. A statement that has it may commit without waiting for the disk.
+    may_be_lost = "1 = 1"
 
     def to_database(self, utc: datetime) -> datetime | str:
         return utc.replace(tzinfo=None).isoformat(" ", "microseconds")

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from django.db import models
 from django.db.models.sql import Query
 from django.utils import timezone
+from django.utils.dateparse import parse_datetime
 
-from .base import Dialect
+from .base import Dialect, run
 from .connections import alias, connection
 from .support import dialect_of
 
@@ -88,11 +90,34 @@ class Now(models.Expression):
 
 def select(**expressions: Any) -> dict[str, Any]:
     """Evaluate expressions and subqueries in one query that has no table of its own."""
+    (row,) = _compiler(expressions).results_iter()
+    return dict(zip(expressions, row, strict=True))
+
+
+def select_often(expressions: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """`select` for times and numbers, from a function that always gives the same expressions.
+
+    Django takes longer to write such a query than the database does to answer it.
+    """
+    names, sql, params = _written(expressions, dialect_of(connection()), frozen_time())
+    row = [parse_datetime(v) if isinstance(v, str) else v for v in run(connection(), sql, *params)]
+    return {
+        name: value.replace(tzinfo=UTC) if isinstance(value, datetime) else value
+        for name, value in zip(names, row, strict=True)
+    }
+
+
+@lru_cache(maxsize=8)
+def _written(expressions: Callable[[], dict[str, Any]], *_: object) -> tuple[list[str], str, Any]:
+    named = expressions()
+    return list(named), *_compiler(named).as_sql()
+
+
+def _compiler(expressions: dict[str, Any]) -> Any:
     query = Query(None)
     for name, expression in expressions.items():
         query.add_annotation(expression, name)
-    (row,) = query.get_compiler(using=alias()).results_iter()
-    return dict(zip(expressions, row, strict=True))
+    return query.get_compiler(using=alias())
 
 
 def database_now() -> datetime:

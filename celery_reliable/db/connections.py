@@ -131,9 +131,10 @@ class _Pool:
     def borrow(self) -> PrivateConnection:
         self.slots.get()
         try:
-            with suppress(IndexError):
+            try:
                 return self.idle.pop()
-            return PrivateConnection()
+            except IndexError:
+                return PrivateConnection()
         except BaseException:
             self.slots.put(None)
             raise

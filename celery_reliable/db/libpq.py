@@ -19,16 +19,16 @@ def numbered(sql: str) -> str:
 class Result:
     """The part of a cursor that callers use, for rows of integers and text."""
 
-    def __init__(self, result: Any) -> None:
-        self.result = result
+    def __init__(self, result: Any, readers: list[Any]) -> None:
+        #: One for each column. All results of a statement share the list, and the first fills it.
+        self.result, self.readers = result, readers
         self.rowcount: int = result.command_tuples
 
     def fetchall(self) -> list[list[Any]]:
-        result = self.result
-        readers = [
-            int if result.ftype(column) in _INTEGER_TYPES else bytes.decode
-            for column in range(result.nfields)
-        ]
+        result, readers = self.result, self.readers
+        if not readers:
+            types = map(result.ftype, range(result.nfields))
+            readers += [int if each in _INTEGER_TYPES else bytes.decode for each in types]
         return [
             [
                 None if (value := result.get_value(row, column)) is None else read(value)
@@ -43,7 +43,7 @@ class Statements:
 
     def __init__(self, raw: Any) -> None:
         self.session = raw.pgconn
-        self.names: dict[str, bytes] = {}
+        self.prepared: dict[str, tuple[bytes, list[Any]]] = {}
 
     def execute(self, wrapper: Any, sql: str, params: Sequence[object]) -> Result:
         values = [
@@ -55,14 +55,14 @@ class Statements:
             # psycopg begins a transaction only with its first statement, which may be this one.
             if not wrapper.autocommit and self.session.transaction_status == _IDLE:
                 self._checked(wrapper, self.session.exec_(b"BEGIN"))
-            name = self.names.get(sql) or self._prepare(wrapper, sql)
-            return Result(self._checked(wrapper, self.session.exec_prepared(name, values, formats)))
+            name, readers = self.prepared.get(sql) or self._prepare(wrapper, sql)
+            result = self.session.exec_prepared(name, values, formats)
+            return Result(self._checked(wrapper, result), readers)
 
-    def _prepare(self, wrapper: Any, sql: str) -> bytes:
-        name = b"reliable_%d" % len(self.names)
+    def _prepare(self, wrapper: Any, sql: str) -> tuple[bytes, list[Any]]:
+        name = b"reliable_%d" % len(self.prepared)
         self._checked(wrapper, self.session.prepare(name, numbered(sql).encode()))
-        self.names[sql] = name
-        return name
+        return self.prepared.setdefault(sql, (name, []))
 
     def _checked(self, wrapper: Any, result: Any) -> Any:
         if result.status in _OK:

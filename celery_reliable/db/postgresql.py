@@ -27,6 +27,7 @@ class PostgreSQL(Dialect):
     later = "({} + make_interval(secs => %s))"
     network_options = {"connect_timeout": 5, "keepalives_idle": 5, "tcp_user_timeout": 10_000}
     chains_writes = True
+    may_be_lost = "set_config('synchronous_commit', 'off', true) = 'off'"
 
     def to_database(self, utc: datetime) -> datetime:
         return utc

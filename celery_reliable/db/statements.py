@@ -58,15 +58,15 @@ def write(
     cannot say which those are, `read_back` finds them, given the cursor. In `then`, ``{numbers}``
     lists their numbers, and ``{changed}`` is a table of them.
     """
-    current = connection()
-    its, returning = dialect_of(current), f"{first.sql} RETURNING {columns}"
-    if then and its.chains_writes:
-        sql = _chained(returning, tuple(each.sql for each in then))
+    current, (sql, params) = connection(), first
+    its = dialect_of(current)
+    if its.chains_writes:
         params = [value for each in (first, *then) for value in each.params]
+        sql = _chained(sql, columns, *[each.sql for each in then])
         return list(execute(sql, params, hot=hot).fetchall())
     with transaction() if then else nullcontext():
         if its.can_return(current):
-            rows = list(execute(returning, first.params, hot=hot).fetchall())
+            rows = list(execute(f"{sql} RETURNING {columns}", params, hot=hot).fetchall())
         else:
             cursor = execute(*first)
             rows = read_back(cursor) if cursor.rowcount else []
@@ -78,10 +78,11 @@ def write(
 
 
 @lru_cache(maxsize=256)
-def _chained(first: str, then: tuple[str, ...]) -> str:
+def _chained(first: str, columns: str, *then: str) -> str:
+    first += f" RETURNING {columns}"
     rest = [_filled(sql, "SELECT number FROM changed", "changed") for sql in then]
     steps = "".join(f", step{index} AS ({sql})" for index, sql in enumerate(rest))
-    return f"WITH changed AS ({first}){steps} SELECT * FROM changed"
+    return f"WITH changed AS ({first}){steps} SELECT * FROM changed" if then else first
 
 
 def _filled(sql: str, numbers: str, table: str) -> str:
@@ -94,9 +95,9 @@ def by_row(column: str, key: str, rows: int) -> str:
     return "%s" if rows == 1 else f"CASE {key}{' WHEN %s THEN %s' * rows} ELSE {column} END"
 
 
-def row_values(values: dict[Any, Any]) -> Collection[object]:
-    """The parameters of `by_row`, from each row's value by its key."""
-    return values.values() if len(values) == 1 else [*chain.from_iterable(values.items())]
+def row_values(keys: Sequence[object], values: Sequence[object]) -> Sequence[object]:
+    """The parameters of `by_row`."""
+    return values if len(keys) == 1 else [*chain.from_iterable(zip(keys, values, strict=True))]
 
 
 def require_room(value: bytes) -> None:

@@ -53,6 +53,7 @@ class _Success:
     record: Success
     #: The reliable steps that follow it, which commit with it.
     successors: Batch | None = None
+    for_backend: bool = False
 
 
 class _ClaimLost(Exception):
@@ -110,18 +111,19 @@ class Attempt:
 
     def _returned(self, value: Any) -> _Success:
         task, claim, request = self.task, self.claim, self.request
-        kept, rules = keep(task, request, claim, value), claim.rules
+        stores = calls.stores(task, request.ignore_result)
+        kept, rules = keep(task, request, claim, value, wanted=stores), claim.rules
         followed, batch = bool(request.callbacks or request.chain), None
         if followed:
             batch = self._as_jobs(task.backend.prepare_value(value), None)
-        unsent, stores = followed and batch is None, calls.stores(task, request.ignore_result)
+        unsent = followed and batch is None
         # A follow-up may be replayed with the call's arguments, so it is what erases them.
         erases = rules.secrets and (stores or rules.watched)
         owes = (
             unsent or erases or request.chord or (followed and (stores or has_long_canvas(request)))
         )
         owed = endings.follow_up(claim.token, next_owed=unsent) if owes else None
-        return _Success(value, Success(claim, kept.stored, "", owed, kept.brief), batch)
+        return _Success(value, Success(claim, kept.stored, "", owed, kept.brief), batch, stores)
 
     def _replaced(self) -> _Success:
         claim, signature, owed = self.claim, self.replacement, None
@@ -182,7 +184,9 @@ class Attempt:
         return endings.follow_up(self.claim.token, next_owed=True, replacement=stored)
 
     def _store(self, success: _Success) -> bool:
-        with transaction(savepoint=True) if success.successors or self.further else nullcontext():
+        if not (success.successors or self.further):
+            return bool(attempts.succeed([success.record]))
+        with transaction(savepoint=True):
             if not attempts.succeed([success.record]):
                 return False
             if self.further:
@@ -204,7 +208,7 @@ class Attempt:
             more = claim.rules.secrets or record.brief
             replacement = self.replacement if record.reason else None
             self._follow_up(owed).succeeded(value, record.result, replacement, has_more=more)
-        elif not record.reason and calls.stores(task, request.ignore_result):
+        elif success.for_backend:
             try:
                 task.backend.mark_as_done(claim.job_id, success.value, request)
             except Exception as error:

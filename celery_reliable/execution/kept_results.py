@@ -22,11 +22,12 @@ class Kept(NamedTuple):
     brief: bool = False
 
 
-def keep(task: Task, request: Request, claim: Claim, value: Any) -> Kept:
-    backend, wanted = task.backend, calls.stores(task, request.ignore_result)
+def keep(task: Task, request: Request, claim: Claim, value: Any, *, wanted: bool) -> Kept:
+    """It is `wanted` if the result backend is to have it."""
     followed = bool(request.callbacks or request.chain or request.chord)
     if not (wanted or followed or claim.holds_key):
         return Kept()
+    backend = task.backend
     try:
         prepared = backend.prepare_value(value)
         stored = dump_result(prepared, backend.serializer if wanted else task.serializer)

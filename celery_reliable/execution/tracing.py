@@ -22,7 +22,7 @@ from ..follow_ups.replay import replay
 from ..integrations.protocols import Task
 from ..ledger import claims, follow_ups, recovery
 from ..ledger.claims import Claim, ClaimRequest
-from ..models import Kind
+from ..models import Job, Kind
 from .attempt import Attempt
 from .duplicates import follow_first
 
@@ -74,9 +74,12 @@ def _claim_and_run(
     request: dict[str, Any],
 ) -> Any:
     follow_up = request[MARK].get("follow_up")
-    take = follow_ups.claim if follow_up else lambda request: claims.claim([request])[0]
+
+    def take() -> Claim | Job | None:
+        return follow_ups.claim(claim_request) if follow_up else claims.claim([claim_request])[0]
+
     try:
-        claimed = retry_while_down(lambda: take(claim_request), patience=claim_request.lease)
+        claimed = retry_while_down(take, patience=claim_request.lease)
     except Error as error:
         if is_shared():
             raise

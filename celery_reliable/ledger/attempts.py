@@ -1,7 +1,6 @@
 """Recording how an attempt ended."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -48,9 +47,11 @@ def succeed(successes: Sequence[Success]) -> set[int]:
     """Returns the jobs whose success it recorded: not those that were cancelled or taken over."""
     unread = [each.claim.number for each in successes if each.brief and not each.follow_up]
     dropped = set(unread) - original.awaited(unread) if unread else set()
-    more = [each for each in successes if each.claim.asked or _erases(each)]
-    with transaction() if more else nullcontext():
-        done = endings.end([_ending(each, each.claim.number in dropped) for each in successes])
+    ends = [_ending(each, each.claim.number in dropped) for each in successes]
+    if not (more := [each for each in successes if each.claim.asked or _erases(each)]):
+        return endings.end(ends)
+    with transaction():
+        done = endings.end(ends)
         for each in more:
             if each.claim.number in done and _erases(each):
                 erasure.erase_message(each.claim.number)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -63,30 +62,37 @@ _DUE = "due_at <= {now} AND (expires_at IS NULL OR expires_at > {now})"
 
 def claim(requests: Sequence[ClaimRequest]) -> list[Claim | Job | None]:
     """For each request its claim, or its job if the message has moved that some other way."""
-    alike: dict[tuple[Any, ...], dict[str, ClaimRequest]] = defaultdict(dict)
-    for request in requests:
-        alike[request.kinds, request.lease, request.worker].setdefault(request.job_id, request)
     started: dict[str, Sequence[Any]] = {}
-    for group in alike.values():
-        with suppress(IntegrityError):  # two jobs were each at the front of one ordering key
-            started |= {row[1]: row for row in _start(list(group.values()))}
+    for group in [requests] if len(requests) == 1 else _alike(requests):
+        try:
+            started |= {row[1]: row for row in _start(group)}
+        except IntegrityError:  # two jobs were each at the front of one ordering key
+            continue
     return [
         _read(request, row, asked=False) if (row := started.get(request.token)) else _ask(request)
         for request in requests
     ]
 
 
-def _start(requests: list[ClaimRequest], admitted: Job | None = None) -> Rows:
+def _alike(requests: Sequence[ClaimRequest]) -> list[list[ClaimRequest]]:
+    """Groups that one statement can start, each with a job only once."""
+    groups: dict[tuple[Any, ...], dict[str, ClaimRequest]] = defaultdict(dict)
+    for request in requests:
+        groups[request.kinds, request.lease, request.worker].setdefault(request.job_id, request)
+    return [list(group.values()) for group in groups.values()]
+
+
+def _start(requests: Sequence[ClaimRequest], admitted: Job | None = None) -> Rows:
     first = requests[0]
     kinds = admitted.kinds if admitted else int(first.kinds)
     sql, then = _starting(len(requests), kinds, bool(admitted))
-    tokens = {request.job_id: request.token for request in requests}
-    revisions = row_values({request.job_id: request.revision for request in requests})
-    params = [float(first.lease), first.worker, *row_values(tokens), *tokens, *revisions]
+    ids, revisions, tokens, *_ = zip(*requests, strict=True)
+    params = [float(first.lease), first.worker, *row_values(ids, tokens)]
+    params += [*ids, *row_values(ids, revisions)]
 
     def read_back(_: object) -> Rows:
-        rows = f"SELECT {_COLUMNS} FROM celery_reliable_job WHERE id IN ({marks(tokens)})"
-        return [row for row in execute(rows, [*tokens]).fetchall() if row[1] in tokens.values()]
+        rows = f"SELECT {_COLUMNS} FROM celery_reliable_job WHERE id IN ({marks(ids)})"
+        return [row for row in execute(rows, ids).fetchall() if row[1] in tokens]
 
     return write(Statement(sql, params), _COLUMNS, then, read_back)
 

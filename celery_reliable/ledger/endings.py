@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from ..db.base import Statement
 from ..db.connections import connection
-from ..db.statements import by_row, dialect, marks, row_values, write
+from ..db.statements import by_row, dialect, execute, marks, row_values, write
 from ..db.transactions import transaction
 from ..models import FollowUp, Hook, Job, Phase, Reason
 from ..policy.text import Failure
@@ -48,28 +47,32 @@ class Ending:
 
 def end(endings: Sequence[Ending]) -> set[int]:
     """End jobs, let go of their keys and record their follow-ups. Returns those that it ended."""
+    if len(endings) <= 1:
+        return set(_end_alike(endings) if endings else ())
     alike = defaultdict(list)
     for each in endings:
         alike[each.event, each.kinds, each.key_ttl, bool(each.token), *each.columns].append(each)
-    with transaction() if len(endings) > 1 else nullcontext():
+    with transaction():
         return {number for group in alike.values() for number in _end_alike(group)}
 
 
-def _end_alike(group: list[Ending]) -> list[int]:
+def _end_alike(group: Sequence[Ending]) -> list[int]:
     if len(group) > 1 and not dialect().can_return(connection()) and not (group := _locked(group)):
         return []
     first, numbers = group[0], [each.number for each in group]
     params: list[object] = []
     for name in first.columns:
-        params += row_values({each.number: states.stored(each.columns[name]) for each in group})
+        params += row_values(numbers, [states.stored(each.columns[name]) for each in group])
     params += numbers
     if first.token:
-        params += row_values({each.number: each.token for each in group})
+        params += row_values(numbers, [each.token for each in group])
     sql = _ending(first.event, len(group), bool(first.token), *first.columns)
     then = [
         each for gate in gates.among(first.kinds) for each in gate.on_end(numbers, first.key_ttl)
     ]
     then += [_owe(each, each.follow_up) for each in group if each.follow_up]
+    if len(group) == 1 and not then:  # the count says it all, and is cheaper than a row
+        return numbers if execute(sql, params, hot=True).rowcount else []
     rows = write(Statement(sql, params), "number", then, lambda _: [(n,) for n in numbers])
     return [row[0] for row in rows]
 
@@ -84,7 +87,7 @@ def _ending(event: Event, jobs: int, fenced: bool, *names: str) -> str:
     return states.statement(event, columns, Statement(where)).sql
 
 
-def _locked(group: list[Ending]) -> list[Ending]:
+def _locked(group: Sequence[Ending]) -> list[Ending]:
     """Where an update cannot say which rows it has changed, leave out those that it would not."""
     rows = Job.objects.select_for_update().filter(number__in=[each.number for each in group])
     tokens = {

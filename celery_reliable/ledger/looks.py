@@ -7,7 +7,7 @@ from django.db.models import QuerySet
 from ..db.clock import Now
 from ..db.connections import connection
 from ..db.statements import dialect, execute
-from ..db.transactions import transaction
+from ..db.transactions import in_transaction, transaction
 from ..models import Job, Key, Kind, Phase
 from . import gates, states
 from .gates.base import SOON, Look, call_for_look, mark
@@ -36,7 +36,9 @@ def after_end(number: int, kinds: int, *, asked: bool) -> list[int]:
     """
     if not asked and dialect().updates_from_own_table(connection()):
         expected = sum(gate.marks_each_end for gate in gates.among(kinds))
-        if execute(_NOBODY_WAITS, [number, str(number)], hot=True).rowcount == expected:
+        # A mark that comes back after a crash only costs a look.
+        sql = _NOBODY_WAITS if in_transaction() else f"{_NOBODY_WAITS} AND {dialect().may_be_lost}"
+        if execute(sql, [number, str(number)], hot=True).rowcount == expected:
             return []
     return _look(Key.objects.filter(job=number))[1]
 

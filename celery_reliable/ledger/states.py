@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ CLAIMED = (Phase.RUNNING, Phase.STOPPING)
 NOW = Statement("{now}")
 
 
-class Event(Enum):
+class Event(IntEnum):
     SEND = auto()
     POSTPONE = auto()
     HOLD = auto()
@@ -91,8 +91,8 @@ def statement(
 
 def each(column: str, values: Mapping[int, object]) -> Statement:
     """A value for `column` of each job, by its number."""
-    params = row_values({number: stored(value) for number, value in values.items()})
-    return Statement(by_row(column, "number", len(values)), list(params))
+    params = row_values(list(values), [stored(value) for value in values.values()])
+    return Statement(by_row(column, "number", len(values)), params)
 
 
 def stored(value: object) -> object:

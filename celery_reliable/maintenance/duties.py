@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from django.db.models import QuerySet
 
 from ..conf import settings
-from ..db.clock import Now, select
+from ..db.clock import Now, select_often
 from ..ledger import dispatch, looks, processes, recovery, retention
 from ..ledger.dispatch import Outgoing
 from ..ledger.rows import earliest
@@ -145,17 +145,21 @@ class DueWork(NamedTuple):
         return (min(self.times.values()) - self.now).total_seconds() if self.times else None
 
 
-def read_due_work() -> DueWork:
-    """In one query."""
-    found = select(
-        now=Now(),
+def _what_is_due() -> dict[str, Any]:
+    return {
+        "now": Now(),
         **{duty.name: earliest(duty.rows(), duty.column) for duty in TIMED},
         **{
             f"{name}_{model.__name__}": earliest(model.objects.filter(phase__in=phases), "phase")
             for name, phases in (("claimed", CLAIMED), ("sent", [Phase.SENT]))
             for model in (Job, FollowUp)
         },
-    )
+    }
+
+
+def read_due_work() -> DueWork:
+    """In one query."""
+    found = select_often(_what_is_due)
     times = {duty.name: found[duty.name] for duty in TIMED if found[duty.name]}
     flags = (
         bool(found[f"{name}_Job"] or found[f"{name}_FollowUp"]) for name in ("claimed", "sent")
