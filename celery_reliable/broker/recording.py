@@ -5,8 +5,7 @@ tracing libraries expect them.
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from kombu import Queue, compression
@@ -18,13 +17,6 @@ from .message import MARK, Message, encode
 
 # The ledger sees to expiry, and the publisher to retries and timeouts.
 _NOT_STORED = ("expiration", "retry", "retry_policy", "timeout", "confirm_timeout", "immediate")
-_READ_PER_CALL = (
-    "task_always_eager",
-    "task_send_sent_event",
-    "task_repr_maxlevels",
-    "task_default_queue",
-    "broker_pool_acquire_timeout",
-)
 
 
 class Recorder:
@@ -113,16 +105,3 @@ def _matches(kind: str, pattern: str | None, routing_key: str) -> bool:
     wild = {"*": r"\.[^.]+", "#": r"(\.[^.]+)*"}
     words = (wild.get(word, re.escape(f".{word}")) for word in (pattern or "").split("."))
     return bool(re.fullmatch("".join(words), f".{routing_key}"))
-
-
-@contextmanager
-def settled_config(app: App) -> Iterator[None]:
-    """For a batch of calls. Looking these up in Django's settings is a third of a call's cost."""
-    pinned = vars(app.conf)
-    values = {name: app.conf.get(name) for name in _READ_PER_CALL if name not in pinned}
-    pinned.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            pinned.pop(name, None)

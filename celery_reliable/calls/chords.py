@@ -44,6 +44,14 @@ def members_among(canvas: Any) -> Iterator[tuple[Any, list[str]]]:
             yield callback, [task_id for task_id in step_ids(part) if task_id]
 
 
+def waiting_for(callback: Any, chain: Any) -> set[str]:
+    """The counted chords that wait for a step with these, if only through other chords."""
+    found = set()
+    for each in filter(None, [callback, *(outer for outer, _ in members_among(chain))]):
+        found |= {counted_in(each)} | waiting_for(None, [each, each["options"].get("chain")])
+    return set(filter(None, found))
+
+
 def first_steps(app: App, signature: Any) -> int | None:
     """How many jobs applying this makes at once. None if it also needs a broker or a backend."""
     kind, fields = signature.get("subtask_type"), signature["kwargs"]

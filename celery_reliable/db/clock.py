@@ -110,7 +110,8 @@ def select_often(expressions: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 @lru_cache(maxsize=8)
 def _written(expressions: Callable[[], dict[str, Any]], *_: object) -> tuple[list[str], str, Any]:
     named = expressions()
-    return list(named), *_compiler(named).as_sql()
+    sql, params = _compiler(named).as_sql()
+    return list(named), sql, params
 
 
 def _compiler(expressions: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from ..calls.canvas import ahead_of, derived_id
 from ..db.connections import UNAVAILABLE, retry_while_down
 from ..db.statements import require_room
 from ..integrations.protocols import App, Task
-from ..ledger.insert import NewJob
+from ..ledger.new_job import NewJob
 from ..models.base import MAX_ID
 from ..policy.ids import first_revision
 from . import bad_calls, calls, conflicts, repeats

@@ -22,7 +22,7 @@ from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
 from ..integrations.protocols import App, Task
 from ..integrations.tasks import celery_checks_arguments
-from ..ledger.insert import NewJob
+from ..ledger.new_job import NewJob
 from ..models.base import MAX_ID, MAX_NAME
 from ..policy.durations import to_seconds
 from ..policy.ids import first_revision, job_id

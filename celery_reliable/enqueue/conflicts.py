@@ -12,7 +12,8 @@ from ..db.transactions import transaction
 from ..exceptions import IdempotencyConflict
 from ..integrations.protocols import App
 from ..ledger import endings, insert, replacements
-from ..ledger.insert import Existing, NewJob
+from ..ledger.insert import Existing
+from ..ledger.new_job import NewJob
 from ..ledger.rows import lock, rules_or_safest
 from ..models import Job, Reason, State
 from ..policy.text import printable

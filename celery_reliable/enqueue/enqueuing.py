@@ -19,7 +19,6 @@ from django.db import DatabaseError
 
 from ..broker import sending
 from ..broker.publisher import BrokerUnreachable, Link, publisher
-from ..broker.recording import settled_config
 from ..calls import redaction
 from ..calls.collector import Collector
 from ..conf import settings
@@ -33,6 +32,7 @@ from ..db.connections import (
     retry_while_down,
 )
 from ..db.transactions import transaction
+from ..integrations.config import settled_config
 from ..integrations.protocols import App, Task
 from ..ledger import chords, dispatch, insert
 from ..ledger.chords import NewChord

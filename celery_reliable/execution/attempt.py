@@ -1,48 +1,41 @@
 """One attempt: running the body of a claimed job, and recording how it ended."""
 
 import logging
-import sys
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from celery.canvas import Signature
 from celery.exceptions import (
     Ignore,
     Reject,
     Retry,
-    TimeLimitExceeded,
-    WorkerShutdown,
-    WorkerTerminate,
 )
 from django.db import Error
 from django.db.transaction import atomic
 
 from ..broker.after_commit import after_success, dispatch_next
-from ..calls.canvas import as_data, heir_mark, keep_place, mark_heir, with_ids
-from ..calls.chords import ACCUMULATE
-from ..calls.user_code import autocommitting, guarded
-from ..db.connections import UNAVAILABLE, alias, connection, is_shared, retry_while_down
-from ..db.transactions import lift_idle_limit, limit_idle_time, lock_for_writing, transaction
+from ..calls.canvas import as_data, heir_mark, mark_heir
+from ..calls.chords import waiting_for
+from ..calls.user_code import begin_for_body, guarded
+from ..db.connections import UNAVAILABLE, alias, is_shared, retry_while_down
+from ..db.transactions import lift_idle_limit, limit_idle_time, transaction
 from ..enqueue import calls
 from ..enqueue.enqueuing import Batch, store_all
 from ..exceptions import GiveUp
 from ..follow_ups.results import dump_result, outline
 from ..follow_ups.running import FollowUpRun, has_long_canvas, seed_of
 from ..follow_ups.successors import Successors
-from ..integrations.chords import append_to_groups
 from ..integrations.protocols import Task
-from ..integrations.worker import is_process_told_to_exit
 from ..ledger import attempts, endings, follow_ups
 from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
 from ..models import FollowUp, Job, Outcome, Reason, State
 from ..policy.text import Failure
 from .kept_results import keep
-from .retrying import Retries, ordering_key
-from .verdicts import judge
+from .replacing import prepare_replacement
+from .retrying import Retries
+from .verdicts import as_error, judge
 
 logger = logging.getLogger("celery_reliable")
 
@@ -88,7 +81,7 @@ class Attempt:
         except _ClaimLost:
             self._stand_down()
         except BaseException as error:
-            self._fail(_as_error(error))
+            self._fail(as_error(error))
         recorded = self.task.runs_atomically
         if not (recorded or retry_while_down(lambda: self._succeed(success) or self._succeeded())):
             self._stand_down()
@@ -104,7 +97,8 @@ class Attempt:
                 self.further = self.retries.further(job_retries=False)
                 return self._replaced()
             if not self.retries.asked:
-                return _Success(None, Success(self.claim, reason=Reason.IGNORED))
+                left = waiting_for(self.request.chord, self.request.chain)
+                return _Success(None, Success(self.claim, reason=Reason.IGNORED, ignores=left))
         if self.retries.asked:  # with throw=False
             raise self.retries.as_error()
         return self._returned(value)
@@ -147,7 +141,7 @@ class Attempt:
     def _run_atomically(self, body: Callable[[], Any]) -> _Success:
         success = None
         try:
-            with _begin():
+            with begin_for_body():
                 finished = self._run_body(body)
                 if not is_shared():
                     limit_idle_time()
@@ -307,21 +301,7 @@ class Attempt:
         return self.retries.ask(celery_retry, options)
 
     def prepare_replacement(self, signature: Any) -> Any:
-        """Before Celery adds the job's links and the rest of its chain."""
-        app, request = self.task.app, self.task.request
-        # A plain replacement takes the links over, and may be sent twice.
-        request.callbacks = [
-            with_ids(app, link, f"{self.seed} link {index}")
-            for index, link in enumerate(request.callbacks or ())
-        ] or None
-        if (key := ordering_key(self.claim)) and key.position is not None:
-            keep_place(signature, key.gate, key.position)
-        if signature.get("subtask_type") not in ("group", "chain"):
-            return signature
-        queues = Job.objects.filter(number=self.claim.number).values_list("queue", flat=True)
-        options = {"queue": retry_while_down(lambda: queues.using(alias()).first())}
-        options["ignore_result"] = calls.ignores(self.task, request.ignore_result)
-        return append_to_groups(signature, Signature(ACCUMULATE, options=options, app=app))
+        return prepare_replacement(self.task, self.claim, self.seed, signature)
 
     def replace(self, signature: Any) -> NoReturn:
         """A reliable replacement commits with this job's end, and any other is sent after that."""
@@ -329,39 +309,3 @@ class Attempt:
         mark_heir(signature, claim.job_id, [heir_mark(claim.job_id, claim.revision)])
         self.replacement = signature
         raise Ignore("Replaced by new task")
-
-
-def _begin() -> ExitStack:
-    """Open the body's transaction. Waiting for the database is not the body's failure."""
-    while True:
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(autocommitting())
-                stack.enter_context(atomic(alias()))
-                lock_for_writing()
-                return stack.pop_all()
-        except UNAVAILABLE:
-            if connection().in_atomic_block:
-                raise
-            connection().close()
-            time.sleep(0.25)
-
-
-def _as_error(error: BaseException) -> BaseException:
-    """Anything that a body raised, as an ordinary error. Orders to stop pass through."""
-    if isinstance(error, Exception):
-        return error
-    gevent = sys.modules.get("gevent")
-    if gevent and isinstance(error, gevent.Timeout):
-        ordinary: Exception = TimeLimitExceeded(error.seconds)
-    elif (
-        is_shared()
-        or is_process_told_to_exit()
-        or isinstance(error, WorkerShutdown | WorkerTerminate)
-        or (gevent and isinstance(error, gevent.GreenletExit))
-    ):
-        raise error
-    else:
-        ordinary = RuntimeError(f"the body raised {error!r}")
-    ordinary.__cause__ = error
-    return ordinary

@@ -1,5 +1,7 @@
 """A duplicate inside a canvas runs no body. Once its original has ended, it takes that outcome."""
 
+import logging
+
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
@@ -21,6 +23,8 @@ from ..ledger.gates.original import original_of
 from ..ledger.rows import UNFINISHED, rules_or_safest, without_payload
 from ..models import Job, Key, Kind, Outcome, Reason, State
 from ..policy.text import Failure
+
+logger = logging.getLogger("celery_reliable")
 
 _NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret in it"
 
@@ -81,12 +85,20 @@ def _outcome_in_backend(task: Task, first: Job) -> tuple[str, bytes | None]:
     """Of a success. A value that has a secret in it is kept only there."""
     if isinstance(task.backend, DisabledBackend | RPCBackend):
         return State.SUCCEEDED, None
+    status, result = _ask_backend(task, first)
+    return State.SUCCEEDED if status else State.PENDING, result
+
+
+def _ask_backend(task: Task, first: Job) -> tuple[str | None, bytes | None]:
+    """Celery's state of a job, or None if the backend does not answer, and a success's value."""
     try:
         meta = task.backend.get_task_meta(first.id)
-    except Exception:  # it is down, so wait for it
-        return State.PENDING, None
-    known = meta["status"] == states.SUCCESS
-    return State.SUCCEEDED, dump_result(meta["result"], task.backend.serializer) if known else None
+    except Exception as error:  # each backend has its own errors
+        logger.warning("A duplicate waits until the result of %r can be read: %r", first.id, error)
+        return None, None
+    if meta["status"] != states.SUCCESS:
+        return meta["status"], None
+    return states.SUCCESS, dump_result(meta["result"], task.backend.serializer)
 
 
 def _needs_value(task: Task, claim: Claim, *, or_stores: bool) -> bool:
@@ -104,13 +116,10 @@ def _outcome_of_replacement(task: Task, first: Job) -> tuple[str, bytes | None]:
         return State.SUCCEEDED, None  # nobody will ever say more
     if isinstance(task.backend, DisabledBackend):
         return State.PENDING, None
-    try:
-        meta = task.backend.get_task_meta(first.id)
-    except Exception:  # it is down, so wait for it
-        return State.PENDING, None
-    if meta["status"] == states.SUCCESS:
-        return State.SUCCEEDED, dump_result(meta["result"], task.backend.serializer)
-    return State.CANCELLED if meta["status"] in states.READY_STATES else State.PENDING, None
+    status, result = _ask_backend(task, first)
+    if status == states.SUCCESS:
+        return State.SUCCEEDED, result
+    return State.CANCELLED if status in states.READY_STATES else State.PENDING, None
 
 
 def _next_look(first: Job) -> float:

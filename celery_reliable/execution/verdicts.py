@@ -1,12 +1,15 @@
 """What an error from a body means for its job."""
 
+import sys
 from dataclasses import replace
 
-from celery.exceptions import Reject, Retry
+from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerShutdown, WorkerTerminate
 
 from ..calls.errors import describe
+from ..db.connections import is_shared
 from ..exceptions import GiveUp, RetryAfter, Snooze
 from ..integrations.protocols import Task
+from ..integrations.worker import is_process_told_to_exit
 from ..ledger.attempts import AttemptResult
 from ..models import Outcome, Reason
 from ..policy.rules import Rules
@@ -24,6 +27,26 @@ def mark_final(error: BaseException, reason: Reason) -> None:
 def steers(task: Task, error: BaseException | None) -> bool:
     """Whether `error` decides for itself, so that ``autoretry_for`` must let it pass."""
     return isinstance(error, (GiveUp, RetryAfter, Snooze, *task.reliable.give_up_on))
+
+
+def as_error(error: BaseException) -> BaseException:
+    """Anything that a body raised, as an ordinary error. Orders to stop pass through."""
+    if isinstance(error, Exception):
+        return error
+    gevent = sys.modules.get("gevent")
+    if gevent and isinstance(error, gevent.Timeout):
+        ordinary: Exception = TimeLimitExceeded(error.seconds)
+    elif (
+        is_shared()
+        or is_process_told_to_exit()
+        or isinstance(error, WorkerShutdown | WorkerTerminate)
+        or (gevent and isinstance(error, gevent.GreenletExit))
+    ):
+        raise error
+    else:
+        ordinary = RuntimeError(f"the body raised {error!r}")
+    ordinary.__cause__ = error
+    return ordinary
 
 
 def judge(task: Task, rules: Rules, attempts: int, error: BaseException) -> AttemptResult:

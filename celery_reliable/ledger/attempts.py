@@ -1,6 +1,6 @@
 """Recording how an attempt ended."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from ..db.transactions import transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
 from ..policy.text import Failure
-from . import endings, erasure, events, gates, insert, states
+from . import chords, endings, erasure, events, gates, states
 from .claims import Claim
 from .endings import Ending
 from .gates import original
 from .gates.base import Verdict, call_for_look
+from .new_job import NewJob
+from .new_rows import add_keys
 from .rows import lock, lock_claimed
 from .states import CLAIMED, Event
 
@@ -25,6 +27,8 @@ class Success(NamedTuple):
     follow_up: FollowUp | None = None
     #: The result is kept only for the follow-up, and for duplicates that are waiting.
     brief: bool = False
+    #: The chords that wait for a result which it will never give.
+    ignores: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class AttemptResult:
     #: Columns that `self.retry` or `Reject` changed.
     revised: dict[str, Any] = field(default_factory=dict)
     #: The call of a `self.retry` whose new arguments decide its breaker.
-    new_call: insert.NewJob | None = None
+    new_call: NewJob | None = None
 
 
 def succeed(successes: Sequence[Success]) -> set[int]:
@@ -48,14 +52,17 @@ def succeed(successes: Sequence[Success]) -> set[int]:
     unread = [each.claim.number for each in successes if each.brief and not each.follow_up]
     dropped = set(unread) - original.awaited(unread) if unread else set()
     ends = [_ending(each, each.claim.number in dropped) for each in successes]
-    if not (more := [each for each in successes if each.claim.asked or _erases(each)]):
+    if not (
+        more := [each for each in successes if each.claim.asked or each.ignores or _erases(each)]
+    ):
         return endings.end(ends)
     with transaction():
         done = endings.end(ends)
-        for each in more:
-            if each.claim.number in done and _erases(each):
+        for each in (each for each in more if each.claim.number in done):
+            chords.mark_ignored(each.ignores)
+            if _erases(each):
                 erasure.erase_message(each.claim.number)
-            if each.claim.number in done and each.claim.asked and (job := lock(each.claim.number)):
+            if each.claim.asked and (job := lock(each.claim.number)):
                 _tell_gates(job, Verdict.WORKS)
     return done
 
@@ -129,13 +136,13 @@ def record_locked(job: Job, result: AttemptResult, *, keep_claim: bool = False) 
     return job
 
 
-def _change_breaker(job: Job, call: insert.NewJob) -> int:
+def _change_breaker(job: Job, call: NewJob) -> int:
     """Returns the job's new `kinds`."""
     if old := job.key(Kind.BREAKER):
         old.delete()
         call_for_look(old.gate)
     keys = [key for key in call.key_rows() if key.kind == Kind.BREAKER]
-    insert.add_keys([(job.number, key) for key in keys])
+    add_keys([(job.number, key) for key in keys])
     return int(job.kinds & ~Kind.BREAKER | (Kind.BREAKER if keys else 0))
 
 

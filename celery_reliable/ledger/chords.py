@@ -125,6 +125,11 @@ def mark_failed(group_id: str, closer: str) -> bool:
     return bool(_closed_by(group_id, closer).update(closer=None, failed_at=Now()))
 
 
+def mark_ignored(group_ids: Collection[str]) -> None:
+    for chord in sorted(map(digest, group_ids)):
+        Chord.objects.filter(pk=chord, ignored_at=None).update(ignored_at=Now())
+
+
 def forget_failure(group_id: str) -> None:
     """Have its callback told again. A retry in a nested chord took the failure from the backend."""
     Chord.objects.filter(pk=digest(group_id), failed_at__isnull=False).update(failed_at=None)

@@ -18,7 +18,7 @@ from ..policy.backoff import growing
 from ..policy.rules import NewerRules, Rules
 from ..policy.text import MAX_ERROR, Failure, storable
 from . import admission, endings, erasure, states
-from .insert import NewJob
+from .new_job import NewJob
 from .rows import lock, rules_or_safest, without_payload
 from .states import NOW, PENDING, Event, later
 

@@ -49,6 +49,8 @@ def end(endings: Sequence[Ending]) -> set[int]:
     """End jobs, let go of their keys and record their follow-ups. Returns those that it ended."""
     if len(endings) <= 1:
         return set(_end_alike(endings) if endings else ())
+    if len({each.number for each in endings}) < len(endings):
+        raise ValueError("A job ends twice in one batch, so the answer could not say which did")
     alike = defaultdict(list)
     for each in endings:
         alike[each.event, each.kinds, each.key_ttl, bool(each.token), *each.columns].append(each)

@@ -6,7 +6,7 @@ from django.db.models import QuerySet
 
 from ..db.clock import Now
 from ..db.connections import connection
-from ..db.statements import dialect, execute
+from ..db.statements import dialect, execute, marks
 from ..db.transactions import in_transaction, transaction
 from ..models import Job, Key, Kind, Phase
 from . import gates, states
@@ -63,7 +63,10 @@ def _look(keys: QuerySet[Key]) -> tuple[int, list[int]]:
             for kind, gate in sorted(by_gate)
         }
         woken, locked = _wake([number for look in looks.values() for number in look.wake])
-        Key.objects.filter(pk__in=[key.pk for key in found]).update(look_at=None)
+        if ids := [key.pk for key in found]:
+            execute(
+                f"UPDATE celery_reliable_key SET look_at = NULL WHERE id IN ({marks(ids)})", ids
+            )
         for (kind, gate), look in looks.items():
             again = _again(look, locked)
             # On a job that waits if possible, as one that is marked cannot be deleted.
@@ -74,10 +77,13 @@ def _look(keys: QuerySet[Key]) -> tuple[int, list[int]]:
 
 def _wake(numbers: list[int]) -> tuple[list[int], set[int]]:
     """Returns the jobs that were held, and those that are locked."""
+    if not numbers:
+        return [], set()
     # Only these are locked. One that is being held just now will leave a mark of its own.
-    seen = Job.objects.filter(number__in=numbers).values_list("number", "phase")
-    held = {number for number, phase in seen if phase == Phase.HELD}
-    phases = dict(seen.filter(number__in=held).select_for_update(skip_locked=True))
+    seen = f"SELECT number, phase FROM celery_reliable_job WHERE number IN ({marks(numbers)})"
+    held = {number for number, phase in execute(seen, numbers).fetchall() if phase == Phase.HELD}
+    locked = Job.objects.filter(number__in=held).select_for_update(skip_locked=True)
+    phases = dict(locked.values_list("number", "phase"))
     woken = [number for number, phase in phases.items() if phase == Phase.HELD]
     states.move_all(Event.WAKE, woken, wake_at=states.NOW)
     return woken, held - phases.keys()

@@ -8,7 +8,7 @@ from django.db.models import F, QuerySet
 from ..models import FollowUp, FormerId, Job, Key, Kind, Phase, Reason, State
 from ..models.base import MAX_ID
 from . import states
-from .insert import NewJob
+from .new_job import NewJob
 from .rows import lock, rules_or_safest, without_payload
 from .states import Event
 

@@ -61,7 +61,7 @@ def _with_locked_keys(numbers: set[int]) -> set[int]:
 
 
 def purge_the_rest() -> Iterator[int]:
-    """Old leases, processes and skips, idle breakers, and chords that nobody can retry."""
+    """Old leases, processes and skips, idle breakers, and chords that cannot complete."""
     retention = settings().retention
     idle = Now(-min(_DAY if retention is None else retention, _DAY))
     closed_or_cooled = Q(open_until=None) | Q(open_until__lt=idle)
@@ -76,6 +76,8 @@ def purge_the_rest() -> Iterator[int]:
     ]
     if retention is not None:
         stale.append(Skip.objects.filter(recorded_at__lt=Now(-retention)))
+        # Until then, code elsewhere may still report that member's result.
+        stale.append(Chord.objects.filter(ignored_at__lt=Now(-max(retention, _DAY))))
     for rows in stale:
         while True:
             with transaction():

@@ -434,12 +434,16 @@ MODELS = [
             ("shape", AnyTextField()),
             ("closer", models.CharField(max_length=32, null=True)),
             ("failed_at", InstantField(null=True)),
+            ("ignored_at", InstantField(null=True)),
         ],
         options={
             "abstract": False,
             "default_permissions": (),
             "base_manager_name": "objects",
-            "indexes": [SparseIndex(fields=["failed_at"], name="reliable_chord_failed")],
+            "indexes": [
+                SparseIndex(fields=["failed_at"], name="reliable_chord_failed"),
+                SparseIndex(fields=["ignored_at"], name="reliable_chord_ignored"),
+            ],
         },
     ),
     migrations.CreateModel(

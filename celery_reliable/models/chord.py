@@ -20,9 +20,14 @@ class Chord(LedgerModel):
     closer = digest_field()
     #: When its callback was told that a member had failed.
     failed_at = InstantField(null=True)
+    #: When a step that it waits for first raised ``Ignore``. No job will complete it after that.
+    ignored_at = InstantField(null=True)
 
     class Meta(LedgerModel.Meta):
-        indexes = (SparseIndex(fields=["failed_at"], name="reliable_chord_failed"),)
+        indexes = (
+            SparseIndex(fields=["failed_at"], name="reliable_chord_failed"),
+            SparseIndex(fields=["ignored_at"], name="reliable_chord_ignored"),
+        )
 
     def __str__(self) -> str:
         return self.id

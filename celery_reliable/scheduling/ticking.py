@@ -9,11 +9,11 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from ..broker.recording import settled_config
 from ..db.connections import UNAVAILABLE, after_commit
 from ..db.transactions import transaction
 from ..enqueue import enqueuing
 from ..enqueue.calls import Call
+from ..integrations.config import settled_config
 from ..integrations.protocols import App
 from ..ledger import events, schedules
 from ..models import Schedule, Skip

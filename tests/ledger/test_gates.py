@@ -138,6 +138,13 @@ def test_a_job_that_is_held_just_after_its_predecessors_look_is_not_stranded():
     assert order() == ["second"]
 
 
+def test_a_batch_may_not_end_one_job_under_two_claims():
+    running = claim(tasks.work.delay("twice"))
+    with pytest.raises(ValueError, match="ends twice"):
+        attempts.succeed([Success(running._replace(token="stale")), Success(running)])
+    assert attempts.succeed([Success(running)]) == {running.number}
+
+
 def test_a_worker_that_dies_after_a_success_leaves_its_key_to_the_sweeper():
     first, second = (tasks.ordered.delay(name, key=1) for name in "ab")
     looks.look_at_due()

@@ -42,6 +42,26 @@ def work(site):
             trace(task, tracer, request["id"], args, kwargs, request)
 
 
+def test_only_the_clearing_of_a_mark_commits_without_waiting_for_the_disk(db):
+    with connection.cursor() as cursor:
+        cursor.execute("""
+            CREATE TABLE waits (id serial, marked bool, setting text);
+            CREATE FUNCTION note_wait() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                INSERT INTO waits (marked, setting)
+                VALUES (NEW.look_at IS NOT NULL, current_setting('synchronous_commit'));
+                RETURN NEW;
+            END $$;
+            CREATE TRIGGER note_wait AFTER UPDATE ON celery_reliable_key
+            FOR EACH ROW EXECUTE FUNCTION note_wait()
+        """)
+        try:
+            STATEMENTS["idempotency key"][0].delay_many([(1,), (2,)]), work(db)
+            cursor.execute("SELECT marked, setting FROM waits ORDER BY id")
+            assert cursor.fetchall() == [(True, "on"), (False, "off")] * 2
+        finally:
+            cursor.execute("DROP FUNCTION note_wait CASCADE; DROP TABLE waits")
+
+
 def test_the_statements_of_each_feature(db, tmp_path):
     def count(wrapper, action):
         with open(tmp_path / "trace", "w") as log:

@@ -11,7 +11,7 @@ from celery_reliable.calls.chords import ACCUMULATE
 from celery_reliable.enqueue import conflicts
 from celery_reliable.follow_ups.successors import Successors
 from celery_reliable.ledger import replacements, retention
-from celery_reliable.ledger.insert import NewJob
+from celery_reliable.ledger.new_job import NewJob
 from celery_reliable.models import Job, Key, Phase
 from celery_reliable.policy.rules import Rules
 from tests.project.shop import tasks

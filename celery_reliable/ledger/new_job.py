@@ -1,0 +1,113 @@
+"""A job that is ready to be stored, and its keys."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from ..models import Job, Kind
+from ..policy.keys import digest, held_key, next_key, ordering_gate
+from ..policy.rules import Rules
+from ..policy.secrets import Secrets
+from ..policy.text import storable
+
+#: How much of a key is kept for display. Its digest always covers all of it.
+KEY_SHOWN = 1000
+#: As a key's position: its job's number, which follows the order of the calls.
+AT_THE_BACK = -1
+
+
+class NewKey(NamedTuple):
+    kind: int
+    text: str
+    digest: str | None
+    gate: str
+    held: str | None = None
+    position: int | None = None
+
+
+@dataclass
+class NewJob:
+    id: str
+    task: str
+    queue: str
+    priority: int
+    message: bytes
+    rules: Rules
+    #: Stored as sent: the caller publishes it, and the sweeper notices if that never happens.
+    sent: bool = False
+    #: A time, or seconds from now on the database's clock.
+    due: datetime | float | None = None
+    expires: datetime | float | None = None
+    idempotency_key: str | None = None
+    #: It runs after the job that holds its idempotency key, and takes the key over.
+    inherits_key: bool = False
+    arguments_digest: str | None = None
+    #: The job whose outcome it takes, in place of running its body.
+    original: Job | None = None
+    ordering_key: str | None = None
+    #: The gate and the position of a job that it is part of the replacement of.
+    ordering_place: tuple[str, int] | None = None
+    breaker_key: str | None = None
+    parent_id: str | None = None
+    root_id: str | None = None
+    schedule_id: int | None = None
+    scheduled_for: datetime | None = None
+    revision: int = 0
+    retried: bool = False
+    error: str = ""
+    secrets: Secrets = field(default_factory=Secrets)
+    #: Set once it is stored, if it has keys.
+    number: int = 0
+
+    def shown(self, key: str) -> str:
+        """One of its keys as people see it."""
+        return storable(self.secrets.cut_key(key), KEY_SHOWN)
+
+    @property
+    def key_gate(self) -> str | None:
+        """Its idempotency key, among those of its task and its tenant."""
+        if self.idempotency_key is None:
+            return None
+        return held_key(self.task, digest(self.idempotency_key), self.rules.scope)
+
+    @property
+    def held_key(self) -> str | None:
+        gate = self.key_gate
+        return next_key(gate) if gate and self.inherits_key else gate
+
+    @property
+    def kinds(self) -> int:
+        given = (self.original, self.ordering_key, self.idempotency_key, self.breaker_key)
+        return sum(kind for kind, key in zip(_KINDS, given, strict=True) if key is not None)
+
+    @property
+    def may_go_at_once(self) -> bool:
+        """Its message can go out when it commits, unless a gate turns out to be closed."""
+        return self.due is None and not (self.rules.plain or self.inherits_key or self.original)
+
+    def key_rows(self) -> list[NewKey]:
+        def key(kind: Kind, text: str, gate: str, held: Any = None, position: Any = None) -> None:
+            keys.append(NewKey(kind.value, self.shown(text), digest(text), gate, held, position))
+
+        keys: list[NewKey] = []
+        if self.original:
+            key(Kind.ORIGINAL, self.original.id, str(self.original.number), None, AT_THE_BACK)
+        if self.ordering_key is not None:
+            gate = ordering_gate(digest(self.ordering_key))
+            its_gate, position = self.ordering_place or (None, None)
+            key(
+                Kind.ORDERING,
+                self.ordering_key,
+                gate,
+                None,
+                position if its_gate == gate else AT_THE_BACK,
+            )
+        if self.idempotency_key is not None:
+            place = AT_THE_BACK if self.inherits_key else None
+            key(Kind.IDEMPOTENCY, self.idempotency_key, self.key_gate or "", self.held_key, place)
+        if self.breaker_key is not None:
+            key(Kind.BREAKER, self.breaker_key, digest(self.breaker_key))
+        return keys
+
+
+_KINDS = [kind.value for kind in (Kind.ORIGINAL, Kind.ORDERING, Kind.IDEMPOTENCY, Kind.BREAKER)]

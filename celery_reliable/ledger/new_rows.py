@@ -1,0 +1,138 @@
+"""The statements that store new jobs and their keys, and skip those that meet a conflict."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from datetime import datetime
+from itertools import groupby
+from typing import Any
+
+from django.db import IntegrityError
+
+from ..db.base import Statement
+from ..db.clock import to_database
+from ..db.connections import connection
+from ..db.statements import dialect, execute, marks, write
+from ..db.transactions import in_transaction
+from ..models import Job, Key, Phase
+from .new_job import AT_THE_BACK, NewJob, NewKey
+
+_OPTIONAL = ("schedule_id", "revision", "error", "parent_id", "root_id")
+_INTO_KEYS = "INTO celery_reliable_key (kind, text, digest, gate, held, position, job)"
+
+
+def add_jobs(jobs: list[NewJob]) -> list[NewJob]:
+    """Returns the jobs that met a conflict."""
+    key = jobs[0].held_key if len(jobs) == 1 else None
+    with dialect().one_inserter(connection(), key) if key else nullcontext():
+        if len(jobs) > 1 or (key and in_transaction()):
+            return _insert_in_transaction(jobs)
+        return [] if _insert_alone(jobs[0]) else jobs
+
+
+def _insert_alone(job: NewJob) -> bool:
+    """In one statement where that is possible. A race for its key undoes the whole of that."""
+    (columns, values), params = _row(job)
+    sql = dialect().insert_ignoring(f"INTO celery_reliable_job ({columns}) VALUES {values}")
+    if not job.kinds:
+        return bool(execute(sql, params).rowcount)
+    then = []
+    for *fields, position in job.key_rows():
+        place = Statement("number") if position == AT_THE_BACK else Statement("%s", [position])
+        select = f"SELECT {marks(fields)}, {place.sql}, number FROM {{changed}}"
+        then.append(Statement(f"INSERT {_INTO_KEYS} {select}", [*fields, *place.params]))
+    try:
+        rows = write(
+            Statement(sql, params), "number", then, lambda cursor: [(cursor.lastrowid,)], hot=False
+        )
+    except IntegrityError:
+        if in_transaction():
+            raise
+        return False
+    job.number = rows[0][0] if rows else 0
+    return bool(rows)
+
+
+def _insert_in_transaction(jobs: list[NewJob]) -> list[NewJob]:
+    """Conflicts are skipped, because an error would end the caller's transaction."""
+    stored: list[NewJob] = []
+    for _, alike in groupby(((_row(job), job) for job in jobs), key=lambda pair: pair[0][0]):
+        stored += _insert_alike(list(alike))
+    keys = [(job.number, key) for job in stored if job.kinds for key in job.key_rows()]
+    if add_keys(keys) < len(keys):
+        held = Key.objects.filter(job__in=[job.number for job in stored], held__isnull=False)
+        winners = set(held.values_list("job", flat=True))
+        losers = {job.number for job in stored if job.held_key and job.number not in winners}
+        Job.objects.filter(number__in=losers).only("pk").delete()
+        stored = [job for job in stored if not (job.kinds and job.number in losers)]
+    ids = {job.id for job in stored}
+    return [job for job in jobs if job.id not in ids]
+
+
+def _insert_alike(rows: list[tuple[Any, NewJob]]) -> list[NewJob]:
+    ((columns, values), _), jobs = rows[0][0], [job for _, job in rows]
+    into = f"INTO celery_reliable_job ({columns}) VALUES {', '.join([values] * len(rows))}"
+    sql, params = dialect().insert_ignoring(into), [v for (_, row), _ in rows for v in row]
+    if dialect().can_return(connection()):
+        numbers = dict(execute(f"{sql} RETURNING id, number", params).fetchall())
+    elif execute(sql, params).rowcount == len(jobs) and not any(job.kinds for job in jobs):
+        return jobs
+    else:
+        # Of two jobs with one id, at least one has a random revision, or they are one call.
+        found = Job.objects.filter(id__in=[job.id for job in jobs])
+        ours = {(job.id, job.revision) for job in jobs}
+        stored = found.filter(keys=None).values_list("id", "revision", "number")
+        numbers = {
+            job_id: number for job_id, revision, number in stored if (job_id, revision) in ours
+        }
+    for job in jobs:
+        job.number = numbers.get(job.id, 0)
+    return [job for job in jobs if job.number]
+
+
+def add_keys(keys: Sequence[tuple[int, NewKey]]) -> int:
+    """Each with its job's number. Returns how many were not refused for what they would hold."""
+    if not keys:
+        return 0
+    # One order for everyone, so that two batches with the same keys are less likely to deadlock.
+    rows = [
+        (*fields, number if position == AT_THE_BACK else position, number)
+        for number, (*fields, position) in sorted(keys, key=lambda pair: pair[1].held or "")
+    ]
+    values = ", ".join([f"({marks(rows[0])})"] * len(rows))
+    sql = dialect().insert_ignoring(f"{_INTO_KEYS} VALUES {values}")
+    return int(execute(sql, [value for row in rows for value in row]).rowcount)
+
+
+def _row(job: NewJob) -> tuple[tuple[str, str], list[Any]]:
+    """The names, placeholders and values of the columns that differ from their defaults."""
+    rules = job.rules
+    if job.retried or job.arguments_digest:
+        rules = replace(rules, retried=job.retried, arguments=job.arguments_digest)
+    row: dict[str, Any] = {
+        "id": job.id,
+        "task": job.task,
+        "queue": job.queue,
+        "priority": job.priority,
+        "message": job.message,
+        "stored_rules": rules.stored,
+        "phase": (Phase.SENT if job.sent else Phase.WAITING).value,
+        "sends": int(job.sent),
+    }
+    for name in ("kinds", *_OPTIONAL):
+        if value := getattr(job, name):
+            row[name] = value
+    places = ["%s"] * len(row)
+    for name, when in (
+        ("due_at", job.due),
+        ("wake_at", job.due),
+        ("expires_at", job.expires),
+        ("scheduled_for", job.scheduled_for),
+    ):
+        if isinstance(when, datetime):
+            row[name] = to_database(when)
+            places.append("%s")
+        elif when is not None:
+            row[name] = float(when)
+            places.append("{later}")
+    return (", ".join(row), f"({', '.join(places)})"), list(row.values())
