@@ -56,9 +56,9 @@ def test_delay_many_keeps_its_order_when_a_key_has_expired():
     habits.keyed_in_order.delay("A")
     testing.drain()
     time_travel.let_pass(25 * 3600)
-    habits.keyed_in_order.delay_many([("A",), ("B",), ("C",)])
+    habits.keyed_in_order.delay_many((name,) for name in "ABCZYX")
     testing.drain()
-    assert order() == list("AABC")
+    assert order() == list("AABCZYX")
 
 
 def test_a_long_queue_with_a_locked_front_holds_up_no_other_job(database_kind):
