@@ -203,12 +203,10 @@ class JobAdmin(LedgerAdmin):
 
     def _relatives(self, job: Job) -> list[tuple[str, str, str | None]]:
         """Without a link if it is a plain task, or has been purged."""
-        ids = {"Parent": job.parent_id, "Root": job.root_id}
-        ids = {label: its_id for label, its_id in ids.items() if its_id}
-        kept = set(Job.objects.filter(id__in=ids.values()).values_list("id", flat=True))
         return [
-            (label, its_id, self.url("job_change", its_id) if its_id in kept else None)
-            for label, its_id in ids.items()
+            (name.title(), its_id, self.url("job_change", its_id) if is_kept else None)
+            for name, its_id, is_kept in reports.relatives(job)
+            if its_id
         ]
 
 

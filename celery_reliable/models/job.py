@@ -185,11 +185,26 @@ class Job(Delivery):
     @property
     def parent(self) -> "Job | None":
         """None also if its parent is a plain task, or has been purged."""
-        return Job.objects.filter(id=self.parent_id).first() if self.parent_id else None
+        return self._last_before(self.parent_id) if self.parent_id else None
 
     @property
     def root(self) -> "Job | None":
-        return Job.objects.filter(id=self.root_id).first() if self.root_id else self
+        if not self.root_id:
+            return self
+        root, earlier = None, self._last_before(self.root_id)
+        while earlier:  # a root's replacement has its id
+            replaced = Job.objects.filter(former__task_id=self.root_id)
+            root, earlier = earlier, replaced.filter(former__replacement=earlier.number).first()
+        return root
+
+    def _last_before(self, task_id: str) -> "Job | None":
+        """Of the jobs that have had an id, the last that was stored before this one."""
+        numbers = [
+            *Job.objects.filter(id=task_id).values_list("number", flat=True),
+            *FormerId.objects.filter(task_id=task_id).values_list("job", flat=True),
+        ]
+        last = max((number for number in numbers if number < self.number), default=None)
+        return Job.objects.filter(number=last).first() if last else None
 
     def key(self, kind: Kind) -> Key | None:
         keys = Key.objects.filter(job=self.number, kind=kind) if self.kinds & kind else ()

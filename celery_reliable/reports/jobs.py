@@ -180,6 +180,12 @@ def summary(job: Job) -> dict[str, Any]:
     return {name: getattr(job, name) for name in (*names, *times)} | {"status": status(job)}
 
 
+def relatives(job: Job) -> list[tuple[str, str | None, bool]]:
+    """Its parent and its root: each with its id as that now is, and whether it has a job."""
+    found = (("parent", job.parent_id, job.parent), ("root", job.root_id, job.root_id and job.root))
+    return [(name, other.id if other else its_id, bool(other)) for name, its_id, other in found]
+
+
 def details(job: Job, now: datetime) -> dict[str, Any]:
     """With its data: for commands, whose users have a shell."""
     args, kwargs = arguments.of_job(job)
@@ -190,8 +196,6 @@ def details(job: Job, now: datetime) -> dict[str, Any]:
         "breaker_key",
         "scheduled_for",
         "expires_at",
-        "parent_id",
-        "root_id",
     )
     return {
         **summary(job),
@@ -200,6 +204,7 @@ def details(job: Job, now: datetime) -> dict[str, Any]:
         "kwargs": kwargs,
         "tenant": tenant(job),
         **{name: getattr(job, name) for name in names},
+        **{f"{name}_id": its_id for name, its_id, _ in relatives(job)},
         "hook": hook_state(job, show_data=True),
         "follow_up_error": job.follow_up.error if hasattr(job, "follow_up") else "",
         "history": attempts(job, show_data=True),

@@ -50,7 +50,7 @@ def problems(report: dict[str, Any], max_overdue: float) -> list[str]:
 def warnings(totals: dict[str, int], gave_up: int) -> dict[str, str]:
     """By the name of the figure in the report that each is about."""
     counts = totals | {"gave_up_last_day": gave_up}
-    failing = "a hook or continuation that keeps failing"
+    failing = "a hook or next step that keeps failing"
     return {
         name: f"{counts[name]:,} {one if counts[name] == 1 else many} {rest}."
         for name, one, many, rest in (

@@ -10,6 +10,7 @@ from celery_reliable.enqueue.enqueuing import Batch
 from celery_reliable.ledger import recovery, retention, time_travel
 from celery_reliable.models import FollowUp, Job
 from celery_reliable.policy.text import Failure
+from celery_reliable.reports.jobs import details
 from celery_reliable.tasks.accumulate import accumulate
 from tests.project.shop import habits, tasks
 from tests.project.shop.journal import notes
@@ -96,6 +97,18 @@ def test_a_job_knows_its_parent_and_its_root():
         "right": ("second", "root"),
         "link": ("last", "root"),
     }
+
+
+@pytest.mark.parametrize("kind", ["task", "chain", "group"])
+def test_the_line_of_parents_leads_through_a_replacement_to_the_job_that_it_replaced(kind):
+    (replacing.s(1, kind).set(task_id="first") | echo.s().set(task_id="last")).delay()
+    drain()
+    replaced, *later = Job.objects.order_by("number")
+    assert (replaced.former_id, replaced.parent, replaced.root) == ("first", None, replaced)
+    assert all(each.parent.number < each.number and each.root == replaced for each in later)
+    assert (later[0].parent, later[-1].id, later[-1].parent.id) == (replaced, "last", "first")
+    shown = details(later[0], later[0].enqueued_at)
+    assert (shown["parent_id"], shown["root_id"]) == (replaced.id, replaced.id)
 
 
 def test_what_a_chain_stores_grows_with_its_length():

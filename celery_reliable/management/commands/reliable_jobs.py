@@ -137,7 +137,10 @@ class Command(base.Command):
         action, done = _CHANGES[name]
         if not (options["ids"] or options["all"] or any(options[n] is not None for n in _FILTERS)):
             raise CommandError(f"Say which jobs to {name}: give ids, a filter, or --all.")
-        jobs = self._select(options)
+        try:
+            jobs = self._select(options)
+        except CommandError as error:
+            raise CommandError(f"{error} Nothing was changed.") from None
         if not (options["ids"] or options["state"]):
             jobs = jobs.filter(state__in=operations.APPLIES_TO[action])
 

@@ -11,7 +11,7 @@ from .. import base
 class Command(base.Command):
     help = (
         "Delete old jobs now, as sweepers do every few minutes.\n"
-        "A job that still holds its idempotency key, or owes a hook or continuation, always stays."
+        "A job that still holds its idempotency key, or owes a hook or a next step, always stays."
     )
     examples = """examples:
   reliable_purge --dry-run

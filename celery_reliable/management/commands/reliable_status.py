@@ -42,7 +42,11 @@ class Command(base.Command):
 
     def add_arguments(self, parser: Any) -> None:
         parser.add_argument("--json", action="store_true", help="print JSON")
-        parser.add_argument("--check", action="store_true", help="exit with 1 if anything is wrong")
+        parser.add_argument(
+            "--check",
+            action="store_true",
+            help="exit with 1 if no sweeper lives, a schedule is broken or a limit is passed",
+        )
         text = f"list every row, and not only the first {overview.LISTED} of each table"
         parser.add_argument("--all", action="store_true", help=text)
         for option, default, text in (
