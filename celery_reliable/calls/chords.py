@@ -44,12 +44,23 @@ def members_among(canvas: Any) -> Iterator[tuple[Any, list[str]]]:
             yield callback, [task_id for task_id in step_ids(part) if task_id]
 
 
-def waiting_for(callback: Any, chain: Any) -> set[str]:
-    """The counted chords that wait for a step with these, if only through other chords."""
-    found = set()
-    for each in filter(None, [callback, *(outer for outer, _ in members_among(chain))]):
-        found |= {counted_in(each)} | waiting_for(None, [each, each["options"].get("chain")])
-    return set(filter(None, found))
+def waiting_for(member_id: str, callback: Any, chain: Any) -> list[tuple[Any, list[str]]]:
+    """As `members_among`, for a step that has this callback and this rest of a chain."""
+    own = [(callback, [member_id])] if counted_in(callback) else []
+    return [*members_among(chain), *own]
+
+
+def outer_members(callback: Any) -> list[tuple[Any, list[str]]]:
+    """As `members_among`, for a chord's callback and what follows that."""
+    return list(members_among([callback, callback["options"].get("chain")]))
+
+
+def outer_chords(callback: Any) -> set[str]:
+    """The ids of the chords that wait for this callback, if only through others."""
+    found: set[str] = set()
+    for outer, _ in outer_members(callback):
+        found |= {counted_in(outer) or "", *outer_chords(outer)}
+    return found
 
 
 def first_steps(app: App, signature: Any) -> int | None:

@@ -99,7 +99,10 @@ def select_often(expressions: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
     Django takes longer to write such a query than the database does to answer it.
     """
-    names, sql, params = _written(expressions, dialect_of(connection()), frozen_time())
+    frozen = frozen_time()
+    names, sql, params = _written(expressions, dialect_of(connection()), frozen)
+    if frozen != frozen_time():  # a test has changed the clock meanwhile
+        _written.cache_clear()
     row = [parse_datetime(v) if isinstance(v, str) else v for v in run(connection(), sql, *params)]
     return {
         name: value.replace(tzinfo=UTC) if isinstance(value, datetime) else value

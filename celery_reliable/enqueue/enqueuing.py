@@ -165,9 +165,11 @@ def store_all(app: App, calls: Sequence[Call], started_chords: Sequence[NewChord
             for call, existing in zip(calls, found, strict=True):
                 _resolve(app, call, existing)
             # If every member was dropped, the chord is a repeat of one that has been started.
-            if not (calls and all(call.dropped for call in calls)):
-                for chord in started_chords:
-                    chords.start(chord)
+            dropped = [call for call in calls if call.dropped]
+            if len(dropped) < len(calls) or not calls:
+                is_new = [chords.start(chord) for chord in started_chords]
+                for call in dropped if any(is_new) else ():  # a new chord may wait for them
+                    _resolve(app, call, conflicts.add(call))
     except DatabaseError as error:
         _explain(error)
         raise

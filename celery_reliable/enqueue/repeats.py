@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ..broker.message import HEIR, Message, NewerFormat
+from ..broker.message import HEIR, MEMBER, Message, NewerFormat
 from ..calls.canvas import heir_mark, place_of, step_ids
+from ..calls.chords import counted_in, waiting_for
 from ..integrations.protocols import App
-from ..ledger import replacements
+from ..ledger import chords, replacements
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Reason
 from ..policy.keys import digest
@@ -61,16 +62,35 @@ def content(message: Message) -> str:
     return digest(hashlib.sha256(message.body).hexdigest(), *sender)
 
 
+def has_place_of(app: App, call: Call, existing: Job) -> bool:
+    """Whether the same steps follow both."""
+    place = place_of(call.message.headers, call.message.canvas([call.message.content_type]))
+    return place is not None and place in _places(app, existing)
+
+
 def waiting_canvas(app: App, call: Call, existing: Job) -> str | None:
     """Names the canvas that waits on a dropped call, unless the existing job notifies it."""
     canvas = call.message.canvas([call.message.content_type])
     place = place_of(call.message.headers, canvas)
     if place is None:
         return None
-    if place not in list(_places(app, existing)):
+    if not has_place_of(app, call, existing):
         return place
-    failures = None if was_sent_before(call, existing) else _failures_ahead(app, canvas)
-    return digest(place, *failures) if failures else None
+    if was_sent_before(call, existing):
+        return None
+    reasons = _failures_ahead(app, canvas) + _uncounted(call, canvas, existing)
+    return digest(place, *reasons) if reasons else None
+
+
+def _uncounted(call: Call, canvas: dict[str, Any], existing: Job) -> list[str]:
+    """A chord that was purged and is started again waits for what has already been."""
+    member_id = call.message.headers.get(MEMBER, call.job.id)
+    waiting = waiting_for(member_id, canvas.get("chord"), canvas.get("chain"))
+    ids = [existing.id, *step_ids(canvas.get("chain"))]
+    # In this order, because a job is counted before it is settled.
+    if not waiting or Job.objects.filter(id__in=ids).unsettled().exists():
+        return []
+    return [str(pk) for each, ids in waiting for pk in chords.awaiting(counted_in(each) or "", ids)]
 
 
 def _failures_ahead(app: App, canvas: dict[str, Any]) -> list[str]:

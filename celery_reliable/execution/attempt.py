@@ -16,13 +16,14 @@ from django.db.transaction import atomic
 
 from ..broker.after_commit import after_success, dispatch_next
 from ..calls.canvas import as_data, heir_mark, mark_heir
-from ..calls.chords import waiting_for
+from ..calls.chords import counted_in
 from ..calls.user_code import begin_for_body, guarded
 from ..db.connections import UNAVAILABLE, alias, is_shared, retry_while_down
 from ..db.transactions import lift_idle_limit, limit_idle_time, transaction
 from ..enqueue import calls
 from ..enqueue.enqueuing import Batch, store_all
 from ..exceptions import GiveUp
+from ..follow_ups.chords import note_ignored
 from ..follow_ups.results import dump_result, outline
 from ..follow_ups.running import FollowUpRun, has_long_canvas, seed_of
 from ..follow_ups.successors import Successors
@@ -30,7 +31,7 @@ from ..integrations.protocols import Task
 from ..ledger import attempts, endings, follow_ups
 from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
-from ..models import FollowUp, Job, Outcome, Reason, State
+from ..models import FollowUp, Job, Kind, Outcome, Reason, State
 from ..policy.text import Failure
 from .kept_results import keep
 from .replacing import prepare_replacement
@@ -57,6 +58,8 @@ class Attempt:
     """Runs inside Celery's tracer, and tells it by its own exceptions what to report."""
 
     request_entered = has_ended = False
+    #: It is part of a replacement, and has the place of the job that was replaced.
+    has_place = False
     early_error: Exception | None = None
 
     def __init__(self, task: Task, claim: Claim, earlier_retries: int) -> None:
@@ -97,8 +100,7 @@ class Attempt:
                 self.further = self.retries.further(job_retries=False)
                 return self._replaced()
             if not self.retries.asked:
-                left = waiting_for(self.request.chord, self.request.chain)
-                return _Success(None, Success(self.claim, reason=Reason.IGNORED, ignores=left))
+                return _Success(None, Success(self.claim, reason=Reason.IGNORED))
         if self.retries.asked:  # with throw=False
             raise self.retries.as_error()
         return self._returned(value)
@@ -178,6 +180,8 @@ class Attempt:
         return endings.follow_up(self.claim.token, next_owed=True, replacement=stored)
 
     def _store(self, success: _Success) -> bool:
+        if (owed := success.record.follow_up) and self._passes_place_on(owed):
+            success.record = success.record._replace(keeps_place=True)
         if not (success.successors or self.further):
             return bool(attempts.succeed([success.record]))
         with transaction(savepoint=True):
@@ -189,6 +193,11 @@ class Attempt:
                 success.successors.store(self.task.app)
         return True
 
+    def _passes_place_on(self, owed: FollowUp) -> bool:
+        in_replacement = self.has_place or self.replacement is not None
+        leads_on = owed.next_owed or counted_in(self.request.chord)
+        return bool(self.claim.kinds & Kind.ORDERING and in_replacement and leads_on)
+
     def _succeeded(self) -> bool:
         return attempts.state_under(self.claim) == State.SUCCEEDED
 
@@ -199,9 +208,11 @@ class Attempt:
         after_success(task.app, claim)
         if owed := record.follow_up:
             owed.job_id, value = claim.number, task.backend.prepare_value(success.value)
-            more = claim.rules.secrets or record.brief
+            more = claim.rules.secrets or record.brief or record.keeps_place
             replacement = self.replacement if record.reason else None
             self._follow_up(owed).succeeded(value, record.result, replacement, has_more=more)
+            if record.keeps_place:
+                after_success(task.app, claim)
         elif success.for_backend:
             try:
                 task.backend.mark_as_done(claim.job_id, success.value, request)
@@ -209,6 +220,8 @@ class Attempt:
                 logger.warning("The result of job %r will be stored later: %r", claim.job_id, error)
                 if record.result:
                     retry_while_down(lambda: follow_ups.owe_result_of(claim.number, claim.token))
+        if record.reason == Reason.IGNORED:
+            note_ignored(request)
         if record.reason:
             raise Ignore(record.reason)
         self._leave_celery_nothing_to_send()

@@ -12,10 +12,11 @@ from ..calls.canvas import step_with_id
 from ..calls.kinds import is_reliable
 from ..db.connections import retry_while_down
 from ..enqueue import calls
+from ..follow_ups.chords import note_ignored
 from ..follow_ups.replay import replay
 from ..follow_ups.results import dump_result, load_result
 from ..follow_ups.successors import takes_value
-from ..integrations.protocols import Task
+from ..integrations.protocols import Request, Task
 from ..ledger import attempts, endings
 from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
@@ -41,7 +42,11 @@ def follow_first(task: Task, claim: Claim) -> None:
     lost = first and state == State.SUCCEEDED and not result and (brief or not first.reason)
     if lost and retry_while_down(lambda: _needs_value(task, claim, or_stores=brief)):
         state = None
-    if state == State.SUCCEEDED:
+    if first and first.reason == Reason.IGNORED:
+        request = retry_while_down(lambda: _request(task, claim))
+        if retry_while_down(lambda: attempts.succeed([Success(claim, reason=Reason.IGNORED)])):
+            note_ignored(request)
+    elif state == State.SUCCEEDED:
         owed = endings.follow_up(claim.token, next_owed=True)
         success = Success(claim, result, Reason.DUPLICATE, owed, brief)
         retry_while_down(lambda: attempts.succeed([success]))
@@ -101,9 +106,14 @@ def _ask_backend(task: Task, first: Job) -> tuple[str | None, bytes | None]:
     return states.SUCCESS, dump_result(meta["result"], task.backend.serializer)
 
 
-def _needs_value(task: Task, claim: Claim, *, or_stores: bool) -> bool:
+def _request(task: Task, claim: Claim) -> Request:
     stored = Job.objects.values_list("message", flat=True).get(number=claim.number)
-    request = Message.load(stored).request(task.app.conf.accept_content)
+    request: Request = Message.load(stored).request(task.app.conf.accept_content)
+    return request
+
+
+def _needs_value(task: Task, claim: Claim, *, or_stores: bool) -> bool:
+    request = _request(task, claim)
     return takes_value(request) or (or_stores and calls.stores(task, request.ignore_result))
 
 

@@ -13,7 +13,7 @@ from celery.exceptions import ChordError
 
 from ..broker.message import MEMBER
 from ..calls.canvas import copied, steps
-from ..calls.chords import COUNTED, counted_in, members_among
+from ..calls.chords import COUNTED, counted_in, outer_chords, outer_members, waiting_for
 from ..calls.errors import describe
 from ..db.connections import retry_while_down
 from ..db.transactions import transaction
@@ -46,10 +46,15 @@ def count_failure(
     app: App, request: Request, error: BaseException, job: int | None, seed: str
 ) -> None:
     """Also in the chords that wait for the rest of its chain. `job` is its job's number."""
-    waiting = list(members_among(request.chain))
-    if counted_in(request.chord):
-        waiting.append((request.chord, [_member_id(request)]))
+    waiting = waiting_for(_member_id(request), request.chord, request.chain)
     _fail_members(app, request, waiting, _cause(request.id, error, seed), job)
+
+
+def note_ignored(request: Request) -> None:
+    """So that the chords which now wait in vain are purged."""
+    for callback, ids in waiting_for(_member_id(request), request.chord, request.chain):
+        group_id = counted_in(callback) or ""
+        retry_while_down(partial(chords.mark_ignored, group_id, ids, outer_chords(callback)))
 
 
 def _cause(task_id: str, error: BaseException, seed: str) -> bytes:
@@ -118,7 +123,7 @@ def _error_of(app: App, member: Member) -> ChordError:
 
 
 def _fail(app: App, request: Request, callback: Any, error: ChordError, member: Member) -> None:
-    outer = list(members_among([callback, callback.options.get("chain")]))
+    outer = outer_members(callback)
     for group_id in {counted_in(each) or "" for each, _ in outer}:
         retry_while_down(partial(chords.forget_failure, group_id))
     cause = bytes(member.result or b"")

@@ -59,7 +59,7 @@ class FollowUpRun:
     def succeeded(
         self, value: Any, stored: bytes | None, replacement: Any, *, has_more: bool
     ) -> None:
-        """`has_more` if the job may have secrets, a brief result or an original."""
+        """`has_more` if the job may have secrets, a brief result, a kept place or an original."""
         following = Successors(self.app, self.request, self.seed, value, replacement)
         unsendable: list[Exception] = []
         if self.owed.next_owed and not self._tried(partial(self._send, following, unsendable)):

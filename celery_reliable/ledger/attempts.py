@@ -1,6 +1,6 @@
 """Recording how an attempt ended."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..db.transactions import transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
 from ..policy.text import Failure
-from . import chords, endings, erasure, events, gates, states
+from . import endings, erasure, events, gates, states
 from .claims import Claim
 from .endings import Ending
 from .gates import original
@@ -27,8 +27,8 @@ class Success(NamedTuple):
     follow_up: FollowUp | None = None
     #: The result is kept only for the follow-up, and for duplicates that are waiting.
     brief: bool = False
-    #: The chords that wait for a result which it will never give.
-    ignores: Collection[str] = ()
+    #: It stays at the front of its ordering key until its follow-up has stored what comes next.
+    keeps_place: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,11 @@ def succeed(successes: Sequence[Success]) -> set[int]:
     unread = [each.claim.number for each in successes if each.brief and not each.follow_up]
     dropped = set(unread) - original.awaited(unread) if unread else set()
     ends = [_ending(each, each.claim.number in dropped) for each in successes]
-    if not (
-        more := [each for each in successes if each.claim.asked or each.ignores or _erases(each)]
-    ):
+    if not (more := [each for each in successes if each.claim.asked or _erases(each)]):
         return endings.end(ends)
     with transaction():
         done = endings.end(ends)
         for each in (each for each in more if each.claim.number in done):
-            chords.mark_ignored(each.ignores)
             if _erases(each):
                 erasure.erase_message(each.claim.number)
             if each.claim.asked and (job := lock(each.claim.number)):
@@ -80,7 +77,8 @@ def _ending(success: Success, drop_result: bool) -> Ending:
         columns["stored_rules"] = replace(claim.rules, brief_result=True).stored
     if success.follow_up:
         columns["token"] = None  # it passes to the follow-up
-    fence = (claim.number, claim.kinds, claim.token)
+    kinds = claim.kinds & ~Kind.ORDERING if success.keeps_place else claim.kinds
+    fence = (claim.number, kinds, claim.token)
     return Ending(
         Event.SUCCEED, *fence, columns, claim.rules.key_ttl, success.follow_up, claim.lease
     )

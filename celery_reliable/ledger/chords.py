@@ -42,15 +42,15 @@ def mapped(shape: Shape, change: Any) -> Shape:
     return [mapped(part, change) if isinstance(part, list) else change(part) for part in shape]
 
 
-def start(new: NewChord) -> None:
-    """In the transaction that stores its members' jobs. A second start changes nothing."""
+def start(new: NewChord) -> bool:
+    """In the transaction that stores its members' jobs. False if it is under way already."""
     chord, shape = digest(new.group_id), mapped(new.shape, lambda each: digest(new.group_id, each))
     into = "INTO celery_reliable_chord (id, shape) VALUES (%s, %s)"
-    if execute(dialect().insert_ignoring(into), [chord, json.dumps(shape)]).rowcount:
-        members = (
-            Member(chord_id=chord, digest=each, state=State.PENDING) for each in leaves(shape)
-        )
-        Member.objects.bulk_create(members, 1000)
+    if not execute(dialect().insert_ignoring(into), [chord, json.dumps(shape)]).rowcount:
+        return False
+    members = (Member(chord_id=chord, digest=each, state=State.PENDING) for each in leaves(shape))
+    Member.objects.bulk_create(members, 1000)
+    return True
 
 
 def add_member(group_id: str, task_id: str) -> None:
@@ -67,14 +67,17 @@ def record(
     group_id: str, task_ids: Collection[str], state: State, result: bytes | None, job: int | None
 ) -> None:
     """`job` is the number of the job that has ended. A success is never overwritten."""
-    members = Member.objects.filter(digest__in=[digest(group_id, each) for each in task_ids])
-    members = members.exclude(state=State.SUCCEEDED)
+    members = _members(group_id, task_ids).exclude(state=State.SUCCEEDED)
     if state == State.SUCCEEDED or job is None:
-        members.update(state=state, result=result, failed_job=None)
+        members.update(state=state, result=result, failed_job=None, ignored_at=None)
         return
     with transaction():  # a retry would not take back a failure that came after it
         if (failed := lock(job)) is None or failed.state not in UNFINISHED:
-            members.update(state=state, result=result, failed_job=job)
+            members.update(state=state, result=result, failed_job=job, ignored_at=None)
+
+
+def _members(group_id: str, task_ids: Collection[str]) -> QuerySet[Member]:
+    return Member.objects.filter(digest__in=[digest(group_id, each) for each in task_ids])
 
 
 def _first_in(chord: str, state: State) -> Member | None:
@@ -125,9 +128,16 @@ def mark_failed(group_id: str, closer: str) -> bool:
     return bool(_closed_by(group_id, closer).update(closer=None, failed_at=Now()))
 
 
-def mark_ignored(group_ids: Collection[str]) -> None:
-    for chord in sorted(map(digest, group_ids)):
-        Chord.objects.filter(pk=chord, ignored_at=None).update(ignored_at=Now())
+def mark_ignored(group_id: str, task_ids: Collection[str], outer: Collection[str]) -> None:
+    """No job will give these results. `outer` are the chords that wait for this one."""
+    members = _members(group_id, task_ids).filter(state=State.PENDING)
+    members.update(ignored_at=Now(), outer_chords=json.dumps([digest(each) for each in outer]))
+
+
+def awaiting(group_id: str, task_ids: Collection[str]) -> list[int]:
+    """Tells apart each time that a chord has been started and waits for these results."""
+    rows = _members(group_id, task_ids).values_list("id", "state")
+    return [pk for pk, state in rows if state == State.PENDING]
 
 
 def forget_failure(group_id: str) -> None:

@@ -13,6 +13,7 @@ from ..policy.backoff import growing
 from ..policy.text import MAX_ERROR, printable, storable
 from . import erasure, states
 from .claims import ClaimRequest
+from .gates.ordering import leave_place
 from .rows import lock
 from .states import Event
 
@@ -98,6 +99,8 @@ def fail(job: Job, owed: FollowUp, error: str, *, at_once: bool = False) -> None
             states.move(Event.CLAIM, owed)
         _settle(job, owed, Hook.FAILED, **columns)
         return
+    if not at_once:  # it may go on failing for long
+        leave_place(job)
     wait = 0 if at_once else growing(owed.failures + 1, first=1, cap=300 if for_ever else 6 * 3600)
     event = Event.BACK_OFF if owed.phase == Phase.RUNNING else Event.WAKE
     states.move(event, owed, **columns, wake_at=job.now + timedelta(seconds=wait), token=None)
@@ -110,6 +113,7 @@ def _settle(job: Job, owed: FollowUp, unrun_hook: Hook, **columns: Any) -> None:
     else:
         _row(job.number).delete()
         states.note(Event.SUCCEED, owed, hook=hook)
+    leave_place(job)
     erasure.after_follow_up(job)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from ..db.clock import Now
 from ..db.transactions import transaction
@@ -153,7 +153,8 @@ def check_delete(job: Job) -> None:
     if untold and rules_or_safest(job).canvas:
         raise Refused("the next step of its canvas has not been sent yet; try again")
     # Looking at its gates here could strand a job that arrives before our commit.
-    if job.kinds and job.keys.filter(look_at__isnull=False).exists():
+    passing = Q(look_at__isnull=False) | Q(kind=Kind.ORDERING, position__isnull=False)
+    if job.kinds and job.keys.filter(passing).exists():
         raise Refused("it is passing on its ordering key, or another of its keys; try again")
 
 

@@ -1,5 +1,6 @@
 """Purging, in batches."""
 
+import json
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
@@ -77,7 +78,7 @@ def purge_the_rest() -> Iterator[int]:
     if retention is not None:
         stale.append(Skip.objects.filter(recorded_at__lt=Now(-retention)))
         # Until then, code elsewhere may still report that member's result.
-        stale.append(Chord.objects.filter(ignored_at__lt=Now(-max(retention, _DAY))))
+        yield from _purge_ignored_chords(max(retention, _DAY))
     for rows in stale:
         while True:
             with transaction():
@@ -88,3 +89,11 @@ def purge_the_rest() -> Iterator[int]:
             if not ids:
                 break
             yield len(ids)
+
+
+def _purge_ignored_chords(age: float) -> Iterator[int]:
+    ignored = Member.objects.filter(ignored_at__lt=Now(-age)).order_by("ignored_at")
+    for pk in list(ignored.values_list("pk", flat=True)[: 20 * BATCH]):
+        for chord, outer in ignored.filter(pk=pk).values_list("chord", "outer_chords"):
+            Chord.objects.filter(pk__in=[chord, *json.loads(outer or "[]")]).only("pk").delete()
+            yield 1

@@ -434,16 +434,12 @@ MODELS = [
             ("shape", AnyTextField()),
             ("closer", models.CharField(max_length=32, null=True)),
             ("failed_at", InstantField(null=True)),
-            ("ignored_at", InstantField(null=True)),
         ],
         options={
             "abstract": False,
             "default_permissions": (),
             "base_manager_name": "objects",
-            "indexes": [
-                SparseIndex(fields=["failed_at"], name="reliable_chord_failed"),
-                SparseIndex(fields=["ignored_at"], name="reliable_chord_ignored"),
-            ],
+            "indexes": [SparseIndex(fields=["failed_at"], name="reliable_chord_failed")],
         },
     ),
     migrations.CreateModel(
@@ -477,6 +473,8 @@ MODELS = [
             ),
             ("result", models.BinaryField(null=True)),
             ("failed_job", models.BigIntegerField(null=True)),
+            ("ignored_at", InstantField(null=True)),
+            ("outer_chords", AnyTextField(null=True)),
         ],
         options={
             "abstract": False,
@@ -486,6 +484,7 @@ MODELS = [
                 models.Index(fields=["digest"], name="reliable_member_digest"),
                 models.Index(fields=["chord", "state"], name="reliable_member_state"),
                 SparseIndex(fields=["failed_job"], name="reliable_member_failed"),
+                SparseIndex(fields=["ignored_at"], name="reliable_member_ignored"),
             ],
         },
     ),

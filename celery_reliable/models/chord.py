@@ -20,14 +20,9 @@ class Chord(LedgerModel):
     closer = digest_field()
     #: When its callback was told that a member had failed.
     failed_at = InstantField(null=True)
-    #: When a step that it waits for first raised ``Ignore``. No job will complete it after that.
-    ignored_at = InstantField(null=True)
 
     class Meta(LedgerModel.Meta):
-        indexes = (
-            SparseIndex(fields=["failed_at"], name="reliable_chord_failed"),
-            SparseIndex(fields=["ignored_at"], name="reliable_chord_ignored"),
-        )
+        indexes = (SparseIndex(fields=["failed_at"], name="reliable_chord_failed"),)
 
     def __str__(self) -> str:
         return self.id
@@ -46,12 +41,17 @@ class Member(LedgerModel):
     result = models.BinaryField(null=True)
     #: The number of the job whose failure it has. Retrying that job takes the failure back.
     failed_job = models.BigIntegerField(null=True)
+    #: While it is pending: when it, or a step before it, raised ``Ignore``.
+    ignored_at = InstantField(null=True)
+    #: With `ignored_at`. JSON: the ids of the chords that wait for its chord.
+    outer_chords = AnyTextField(null=True)
 
     class Meta(LedgerModel.Meta):
         indexes = (
             models.Index(fields=["digest"], name="reliable_member_digest"),
             models.Index(fields=["chord", "state"], name="reliable_member_state"),
             SparseIndex(fields=["failed_job"], name="reliable_member_failed"),
+            SparseIndex(fields=["ignored_at"], name="reliable_member_ignored"),
         )
 
     def __str__(self) -> str:

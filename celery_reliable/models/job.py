@@ -147,6 +147,9 @@ class Job(Delivery):
     def __str__(self) -> str:
         return f"{self.task}[{self.id}]"
 
+    def validate_constraints(self, exclude: Any = None) -> None:
+        """Left to the database: Django cannot put an object's values into them."""
+
     @property
     def rules(self) -> Rules:
         return load_rules(self.stored_rules)

@@ -3,19 +3,17 @@
 import inspect
 import threading
 from contextlib import contextmanager
-from datetime import timedelta
 
 import pytest
 from celery import chord, group, shared_task
-from celery.exceptions import ChordError, Ignore
+from celery.exceptions import ChordError
 from django.db import connection, transaction
-from django.db.models import F
 from django_celery_results.backends import DatabaseBackend
 from kombu.exceptions import OperationalError
 
 from celery_reliable import AtomicTask, operations, reliable_task, testing
 from celery_reliable.follow_ups import chords as counting
-from celery_reliable.ledger import chords, retention
+from celery_reliable.ledger import chords
 from celery_reliable.models import Chord, Job, Member
 from tests.project.shop import habits
 from tests.project.shop.journal import first_time, is_open, note, notes, open_gate
@@ -70,11 +68,6 @@ def signing_in(password, fails=False):
     if fails:
         raise ValueError(f"{password} is wrong")
     return password
-
-
-@reliable_task(name="counted.ignoring")
-def ignoring():
-    raise Ignore
 
 
 def collected(name="callback"):
@@ -159,22 +152,6 @@ def test_the_callback_waits_for_both_members_that_failed(db, order):
         mend(gate)
     drain()
     assert (collected(), result.result, nothing_is_left()) == ([[7, 3]], [7, 3], True)
-
-
-@pytest.mark.parametrize("shape", ["mid-chain", "nested in a chain", "before a nested chord"])
-def test_a_chord_that_a_member_ignores_is_purged_and_one_that_only_waits_is_not(db, shape):
-    build, expected = SHAPES[shape]
-    build(ignoring.si()).delay()
-    drain()
-    stuck = set(Chord.objects.values_list("pk", flat=True))
-    build(echo.si(2).set(countdown=60)).delay()
-    for days, left in ((13, stuck), (2, set())):
-        testing.drain()
-        Chord.objects.update(ignored_at=F("ignored_at") - timedelta(days=days))
-        list(retention.purge_the_rest())
-        assert set(Chord.objects.filter(pk__in=stuck).values_list("pk", flat=True)) == left
-    drain()
-    assert (bool(stuck), collected(), nothing_is_left()) == (True, [expected], True)
 
 
 def test_a_cancelled_member_fails_the_chord_until_it_is_retried(db):

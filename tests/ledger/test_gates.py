@@ -5,16 +5,28 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+from celery import chord
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from celery_reliable import operations, testing
-from celery_reliable.ledger import attempts, claims, dispatch, looks, retention, time_travel
+from celery_reliable.ledger import (
+    attempts,
+    chords,
+    claims,
+    dispatch,
+    endings,
+    looks,
+    recovery,
+    retention,
+    time_travel,
+)
 from celery_reliable.ledger.attempts import Success
 from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.maintenance import duties
 from celery_reliable.maintenance.lost import LostSearch
 from celery_reliable.models import Job, Key, Phase, Reason
+from celery_reliable.policy.text import Failure
 from tests.project.shop import habits, tasks
 from tests.project.shop.journal import notes
 from tests.site import job, runs
@@ -161,6 +173,42 @@ def test_a_replacement_keeps_its_place_at_an_ordering_key(shape):
     testing.drain()
     replacement = ["x"] if shape == "task" else ["x", "y"]
     assert order() == ["first", *replacement, "second", "its next step"]
+
+
+@pytest.mark.in_turn("fault", [None, testing.Crash, ValueError])
+def test_a_chord_that_replaces_a_job_keeps_its_place_until_its_callback(monkeypatch, fault):
+    def finish(*call, finish=chords.finish):
+        monkeypatch.undo()
+        looks.look_at_due()
+        assert job(second).phase == Phase.HELD
+        if fault:
+            raise fault()
+        return finish(*call)
+
+    x, y, z = (habits.in_order.si(name) for name in "xyz")
+    habits.in_order.delay("first", chord([x, y], z))
+    second = habits.in_order.delay("second")
+    monkeypatch.setattr(chords, "finish", finish)
+    testing.drain(skip_waits=True)
+    # A follow-up that fails may go on failing, so it does not hold the key up.
+    assert order() == [
+        "first",
+        "x",
+        "y",
+        *(["second", "z"] if fault is ValueError else ["z", "second"]),
+    ]
+
+
+def test_a_job_that_has_kept_its_place_cannot_be_deleted_from_under_the_next():
+    running = claim(tasks.ordered.delay("first", key=1))
+    tasks.ordered.delay("second", key=1)
+    owed = endings.follow_up(running.token)
+    attempts.succeed([Success(running, follow_up=owed, keeps_place=True)])
+    recovery.record_crash(running.job_id, running.token, Failure("killed"))
+    with pytest.raises(operations.Refused, match="passing on its ordering key"):
+        operations.delete(running.job_id)
+    testing.drain()
+    assert order() == ["second"]
 
 
 def test_a_job_that_a_breaker_held_for_days_survives_a_failed_publish():

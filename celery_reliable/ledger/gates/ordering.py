@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from ...db.base import Statement
+from ...db.clock import Now
 from ...db.statements import execute, marks
-from ...models import Job, Key, Kind
+from ...models import Job, Key, Kind, Phase
 from .base import Gate, Look, Wait, Why, Words, id_of
 
 _FRONT = """COALESCE(
@@ -21,6 +22,13 @@ _FRONT = """COALESCE(
 def front(gate: str) -> int | None:
     number: int | None = execute(f"SELECT {_FRONT.format('%s')}", [gate, gate]).fetchall()[0][0]
     return number
+
+
+def leave_place(job: Job) -> None:
+    """For a locked job that may have kept its place past its success."""
+    if job.phase == Phase.SUCCEEDED and job.kinds & Kind.ORDERING:
+        key = Key.objects.filter(job=job.number, kind=Kind.ORDERING, position__isnull=False)
+        key.update(position=None, held=None, look_at=Now())
 
 
 class Ordering(Gate):
