@@ -88,7 +88,7 @@ def _uncounted(call: Call, canvas: dict[str, Any], existing: Job) -> list[str]:
     waiting = waiting_for(member_id, canvas.get("chord"), canvas.get("chain"))
     ids = [existing.id, *step_ids(canvas.get("chain"))]
     # In this order, because a job is counted before it is settled.
-    if not waiting or Job.objects.filter(id__in=ids).unsettled().exists():
+    if not waiting or Job.objects.unsettled().filter(id__in=ids).exists():
         return []
     return [str(pk) for each, ids in waiting for pk in chords.awaiting(counted_in(each) or "", ids)]
 
