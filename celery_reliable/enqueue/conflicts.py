@@ -11,7 +11,7 @@ from ..calls.errors import describe
 from ..db.transactions import transaction
 from ..exceptions import IdempotencyConflict
 from ..integrations.protocols import App
-from ..ledger import chords, endings, insert, replacements
+from ..ledger import endings, insert, replacements
 from ..ledger.insert import Existing
 from ..ledger.new_job import NewJob
 from ..ledger.rows import lock, rules_or_safest
@@ -58,8 +58,6 @@ def _settle(app: App, call: Call, found: Existing | None) -> str | None:
     first = _merge(app, call, add(call))
     if moved and old.reason == Reason.REPLACED:
         replacements.hand_over(old)
-    elif moved and call.in_canvas and repeats.has_place_of(app, call, old):
-        chords.take_back_failures(old.number)
     return first
 
 

@@ -164,16 +164,22 @@ def store_all(app: App, calls: Sequence[Call], started_chords: Sequence[NewChord
             )
             for call, existing in zip(calls, found, strict=True):
                 _resolve(app, call, existing)
-            # If every member was dropped, the chord is a repeat of one that has been started.
             dropped = [call for call in calls if call.dropped]
-            if len(dropped) < len(calls) or not calls:
-                is_new = [chords.start(chord) for chord in started_chords]
-                for call in dropped if any(is_new) else ():  # a new chord may wait for them
+            if started_chords and not _is_repeat(calls, started_chords):
+                afresh = [chords.start(chord) for chord in started_chords]
+                for call in dropped if any(afresh) else ():  # a chord may now wait for them
                     _resolve(app, call, conflicts.add(call))
     except DatabaseError as error:
         _explain(error)
         raise
     _publish_on_commit(app, calls, started)
+
+
+def _is_repeat(calls: Sequence[Call], started: Sequence[NewChord]) -> bool:
+    """Whether these chords have been started before, and need nothing more."""
+    if not (calls and all(call.dropped for call in calls)):
+        return False
+    return any(call.unattended for call in calls) or all(map(chords.has_all_jobs, started))
 
 
 def _explain(error: DatabaseError) -> None:

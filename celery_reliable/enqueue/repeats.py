@@ -62,19 +62,13 @@ def content(message: Message) -> str:
     return digest(hashlib.sha256(message.body).hexdigest(), *sender)
 
 
-def has_place_of(app: App, call: Call, existing: Job) -> bool:
-    """Whether the same steps follow both."""
-    place = place_of(call.message.headers, call.message.canvas([call.message.content_type]))
-    return place is not None and place in _places(app, existing)
-
-
 def waiting_canvas(app: App, call: Call, existing: Job) -> str | None:
     """Names the canvas that waits on a dropped call, unless the existing job notifies it."""
     canvas = call.message.canvas([call.message.content_type])
     place = place_of(call.message.headers, canvas)
     if place is None:
         return None
-    if not has_place_of(app, call, existing):
+    if place not in list(_places(app, existing)):
         return place
     if was_sent_before(call, existing):
         return None
@@ -83,12 +77,14 @@ def waiting_canvas(app: App, call: Call, existing: Job) -> str | None:
 
 
 def _uncounted(call: Call, canvas: dict[str, Any], existing: Job) -> list[str]:
-    """A chord that was purged and is started again waits for what has already been."""
+    """A chord that is started again may wait for what has already been."""
     member_id = call.message.headers.get(MEMBER, call.job.id)
     waiting = waiting_for(member_id, canvas.get("chord"), canvas.get("chain"))
     ids = [existing.id, *step_ids(canvas.get("chain"))]
     # In this order, because a job is counted before it is settled.
     if not waiting or Job.objects.unsettled().filter(id__in=ids).exists():
+        return []
+    if Job.objects.filter(id__in=ids, reason=Reason.REPLACED).exists():  # its heir is to come
         return []
     return [str(pk) for each, ids in waiting for pk in chords.awaiting(counted_in(each) or "", ids)]
 

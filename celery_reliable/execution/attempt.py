@@ -16,7 +16,6 @@ from django.db.transaction import atomic
 
 from ..broker.after_commit import after_success, dispatch_next
 from ..calls.canvas import as_data, heir_mark, mark_heir
-from ..calls.chords import counted_in
 from ..calls.user_code import begin_for_body, guarded
 from ..db.connections import UNAVAILABLE, alias, is_shared, retry_while_down
 from ..db.transactions import lift_idle_limit, limit_idle_time, transaction
@@ -31,6 +30,7 @@ from ..integrations.protocols import Task
 from ..ledger import attempts, endings, follow_ups
 from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
+from ..ledger.gates.ordering import has_anothers_place
 from ..models import FollowUp, Job, Kind, Outcome, Reason, State
 from ..policy.text import Failure
 from .kept_results import keep
@@ -58,8 +58,6 @@ class Attempt:
     """Runs inside Celery's tracer, and tells it by its own exceptions what to report."""
 
     request_entered = has_ended = False
-    #: It is part of a replacement, and has the place of the job that was replaced.
-    has_place = False
     early_error: Exception | None = None
 
     def __init__(self, task: Task, claim: Claim, earlier_retries: int) -> None:
@@ -194,9 +192,10 @@ class Attempt:
         return True
 
     def _passes_place_on(self, owed: FollowUp) -> bool:
-        in_replacement = self.has_place or self.replacement is not None
-        leads_on = owed.next_owed or counted_in(self.request.chord)
-        return bool(self.claim.kinds & Kind.ORDERING and in_replacement and leads_on)
+        claim = self.claim
+        if not (claim.kinds & Kind.ORDERING and (owed.next_owed or self.request.chord)):
+            return False
+        return self.replacement is not None or has_anothers_place(claim.number)
 
     def _succeeded(self) -> bool:
         return attempts.state_under(self.claim) == State.SUCCEEDED

@@ -106,7 +106,7 @@ def _attempt(
         redaction.hidden()  # find them now, as the body may change its arguments
     del request[MARK]
     request.pop(HEIR, None)
-    attempt.has_place = request.pop(PLACE, None) is not None
+    request.pop(PLACE, None)
     request["reliable_attempt"] = attempt
     request["retries"] = attempt.retries.earlier + rules.retries(claim.attempts, claim.crashes)
     # What the broker would say. Its own flag is about a message that may never have run.

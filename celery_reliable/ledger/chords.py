@@ -8,12 +8,12 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from ..db.clock import Now
 from ..db.statements import dialect, execute
 from ..db.transactions import transaction
-from ..models import Chord, Member, State
+from ..models import Chord, Job, Member, State
 from ..policy.keys import digest
 from .rows import UNFINISHED, lock
 
@@ -43,14 +43,31 @@ def mapped(shape: Shape, change: Any) -> Shape:
 
 
 def start(new: NewChord) -> bool:
-    """In the transaction that stores its members' jobs. False if it is under way already."""
+    """In the transaction that stores its members' jobs. False if it is under way as it was."""
     chord, shape = digest(new.group_id), mapped(new.shape, lambda each: digest(new.group_id, each))
     into = "INTO celery_reliable_chord (id, shape) VALUES (%s, %s)"
     if not execute(dialect().insert_ignoring(into), [chord, json.dumps(shape)]).rowcount:
-        return False
+        return _start_again(chord)
     members = (Member(chord_id=chord, digest=each, state=State.PENDING) for each in leaves(shape))
     Member.objects.bulk_create(members, 1000)
     return True
+
+
+def _start_again(chord: str) -> bool:
+    """Its canvas is applied again, which runs the members that failed or were ignored."""
+    stopped = Q(failed_job__isnull=False) | Q(ignored_at__isnull=False)
+    members = Member.objects.filter(stopped, chord=chord)
+    if not members.exists():
+        return False
+    Chord.objects.filter(pk=chord).update(closer=None, failed_at=None)
+    members.update(state=State.PENDING, result=None, failed_job=None, ignored_at=None)
+    return True
+
+
+def has_all_jobs(chord: NewChord) -> bool:
+    """False if a member's chain has not reached its last step."""
+    ids = set(leaves(chord.shape))
+    return Job.objects.filter(id__in=ids).count() == len(ids)
 
 
 def add_member(group_id: str, task_id: str) -> None:

@@ -139,9 +139,12 @@ def delete(job_id: str) -> Job:
     """Remove a job that has ended, with its history. This frees its key."""
     with _locked(job_id) as job:
         check_delete(job)
-        numbers = [job.number, *replacements.records(job).values_list("number", flat=True)]
-        Job.objects.filter(number__in=numbers).only("pk").delete()
+        Job.objects.filter(number__in=_with_records(job)).only("pk").delete()
         return job
+
+
+def _with_records(job: Job) -> list[int]:
+    return [job.number, *replacements.records(job).values_list("number", flat=True)]
 
 
 def check_delete(job: Job) -> None:
@@ -154,7 +157,8 @@ def check_delete(job: Job) -> None:
         raise Refused("the next step of its canvas has not been sent yet; try again")
     # Looking at its gates here could strand a job that arrives before our commit.
     passing = Q(look_at__isnull=False) | Q(kind=Kind.ORDERING, position__isnull=False)
-    if job.kinds and job.keys.filter(passing).exists():
+    numbers = _with_records(job)
+    if (job.kinds or numbers[1:]) and Key.objects.filter(passing, job__in=numbers).exists():
         raise Refused("it is passing on its ordering key, or another of its keys; try again")
 
 

@@ -95,5 +95,9 @@ def _purge_ignored_chords(age: float) -> Iterator[int]:
     ignored = Member.objects.filter(ignored_at__lt=Now(-age)).order_by("ignored_at")
     for pk in list(ignored.values_list("pk", flat=True)[: 20 * BATCH]):
         for chord, outer in ignored.filter(pk=pk).values_list("chord", "outer_chords"):
-            Chord.objects.filter(pk__in=[chord, *json.loads(outer or "[]")]).only("pk").delete()
+            rows = Chord.objects.filter(pk__in=[chord, *json.loads(outer or "[]")])
+            with transaction():  # a caller that applies them again has them locked
+                free = rows.select_for_update(skip_locked=True).values_list("pk")
+                if len(free) == rows.count() and ignored.filter(pk=pk).exists():
+                    rows.only("pk").delete()
             yield 1

@@ -1,25 +1,29 @@
 """Chords that a member ignores, and failed ones that are applied again."""
 
+import threading
 from datetime import timedelta
 
 import pytest
 from celery import chord
 from celery.exceptions import Ignore
+from django.db import transaction
 from django.db.models import F
 
 from celery_reliable import operations, reliable_task, testing
 from celery_reliable.ledger import retention
-from celery_reliable.models import Chord, Job, Member, Phase
-from tests.project.shop.journal import notes, open_gate
-from tests.project.shop.tasks import echo, errback
+from celery_reliable.models import Chord, Job, Key, Member, Phase
+from tests.project.shop.journal import is_open, notes, open_gate
+from tests.project.shop.tasks import echo, errback, plain_add, posting
 
 from .helpers import drain
-from .test_counted_chords import SHAPES, collect, collected, needing, nothing_is_left
+from .test_counted_chords import SHAPES, collect, collected, in_thread, needing, nothing_is_left
 
 
 @reliable_task(name="unfinished.ignoring", idempotency_key="{key}")
 def ignoring(key):
-    raise Ignore
+    if not is_open("heeded"):
+        raise Ignore
+    return key
 
 
 @reliable_task(name="unfinished.reporting", bind=True)
@@ -86,11 +90,42 @@ def test_a_chord_that_is_applied_again_outlives_the_record_of_its_failure():
     assert collected() == [[1, 2]]
 
 
+def test_errbacks_do_not_hear_of_a_second_application_that_succeeds():
+    callback = collect.s().set(link_error=[errback.s()])
+    canvas = failed_once(chord([needing.s(1, "a"), echo.s(2) | needing.s("a")], callback))
+    open_gate("a"), canvas.delay(), drain()
+    assert (collected(), len(notes("errback"))) == ([[1, 2]], 1)
+
+
+def test_a_chord_that_is_applied_again_is_not_purged_for_an_earlier_ignore():
+    canvas = failed_once(chord([echo.s(1), ignoring.s(2)], collect.s()))
+    Key.objects.update(held=None, look_at=None)
+    assert sum(retention.purge_jobs({Phase.SUCCEEDED: -1})) == 2
+    Member.objects.update(ignored_at=F("ignored_at") - timedelta(days=15))
+    purged = threading.Event()
+    with transaction.atomic():
+        open_gate("heeded"), canvas.delay()
+        with in_thread(lambda: (list(retention.purge_the_rest()), purged.set())):
+            assert purged.wait(30), "the purge waits for the caller"
+    purge_after(15)
+    drain()
+    assert collected() == [[1, 2]]
+
+
+def test_a_chord_that_is_applied_twice_still_waits_for_a_plain_replacement():
+    canvas = failed_once(
+        chord([echo.s(1), posting.s(1, plain_add.si(1, 1).set(ignore_result=True))], collect.s())
+    )
+    canvas.delay(), drain()
+    assert (collected(), Job.objects.count()) == ([], 2)
+
+
 AGAIN = {name: SHAPES[name] for name in ("flat", "mid-chain", "nested", "before a nested chord")}
 AGAIN["beside a chain and a chord"] = (
     lambda m: chord([echo.s(1) | echo.s(), chord([echo.s(3)], echo.s()), m], collect.s()),
     [1, [3], 2],
 )
+AGAIN["after its first steps"] = (lambda m: chord([echo.s(1), echo.s(0) | m], collect.s()), [1, 2])
 
 
 @pytest.mark.parametrize("shape", AGAIN)

@@ -25,7 +25,7 @@ from celery_reliable.ledger.attempts import Success
 from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.maintenance import duties
 from celery_reliable.maintenance.lost import LostSearch
-from celery_reliable.models import Job, Key, Phase, Reason
+from celery_reliable.models import FormerId, Job, Key, Phase, Reason
 from celery_reliable.policy.text import Failure
 from tests.project.shop import habits, tasks
 from tests.project.shop.journal import notes
@@ -199,14 +199,20 @@ def test_a_chord_that_replaces_a_job_keeps_its_place_until_its_callback(monkeypa
     ]
 
 
-def test_a_job_that_has_kept_its_place_cannot_be_deleted_from_under_the_next():
+@pytest.mark.in_turn("has_heir", [False, True])
+def test_a_job_that_has_kept_its_place_cannot_be_deleted_from_under_the_next(has_heir):
     running = claim(tasks.ordered.delay("first", key=1))
     tasks.ordered.delay("second", key=1)
     owed = endings.follow_up(running.token)
     attempts.succeed([Success(running, follow_up=owed, keeps_place=True)])
     recovery.record_crash(running.job_id, running.token, Failure("killed"))
+    if has_heir:  # which would take the record of the job with it
+        Job.objects.filter(id=running.job_id).update(id="aside", reason=Reason.REPLACED)
+        FormerId.objects.create(job_id=running.number, task_id=running.job_id)
+        attempts.succeed([Success(claim(tasks.work.apply_async(["heir"], task_id=running.job_id)))])
     with pytest.raises(operations.Refused, match="passing on its ordering key"):
         operations.delete(running.job_id)
+    Job.objects.filter(id="aside").update(reason="")
     testing.drain()
     assert order() == ["second"]
 

@@ -24,6 +24,11 @@ def front(gate: str) -> int | None:
     return number
 
 
+def has_anothers_place(number: int) -> bool:
+    """As each step of a replacement has."""
+    return Key.objects.filter(job=number, kind=Kind.ORDERING).exclude(position=number).exists()
+
+
 def leave_place(job: Job) -> None:
     """For a locked job that may have kept its place past its success."""
     if job.phase == Phase.SUCCEEDED and job.kinds & Kind.ORDERING:
