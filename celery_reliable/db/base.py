@@ -37,6 +37,8 @@ class Dialect:
     #: A unique key is tried by one session at a time, under `one_inserter`.
     serialises_inserts = False
     survives_fork = True
+    #: Ends a ``SELECT`` that locks the rows which it can have at once.
+    skip_locked = "FOR UPDATE SKIP LOCKED"
     #: A true condition. A statement that has it may commit without waiting for the disk.
     may_be_lost = "1 = 1"
 

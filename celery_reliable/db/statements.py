@@ -28,7 +28,7 @@ def dialect() -> Dialect:
 def execute(sql: str, params: Sequence[object] = (), *, hot: bool = False) -> Any:
     """Run a `Statement` that returns only integers and text. Gives its rows and their count.
 
-    One that every attempt runs is `hot`. No signal can interrupt that, so it must not wait long.
+    One that workers run for each job is `hot`. No signal interrupts that, so it must not wait long.
     """
     current = connection()
     its = dialect_of(current)

@@ -76,8 +76,8 @@ def take_due(phase: Phase) -> tuple[int, list[Outgoing]]:
 def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
     """Those of these jobs, by id or by number, that are to be sent now."""
     by = "id" if any(isinstance(job, str) for job in jobs) else "number"
-    rows = without_payload().filter(**{f"{by}__in": jobs})
-    return _take(rows.defer(None).defer("result") if len(jobs) == 1 else rows)[1]
+    rows = Job.objects.defer("result").annotate(now=Now()) if len(jobs) == 1 else without_payload()
+    return _take(rows.filter(**{f"{by}__in": jobs}))[1]
 
 
 def _take(rows: QuerySet[Job]) -> tuple[int, list[Outgoing]]:
@@ -112,10 +112,8 @@ def _within_budget(due: list[Any]) -> list[Any]:
 
 def _add_messages(outgoing: list[Outgoing], jobs: list[Job]) -> None:
     messages = {job.number: job.message for job in jobs if "message" in vars(job)}
-    unread = Job.objects.filter(
-        number__in=[job.number for job in jobs if job.number not in messages]
-    )
-    messages.update(unread.values_list("number", "message"))
+    if unread := [job.number for job in jobs if job.number not in messages]:
+        messages.update(Job.objects.filter(number__in=unread).values_list("number", "message"))
     for job in outgoing:
         job.message = bytes(messages[job.number])
 

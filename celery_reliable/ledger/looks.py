@@ -1,14 +1,15 @@
 """Looking at the gates whose keys are marked, and waking the jobs that may go on."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from ..db.clock import Now
+from ..db.base import Statement
 from ..db.connections import connection
 from ..db.statements import dialect, execute, marks
 from ..db.transactions import in_transaction, transaction
-from ..models import Job, Key, Kind, Phase
+from ..models import Key, Kind, Phase
 from . import gates, states
 from .gates.base import SOON, Look, call_for_look, mark
 from .states import Event
@@ -25,6 +26,13 @@ _NOBODY_WAITS = """
 """
 
 
+class _Mark(NamedTuple):
+    key: int
+    job: int
+    kind: int
+    gate: str
+
+
 def marked() -> QuerySet[Key]:
     return Key.objects.filter(look_at__isnull=False)
 
@@ -36,57 +44,60 @@ def after_end(number: int, kinds: int, *, asked: bool) -> list[int]:
     """
     if not asked and dialect().updates_from_own_table(connection()):
         expected = sum(gate.marks_each_end for gate in gates.among(kinds))
-        # A mark that comes back after a crash only costs a look.
-        sql = _NOBODY_WAITS if in_transaction() else f"{_NOBODY_WAITS} AND {dialect().may_be_lost}"
+        sql = f"{_NOBODY_WAITS} AND {_may_be_lost()}"
         if execute(sql, [number, str(number)], hot=True).rowcount == expected:
             return []
-    return _look(Key.objects.filter(job=number))[1]
+    return _look(Statement("job = %s", [number]))[1]
 
 
 def look_at_due() -> tuple[int, list[int]]:
     """One batch. Returns how many marks it dealt with, and the jobs that it woke."""
-    return _look(marked().filter(look_at__lte=Now()).order_by("look_at"))
+    return _look(Statement(f"look_at <= {{now}} ORDER BY look_at LIMIT {BATCH}"))
 
 
-def _look(keys: QuerySet[Key]) -> tuple[int, list[int]]:
+def _may_be_lost() -> str:
+    """If a crash undoes a look, its mark is back too. That is not for a caller's transaction."""
+    return "1 = 1" if in_transaction() else dialect().may_be_lost
+
+
+def _look(where: Statement) -> tuple[int, list[int]]:
+    may_be_lost = _may_be_lost()
     with transaction():
-        rows = keys.select_for_update(skip_locked=True).annotate(now=Now())
-        names = ("pk", "job", "kind", "gate", "position", "look_at", "now")
-        found = [key for key in rows.values_list(*names, named=True)[:BATCH] if key.look_at]
+        columns = "id, job, kind, gate, CASE WHEN look_at IS NOT NULL THEN 1 END"
+        sql = f"SELECT {columns} FROM celery_reliable_key WHERE {where.sql} {dialect().skip_locked}"
+        rows = execute(sql, where.params, hot=True).fetchall()
+        if not (found := [_Mark(*row) for *row, is_marked in rows if is_marked]):
+            return 0, []
         by_gate = defaultdict(list)
-        for key in found:
-            by_gate[key.kind, key.gate].append(key)
-            if key.kind == Kind.IDEMPOTENCY:  # its duplicates wait for its job
-                by_gate[Kind.ORIGINAL.value, str(key.job)].append(key)
-        looks = {
-            (kind, gate): gates.GATES[Kind(kind)].look(gate, found[0].now)
-            for kind, gate in sorted(by_gate)
-        }
+        for each in found:
+            by_gate[each.kind, each.gate].append(each.key)
+            if each.kind == Kind.IDEMPOTENCY:  # its duplicates wait for its job
+                by_gate[Kind.ORIGINAL.value, str(each.job)].append(each.key)
+        looks = {(kind, gate): gates.GATES[Kind(kind)].look(gate) for kind, gate in sorted(by_gate)}
         woken, locked = _wake([number for look in looks.values() for number in look.wake])
-        if ids := [key.pk for key in found]:
-            execute(
-                f"UPDATE celery_reliable_key SET look_at = NULL WHERE id IN ({marks(ids)})", ids
-            )
+        clear = f"UPDATE celery_reliable_key SET look_at = NULL WHERE id IN ({marks(found)})"
+        execute(f"{clear} AND {may_be_lost}", [each.key for each in found], hot=True)
         for (kind, gate), look in looks.items():
             again = _again(look, locked)
             # On a job that waits if possible, as one that is marked cannot be deleted.
             if again is not None and not call_for_look(gate, again):
-                mark(by_gate[kind, gate][0].pk, again)
+                mark(by_gate[kind, gate][0], again)
     return len(found), woken
 
 
 def _wake(numbers: list[int]) -> tuple[list[int], set[int]]:
     """Returns the jobs that were held, and those that are locked."""
-    if not numbers:
-        return [], set()
     # Only these are locked. One that is being held just now will leave a mark of its own.
-    seen = f"SELECT number, phase FROM celery_reliable_job WHERE number IN ({marks(numbers)})"
-    held = {number for number, phase in execute(seen, numbers).fetchall() if phase == Phase.HELD}
-    locked = Job.objects.filter(number__in=held).select_for_update(skip_locked=True)
-    phases = dict(locked.values_list("number", "phase"))
+    held = [number for number, phase in _phases(numbers).items() if phase == Phase.HELD]
+    phases = _phases(held, dialect().skip_locked)
     woken = [number for number, phase in phases.items() if phase == Phase.HELD]
     states.move_all(Event.WAKE, woken, wake_at=states.NOW)
-    return woken, held - phases.keys()
+    return woken, set(held) - phases.keys()
+
+
+def _phases(numbers: list[int], lock: str = "") -> dict[int, int]:
+    sql = f"SELECT number, phase FROM celery_reliable_job WHERE number IN ({marks(numbers)}) {lock}"
+    return dict(execute(sql, numbers, hot=True).fetchall()) if numbers else {}
 
 
 def _again(look: Look, locked: set[int]) -> float | None:

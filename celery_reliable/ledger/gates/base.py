@@ -102,7 +102,7 @@ class Gate:
         return True
 
     @classmethod
-    def look(cls, gate: str, now: datetime) -> Look:
+    def look(cls, gate: str) -> Look:
         """In a transaction that must wait for no lock."""
         raise NotImplementedError
 

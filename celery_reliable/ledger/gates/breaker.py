@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from ...db.base import Statement
-from ...db.clock import Now
+from ...db.clock import Now, database_now
 from ...db.transactions import transaction
 from ...models import BreakerState, Job, Key, Kind, Phase, Reason
 from ...policy.rules import BreakerRules
@@ -100,7 +100,7 @@ class Breaker(Gate):
             _update(state.pk, probe_job=None)
 
     @classmethod
-    def look(cls, gate: str, now: datetime) -> Look:
+    def look(cls, gate: str) -> Look:
         if not queue(gate)[:1]:
             return Look()
         state = _lock(gate, skip_locked=True)
@@ -108,7 +108,7 @@ class Breaker(Gate):
             return Look(again=SOON)
         if state is None or state.open_until is None:
             return first_held(gate)
-        if state.open_until > now:
+        if state.open_until > (now := database_now()):
             return Look(again=(state.open_until - now).total_seconds())
         if _is_probing(state):
             return Look(again=_PROBE_CHECK)

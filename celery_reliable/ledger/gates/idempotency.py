@@ -4,7 +4,6 @@ So does a call that is made while a cancelled job holds it. Meanwhile it holds t
 """
 
 from collections.abc import Sequence
-from datetime import datetime
 
 from django.db import IntegrityError
 
@@ -43,7 +42,7 @@ class Idempotency(Gate):
         return True
 
     @classmethod
-    def look(cls, gate: str, now: datetime) -> Look:
+    def look(cls, gate: str) -> Look:
         for waiting in queue(gate)[:1]:
             key = Key.objects.select_for_update(skip_locked=True).filter(pk=waiting.pk).first()
             if key and key.position is not None and _inherit(key):

@@ -5,7 +5,6 @@ retried, never goes ahead of one that has started.
 """
 
 from collections.abc import Sequence
-from datetime import datetime
 
 from ...db.base import Statement
 from ...db.clock import Now
@@ -20,7 +19,8 @@ _FRONT = """COALESCE(
 
 
 def front(gate: str) -> int | None:
-    number: int | None = execute(f"SELECT {_FRONT.format('%s')}", [gate, gate]).fetchall()[0][0]
+    rows = execute(f"SELECT {_FRONT.format('%s')}", [gate, gate], hot=True).fetchall()
+    number: int | None = rows[0][0]
     return number
 
 
@@ -44,7 +44,8 @@ class Ordering(Gate):
     def __init__(self, keys: Sequence[Key]) -> None:
         ids = list({key.gate: key.id for key in keys}.values())
         fronts = f"SELECT k.gate, {_FRONT.format('k.gate')} FROM celery_reliable_key k"
-        self.fronts = dict(execute(f"{fronts} WHERE k.id IN ({marks(ids)})", ids).fetchall())
+        rows = execute(f"{fronts} WHERE k.id IN ({marks(ids)})", ids, hot=True).fetchall()
+        self.fronts = dict(rows)
 
     def wait(self, job: Job, key: Key) -> Wait | None:
         return None if self.fronts[key.gate] == job.number else Wait()
@@ -65,7 +66,7 @@ class Ordering(Gate):
         return True
 
     @classmethod
-    def look(cls, gate: str, now: datetime) -> Look:
+    def look(cls, gate: str) -> Look:
         return Look([number] if (number := front(gate)) else [])
 
     @classmethod

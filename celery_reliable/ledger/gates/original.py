@@ -1,7 +1,6 @@
 """A duplicate inside a canvas runs no body, and waits here for the end of the original job."""
 
 from collections.abc import Collection, Sequence
-from datetime import datetime
 
 from ...db.base import Statement
 from ...models import FormerId, Job, Key, Kind, Phase, Reason
@@ -52,14 +51,15 @@ class Original(Gate):
         return True
 
     @classmethod
-    def look(cls, gate: str, now: datetime) -> Look:
+    def look(cls, gate: str) -> Look:
         if not queue(gate)[:1]:
             return Look()
         original = without_payload().filter(number=int(gate)).first()
         if original and original.phase < Phase.SUCCEEDED:
             if original.kinds & Kind.IDEMPOTENCY:
                 return Look()
-            return Look(again=min(max((original.due_at - now).total_seconds(), _SOONEST), _LATEST))
+            until_due = (original.due_at - original.now).total_seconds()
+            return Look(again=min(max(until_due, _SOONEST), _LATEST))
         return first_held(gate)
 
     @classmethod
