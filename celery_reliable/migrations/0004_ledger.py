@@ -68,11 +68,7 @@ MODELS = [
             ("token", models.CharField(max_length=32, null=True)),
             ("started_at", InstantField(null=True)),
             ("number", models.BigAutoField(primary_key=True, serialize=False)),
-            ("id", ExactCharField(max_length=512, unique=True)),
-            ("task", ExactCharField(max_length=255)),
-            ("message", models.BinaryField()),
             ("revision", models.IntegerField(db_default=0)),
-            ("stored_rules", AnyTextField()),
             ("kinds", models.SmallIntegerField(db_default=0)),
             (
                 "state",
@@ -136,6 +132,11 @@ MODELS = [
                 ),
             ),
             ("scheduled_for", InstantField(null=True)),
+            # Last, because PostgreSQL leaves the unchanged end of a row out of its log.
+            ("id", ExactCharField(max_length=512, unique=True)),
+            ("task", ExactCharField(max_length=255)),
+            ("stored_rules", AnyTextField()),
+            ("message", models.BinaryField()),
         ],
         options={
             "permissions": (
