@@ -10,10 +10,12 @@ from .rig import close_servers
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(throughput.drain, throughput.drain_10ms, throughput.enqueue, throughput.latency),
+        *(throughput.drain, throughput.drain_16, throughput.drain_10ms, throughput.drain_fast_disk),
+        *(throughput.other_peers, throughput.enqueue, throughput.latency, throughput.connections),
         *(
             throughput.ordering,
-            throughput.gates,
+            throughput.features,
+            throughput.atomic,
             throughput.canvases,
             throughput.other_stacks,
             scheduling.burst,
@@ -23,7 +25,7 @@ SECTIONS = {
         upgrading.upgrade,
     )
 }
-PACKAGES = "celery django procrastinate dbos relier celery-redbeat"
+PACKAGES = "celery django oban pgqueuer procrastinate dbos relier celery-redbeat"
 PACKAGES += " django-celery-beat django-celery-results"
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Run it on an idle machine.")

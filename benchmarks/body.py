@@ -3,9 +3,13 @@
 import json
 import os
 import time
+from collections import defaultdict
 
 CONFIG = json.loads(os.environ.get("BENCH", "{}"))
 MARK_EVERY = 20
+DATABASE_URL = "postgresql://{USER}@{HOST}:{PORT}/{NAME}".format_map(
+    defaultdict(str, CONFIG.get("database", {}))
+)
 
 
 def note(text):

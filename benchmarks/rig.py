@@ -17,9 +17,10 @@ from .body import MARK_EVERY
 
 OURS = "celery_reliable"
 PEERS = {
+    "Oban": "oban",
+    "PgQueuer": "pgqueuer",
     "Procrastinate": "procrastinate",
     "DBOS": "dbos",
-    "DBOS, 200 at a time": "dbos",
     "relier": "relier",
 }
 _servers = {}
@@ -37,9 +38,13 @@ def close_servers():
 
 
 class Rig:
-    def __init__(self, system, database="postgresql", broker="redis", **config):
+    def __init__(self, system, database="postgresql", broker="redis", slow=False, **config):
+        """With `slow`, each commit takes 2 ms, as on a real disk. Commits still share a flush."""
         self.system, self.database, self.broker = system, server(database), server(broker)
-        self.config = {"system": system, "database": self.database.new_database(), **config}
+        self.config = {"system": system, "slots": 4, "processes": 1, **config}
+        self.config["database"] = self.database.new_database()
+        for setting in ("commit_delay = 2000", "commit_siblings = 0") if slow else ():
+            self.sql(f"ALTER DATABASE {self.config['database']['NAME']} SET {setting}")
         self.processes = []
 
     def __enter__(self):
@@ -91,10 +96,8 @@ class Rig:
 
     def worker(self, *arguments):
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-        name = ["-n", f"w{len(self.processes)}@bench"]
-        return self.start(
-            "celery", "-A", "benchmarks.tasks", "worker", "-c", "4", *name, *quiet, *arguments
-        )
+        own = ["-n", f"w{len(self.processes)}@bench", "-c", self.config["slots"]]
+        return self.start("celery", "-A", "benchmarks.tasks", "worker", *own, *quiet, *arguments)
 
     def idle_worker(self):
         worker = self.worker()
@@ -124,16 +127,15 @@ class Rig:
         marks = self.marks()[wanted // 10 : wanted]
         return (len(marks) - 1) * MARK_EVERY / (marks[-1] - marks[0])
 
-    def drain(self, count, seconds=0):
+    def drain(self, count, seconds=0, task="job"):
         self.marks_file.write_text("")
         if self.system in PEERS:
             module = f"benchmarks.peers.{PEERS[self.system]}"
             self.run(module, "fill", count)
-            # The others use one core for each process.
-            for _ in range(1 if self.system == "relier" else 2):
+            for _ in range(self.config["processes"]):
                 self.start(module, "work")
         else:
-            self.step("fill", "job", count, seconds)
+            self.step("fill", task, count, seconds)
             self.worker()
         try:
             return self.rate(count)

@@ -8,9 +8,10 @@ pymysql.install_as_MySQLdb()
 
 SECRET_KEY = "bench"
 TIME_ZONE = "UTC"
-DATABASES = {"default": CONFIG["database"]}
+DATABASES = {"default": CONFIG["database"] | {"CONN_MAX_AGE": CONFIG.get("conn_max_age", 0)}}
 CELERY_BROKER_URL = CONFIG["broker"]
 CELERY_IMPORTS = ["benchmarks.tasks"]
+CELERY_RESULT_BACKEND = CONFIG["broker"] if CONFIG.get("results") else None
 INSTALLED_APPS = []
 
 match CONFIG["system"]:

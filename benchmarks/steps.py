@@ -31,6 +31,14 @@ def fill(name, count, seconds=0, options=None):
                 task.delay(*call)
 
 
+def fill_mixed(count):
+    from celery import chord
+
+    for number in range(count):
+        tasks.ordered_apart.delay(number), tasks.backing_off.delay()
+        (tasks.step.si() | chord([tasks.step.si(), tasks.step.si()], tasks.step.si())).delay()
+
+
 def canvas_seconds(shape, count):
     """From applying it until its last step has run."""
     from celery import chain, chord

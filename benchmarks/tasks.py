@@ -1,7 +1,7 @@
-import sys
 import time
 
 from celery import Celery, shared_task
+from django.db import connection
 
 from .body import CONFIG, body, note
 
@@ -9,9 +9,9 @@ app = Celery("bench")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 
 if CONFIG["system"] == "celery_reliable":
-    from celery_reliable import Backoff, Breaker, reliable_task
+    from celery_reliable import AtomicTask, Backoff, Breaker, reliable_task
 
-    task = reliable_task
+    task, atomically = reliable_task, {"base": AtomicTask}
 
     @reliable_task(name="ordered", ordering_key="one")
     def ordered(number):
@@ -32,25 +32,14 @@ if CONFIG["system"] == "celery_reliable":
         raise ValueError
 
 else:
-    task = shared_task
+    task, atomically = shared_task, {}
 
 
-if CONFIG["system"] == "Celery with two bare commits":
-    from .profiling import bare_commit
-
-    def body(number, seconds, work=body):
-        bare_commit(number)
-        work(number, seconds)
-        bare_commit(number)
-
-
-if CONFIG.get("profile"):
-    from celery_reliable.db.libpq import Statements
-
-    from .profiling import timed
-
-    timed(Statements, "execute")
-    timed(sys.modules[__name__], "body")
+@task(name="writing", **atomically)
+def writing(number):
+    with connection.cursor() as cursor:
+        cursor.execute("INSERT INTO entry VALUES (%s)", [number])
+    body(number)
 
 
 @task(name="job")

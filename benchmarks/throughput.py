@@ -1,21 +1,18 @@
 """Jobs beside the peers."""
 
-import json
-from collections import defaultdict
 from functools import partial
-from itertools import cycle, pairwise
-from statistics import median
+
+from tests.harness.waiting import wait_for
 
 from .report import alternate, chart, table
-from .rig import OURS, PEERS, Rig
+from .rig import OURS, Rig
 
-STOCK = "Celery"
-FLOOR = "Celery with two bare commits"
+STOCK, RESULTS = "Celery", "django-celery-results"
 
 
-def _drain(system, count, seconds=0, **stack):
+def _drain(system, count, seconds=0, task="job", **stack):
     with Rig(system, **stack) as rig:
-        return rig.drain(count, seconds)
+        return rig.drain(count, seconds, task)
 
 
 def _step(system, *step):
@@ -31,35 +28,60 @@ def _pair(runs, measure, *arguments, **options):
     )
 
 
+def _beside_the_fastest(options, title, size, **stack):
+    """The peers run in one event loop, so they also get their slots in two processes."""
+    cases = {system: partial(_drain, system, 10_000, **stack) for system in (STOCK, OURS)}
+    for peer in ("Oban", "PgQueuer"):
+        cases[peer] = partial(_drain, peer, size, **stack)
+        cases[f"{peer}, in two processes"] = partial(_drain, peer, size, processes=2, **stack)
+    rates = alternate(options.runs, cases)
+    table(title, rates, "jobs/s", STOCK)
+    best = max(rate for name, rate in rates.items() if name not in (STOCK, OURS))
+    print(f"  {OURS} makes {rates[OURS] / best:.2f} of the best durable peer's rate\n")
+    return rates
+
+
 def drain(options):
-    sizes = {STOCK: 10_000, OURS: 10_000} | dict.fromkeys(("django-celery-results", *PEERS), 2000)
-    rates = alternate(
-        options.runs, {system: partial(_drain, system, size) for system, size in sizes.items()}
-    )
-    table("Drain rate, empty jobs", rates, "jobs/s", STOCK)
+    rates = _beside_the_fastest(options, "Empty jobs, 2 ms commits, 4 slots", 2000, slow=True)
     if options.chart:
-        options.chart.write_text(chart("Empty jobs drained per second", rates, OURS))
+        title = "Empty jobs a second, with 4 slots and 2 ms commits"
+        options.chart.write_text(chart(title, rates, OURS))
+
+
+def drain_16(options):
+    _beside_the_fastest(options, "Empty jobs, 2 ms commits, 16 slots", 4000, slow=True, slots=16)
 
 
 def drain_10ms(options):
-    def floor():
-        with Rig(FLOOR) as rig:
-            rig.sql("CREATE TABLE bare (id int PRIMARY KEY, n int)")
-            rig.sql("INSERT INTO bare SELECT id, 0 FROM generate_series(0, 2000) id")
-            return rig.drain(2000, 0.01)
+    rates = _pair(options.runs, _drain, 2000, 0.01, slow=True)
+    table("10 ms jobs, 2 ms commits, 4 slots", rates, "jobs/s", STOCK)
 
-    cases = {system: partial(_drain, system, 2000, 0.01) for system in (STOCK, OURS)}
-    rates = alternate(options.runs, cases | {FLOOR: floor})
-    table("Drain rate, 10 ms jobs", rates, "jobs/s", STOCK)
 
-    steps = ("body", "to the finish", "finish", "to the next claim", "claim", "to the body")
-    spent = defaultdict(list)
-    with Rig(OURS, profile=True) as rig:
-        rig.drain(2000, 0.01)
-        for file in rig.folder.glob("marks-*"):
-            for step, (begin, end) in zip(cycle(steps), pairwise(json.loads(file.read_text()))):
-                spent[step].append((end - begin) * 1000)
-    table("One 10 ms job in a pool child", {k: median(v) for k, v in spent.items()}, "ms")
+def drain_fast_disk(options):
+    _beside_the_fastest(options, "Empty jobs, this machine's commits, 4 slots", 4000)
+
+
+def other_peers(options):
+    cases = {name: partial(_drain, name, 1000, slow=True) for name in ("relier", RESULTS)}
+    for name in ("Procrastinate", "DBOS"):
+        cases[name] = partial(_drain, name, 1000, slow=True, processes=2)
+    table("Empty jobs, 2 ms commits, 4 slots", alternate(options.runs, cases), "jobs/s")
+
+
+def connections(options):
+    """Sampled while jobs succeed, fail, give up and lead to others."""
+    with Rig(OURS, slots=16) as rig:
+        rig.step("fill_mixed", 300)
+        rig.worker()
+        others = "datname = current_database() AND backend_type = 'client backend'"
+        counts = []
+
+        def all_ended():
+            counts.append(rig.sql(f"SELECT count(*) - 1 FROM pg_stat_activity WHERE {others}")[0])
+            return rig.sql("SELECT count(*) FROM celery_reliable_job WHERE phase < 7") == (0,)
+
+        wait_for(all_ended, 120)
+    table("A worker with 16 slots", {"most connections": max(counts)}, "")
 
 
 def enqueue(options):
@@ -96,17 +118,37 @@ def ordering(options):
     table("One ordering key", alternate(options.runs, cases), "jobs/s", "1,000 jobs")
 
 
-def gates(options):
-    def rate(name):
-        with Rig(OURS) as rig:
-            rig.step("fill", name, 4000)
-            rig.worker()
-            return rig.rate(4000)
+def features(options):
+    cases = {
+        "plain": {},
+        "breaker": {"task": "guarded"},
+        "ordering key": {"task": "ordered_apart"},
+        "idempotency key": {"task": "keyed"},
+        "result in Redis": {"results": True},
+    }
+    for title, slow in (("2 ms commits", True), ("this machine's commits", False)):
+        drains = {
+            name: partial(_drain, OURS, 5000, slow=slow, **its) for name, its in cases.items()
+        }
+        rates = alternate(options.runs, drains)
+        table(f"Empty jobs, each with a key of its own, {title}", rates, "jobs/s", "plain")
 
-    names = {"plain": "job", "breaker": "guarded"}
-    names |= {"ordering key": "ordered_apart", "idempotency key": "keyed"}
-    rates = alternate(options.runs, {title: partial(rate, name) for title, name in names.items()})
-    table("Drain rate, each job with a key of its own", rates, "jobs/s", "plain")
+
+def atomic(options):
+    def rate(system, count, **config):
+        with Rig(system, **config) as rig:
+            rig.sql("CREATE TABLE entry (number int)")
+            return rig.drain(count, task="writing")
+
+    for title, slow in (("2 ms commits", True), ("this machine's commits", False)):
+        kept = {
+            "plain job": partial(_drain, OURS, 5000, slow=slow),
+            "AtomicTask": partial(rate, OURS, 3000, slow=slow, conn_max_age=600),
+        }
+        rates = alternate(options.runs, kept)
+        table(f"One insert, CONN_MAX_AGE set, {title}", rates, "jobs/s", "plain job")
+        rates = _pair(options.runs, rate, 800, slow=slow)
+        table(f"One insert, default settings, {title}", rates, "jobs/s", STOCK)
 
 
 def canvases(options):

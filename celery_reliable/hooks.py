@@ -17,7 +17,11 @@ from .integrations.canvas import before_replacement_is_sent, substitute_canvases
 from .integrations.chords import around_chords
 from .integrations.private_names import require_private_names
 from .integrations.protocols import App
-from .integrations.tasks import add_request_attributes, filter_task_logs
+from .integrations.tasks import (
+    add_request_attributes,
+    before_connections_are_closed,
+    filter_task_logs,
+)
 from .integrations.worker import after_last_step, before_revoke_is_sent
 
 
@@ -72,11 +76,22 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def close(self, worker: Any) -> None:
         # Not stopped here: this step stops while the pool is still draining.
         if worker.reliable:
-            worker.reliable.stopping = True
+            worker.reliable.stop_taking_work()
+
+    def register_with_event_loop(self, worker: Any, hub: Any) -> None:
+        if worker.reliable:
+            worker.reliable.consumer_thread.register_with_event_loop(hub)
 
 
 def _on_worker_init(sender: Any, **_: object) -> None:
     sender.app.steps["worker"].add(ReliableStep)
+
+
+def _on_worker_process_init(**_: object) -> None:
+    if _installed():
+        from .worker.channel import join_worker
+
+        join_worker()
 
 
 def _on_worker_shutdown(sender: Any, **_: object) -> None:
@@ -111,12 +126,14 @@ def connect() -> None:
     checks.register(_check_installed)
     signals.beat_init.connect(_on_beat_init)
     signals.worker_init.connect(_on_worker_init)
+    signals.worker_process_init.connect(_on_worker_process_init)
     signals.worker_shutdown.connect(_on_worker_shutdown)
 
 
 @functools.cache  # Django calls ready() again when a test changes INSTALLED_APPS
 def patch_celery() -> None:
     from .enqueue import chords
+    from .execution.atomic import keep_connections_by_age
     from .tasks import accumulate  # noqa: F401  (it registers the task)
 
     add_request_attributes("scheduled_for", "reliable_attempt", "reliable_scope", "reliable_caller")
@@ -126,6 +143,7 @@ def patch_celery() -> None:
         before_replacement_is_sent(pass_on_heirs_marks)
         before_revoke_is_sent(_cancel_jobs)
         around_chords(chords.start, headers_are_reliable)
+        before_connections_are_closed(keep_connections_by_age)
     except AttributeError:
         require_private_names()  # for its clearer error
         raise

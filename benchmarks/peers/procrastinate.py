@@ -2,10 +2,9 @@ import sys
 
 import procrastinate
 
-from ..body import CONFIG, body
+from ..body import CONFIG, DATABASE_URL, body
 
-url = "postgresql://{USER}@{HOST}:{PORT}/{NAME}".format(**CONFIG["database"])
-app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url))
+app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=DATABASE_URL))
 job = app.task(name="job")(body)
 
 if sys.argv[1] == "fill":
@@ -13,4 +12,4 @@ if sys.argv[1] == "fill":
         app.schema_manager.apply_schema()
         job.batch_defer(*({"number": number} for number in range(int(sys.argv[2]))))
 else:
-    app.run_worker(concurrency=4)
+    app.run_worker(concurrency=CONFIG["slots"] // CONFIG["processes"])

@@ -23,5 +23,5 @@ if sys.argv[1] == "fill":
         job.push(number)
 else:
     celery_app.worker_main(
-        ["worker", "-c", "4", "-Q", "high_priority,default,low_priority,re-queue"]
+        ["worker", "-c", str(CONFIG["slots"]), "-Q", "high_priority,default,low_priority,re-queue"]
     )

@@ -1,13 +1,13 @@
 """Publishing at once what a change has made due. If that fails, the sweeper does it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..db.connections import private
+from ..db.connections import retry_while_down
 from ..integrations.protocols import App
+from ..ledger import gates
 from ..ledger.claims import Claim
-from ..ledger.gates import among
 from ..models import Job
 from . import sending
 
@@ -19,14 +19,20 @@ def dispatch_next(app: App, job: Job | None) -> None:
         _best_effort(partial(sending.after_change, app, job))
 
 
-def after_success(app: App, claim: Claim) -> None:
-    if claim.kinds and (claim.asked or any(gate.marks_each_end for gate in among(claim.kinds))):
-        _best_effort(partial(sending.after_end, app, claim.number, claim.kinds, asked=claim.asked))
+def may_free_others(claim: Claim) -> bool:
+    """Whether its success calls for `after_success`."""
+    return bool(claim.kinds and (claim.asked or gates.marks_left(claim.kinds)))
+
+
+def after_success(app: App, claims: Sequence[Claim]) -> None:
+    if keyed := [claim for claim in claims if may_free_others(claim)]:
+        known = not any(claim.asked for claim in keyed)
+        marks = sum(gates.marks_left(claim.kinds) for claim in keyed) if known else None
+        _best_effort(partial(sending.after_end, app, [claim.number for claim in keyed], marks))
 
 
 def _best_effort(step: Callable[[], object]) -> None:
     try:
-        with private():
-            step()
+        retry_while_down(step, patience=0)
     except Exception as error:
         logger.warning("Leaving the next step to the sweeper: %r", error)

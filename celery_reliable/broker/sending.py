@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..db.connections import is_private
+from ..db.naming import ledger_name
 from ..integrations.protocols import App
 from ..ledger import dispatch, follow_ups, looks
 from ..ledger.dispatch import Outgoing
@@ -22,8 +23,8 @@ def send_due(app: App, jobs: Collection[str] | Collection[int]) -> None:
         publish(app, dispatch.take(jobs))
 
 
-def after_end(app: App, number: int, kinds: int, *, asked: bool = True) -> None:
-    send_due(app, looks.after_end(number, kinds, asked=asked))
+def after_end(app: App, numbers: Collection[int], marks_left: int | None = None) -> None:
+    send_due(app, looks.after_end(numbers, marks_left))
 
 
 def after_change(app: App, job: Job) -> None:
@@ -32,7 +33,7 @@ def after_change(app: App, job: Job) -> None:
         send_due(app, [job.number])
     elif job.phase >= Phase.SUCCEEDED:
         if job.kinds:
-            after_end(app, job.number, job.kinds)
+            after_end(app, [job.number])
         if job.owed and job.owed.phase == Phase.WAITING and publisher(app).usable:
             publish(app, dispatch.take_follow_ups([job.number])[1])
 
@@ -67,8 +68,13 @@ def _put_off(job: Outgoing, reason: Reason, error: str) -> None:
 def mark(job: Outgoing) -> dict[str, Any]:
     """What a worker needs to know of a job before it has claimed it."""
     found: dict[str, Any] = {"format": FORMAT, "queue": job.queue, "revision": job.revision}
+    found["ledger"] = ledger_name()
     if job.kinds:
         found["kinds"] = job.kinds
+    if job.may_be_claimed_ahead and not job.follow_up:
+        found["ahead"] = True
+    if job.sends > 1 and not job.follow_up:
+        found["sends"] = job.sends
     if job.sent_at:
         found["sent_at"] = job.sent_at.isoformat()
     if job.follow_up:

@@ -3,19 +3,16 @@
 import logging
 import os
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
 from django.db import Error, connections
-from django.db.transaction import TransactionManagementError, atomic
+from django.db.transaction import TransactionManagementError
 
 from ..conf import settings
-from ..db.connections import UNAVAILABLE, alias, is_shared
-from ..db.connections import connection as ledgers_connection
-from ..db.transactions import lock_for_writing
+from ..db.connections import is_shared
 
 T = TypeVar("T")
 logger = logging.getLogger("celery_reliable")
@@ -91,19 +88,3 @@ def autocommitting() -> Iterator[None]:
         if connection.connection:
             with suppress(Error):
                 connection.set_autocommit(False)
-
-
-def begin_for_body() -> ExitStack:
-    """Open the body's transaction. Waiting for the database is not the body's failure."""
-    while True:
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(autocommitting())
-                stack.enter_context(atomic(alias()))
-                lock_for_writing()
-                return stack.pop_all()
-        except UNAVAILABLE:
-            if ledgers_connection().in_atomic_block:
-                raise
-            ledgers_connection().close()
-            time.sleep(0.25)

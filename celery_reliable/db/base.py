@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 #: Seconds after which the server ends a transaction whose client has gone quiet.
 IDLE_TIMEOUT = 5
+#: Seconds that our own connections wait for a lock, and that work for many jobs at once does.
+LOCK_WAIT, BRIEF_LOCK_WAIT = 1.0, 0.05
 
 
 class Statement(NamedTuple):
@@ -37,6 +39,8 @@ class Dialect:
     #: A unique key is tried by one session at a time, under `one_inserter`.
     serialises_inserts = False
     survives_fork = True
+    #: One process may lose touch with it while others go on.
+    can_be_cut_off = True
     #: Ends a ``SELECT`` that locks the rows which it can have at once.
     skip_locked = "FOR UPDATE SKIP LOCKED"
     #: A true condition. A statement that has it may commit without waiting for the disk.
@@ -82,11 +86,37 @@ class Dialect:
         """SQL for the least `column` of each `group`, which an index has in that order."""
         return f"SELECT {group}, MIN({column}) AS least FROM {table} WHERE {where} GROUP BY {group}"
 
-    def private_options(self, options: dict[str, Any]) -> dict[str, Any]:
+    def update_matching(self, table: str, assignments: str, column: str, values: str) -> str:
+        """An ``UPDATE``, by index, of the rows whose `column` is one that a query calls `wanted`.
+
+        It ends in a condition.
+        """
+        return f"UPDATE {table} SET {assignments} WHERE {column} IN ({values})"
+
+    def private_options(self, options: dict[str, Any], deadline: float) -> dict[str, Any]:
         return self.network_options | options
 
-    def set_up_private(self, connection: Any) -> None:
+    def set_up_private(self, connection: Any, lock_wait: float) -> None:
         """Called once for a new wrapper."""
+
+    def socket_of(self, connection: Any) -> int:
+        """For breaking off a call. Raises if the driver keeps its own time, or has no socket."""
+        raise NotImplementedError
+
+    def limit_lock_wait(self, connection: Any, seconds: float) -> None:
+        """For the rest of a private connection's transaction, as far as the server can."""
+
+    def is_locked_out(self, error: BaseException) -> bool:
+        """Whether a statement lost a wait for another transaction's lock. Its session is sound."""
+        return False
+
+    def named_transaction(self, connection: Any, name: str) -> AbstractContextManager[None]:
+        """Entered just inside a transaction and left after it, so that others can end it."""
+        return nullcontext()
+
+    def end_named_transaction(self, connection: Any, name: str) -> bool:
+        """End the session that is in it. False if there is none."""
+        return False
 
     def execute(self, connection: Any, sql: str, params: Sequence[object], *, once: bool) -> Any:
         """Returns a cursor. A statement that is run only `once` is not worth preparing."""

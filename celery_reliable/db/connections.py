@@ -1,7 +1,8 @@
 """Which connection the ledger uses.
 
 Callers use their own, so that a job joins their transaction. Workers and beats borrow private
-ones: Celery closes Django's connections around every task, and forks break Django's pool.
+ones: Celery closes Django's connections around every task, and forks break Django's pool. A
+worker's pool processes have none, and pass the ledger's work to the main process.
 """
 
 import copy
@@ -12,7 +13,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from billiard.exceptions import SoftTimeLimitExceeded
@@ -20,14 +22,16 @@ from django import db
 from django.db import connections
 
 from ..conf import settings
-from .base import Dialect
+from .base import LOCK_WAIT, Dialect
+from .deadlines import Deadline, stop_watching
 from .support import dialect_of, require_supported_vendor
 
 T = TypeVar("T")
 logger = logging.getLogger("celery_reliable")
 
 PRIVATE_ALIAS = "celery_reliable_private"
-POOL_SIZE = 4
+POOL_SIZE = 3
+_LONGEST_DEADLINE = 120
 #: Errors that say nothing about the statement, so that it is worth trying again.
 UNAVAILABLE = (db.OperationalError, db.InterfaceError, db.InternalError)
 
@@ -38,9 +42,17 @@ class _Scope(threading.local):
     registered: "PrivateConnection | None" = None
     #: Tests run workers' code inside their own transaction.
     shared = False
+    #: While this thread works for another process: what is to be called there.
+    for_caller: list[Callable[[], object]] | None = None
 
 
 _scope = _Scope()
+#: In a pool process: has the main process do what `retry_while_down` is asked to.
+delegates: list[Callable[[Callable[[], Any], float], Any]] = []
+#: Makes a block that is put around each wait for the ledger, to stop a time limit's clock.
+while_waiting: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar(
+    "while_waiting", default=nullcontext
+)
 
 
 def alias() -> str:
@@ -57,11 +69,16 @@ def _djangos_connection() -> Any:
     return wrapper
 
 
-def _private_config(dialect: Dialect) -> dict[str, Any]:
+def usual_deadline() -> float:
+    """Seconds for an answer. It is over `LOCK_WAIT`, or sessions would pile up behind a lock."""
+    return min(max(settings().lease / 3, 2), 5)
+
+
+def _private_config(dialect: Dialect, deadline: float) -> dict[str, Any]:
     """The project's settings as they are now, with what the ledger needs laid over them."""
     # Not a deep copy, which an option such as an SSLContext does not allow.
     config: dict[str, Any] = copy.copy(connections.settings[settings().database])
-    options = dialect.private_options(config["OPTIONS"])
+    options = dialect.private_options(config["OPTIONS"], deadline)
     config.update(OPTIONS=options, AUTOCOMMIT=True, CONN_MAX_AGE=None, CONN_HEALTH_CHECKS=False)
     return config
 
@@ -69,27 +86,35 @@ def _private_config(dialect: Dialect) -> dict[str, Any]:
 class PrivateConnection:
     """A connection that Django and Celery do not know of. ``with`` makes it the ledger's."""
 
-    def __init__(self) -> None:
+    def __init__(self, deadline: float | None = None, lock_wait: float = LOCK_WAIT) -> None:
         source = _djangos_connection()
         self.dialect = dialect_of(source)
-        self.wrapper: Any = type(source)(_private_config(self.dialect), PRIVATE_ALIAS)
+        self.usual_deadline = deadline or usual_deadline()
+        config = _private_config(self.dialect, self.usual_deadline)
+        self.wrapper: Any = type(source)(config, PRIVATE_ALIAS)
         self.wrapper.connect = self._connect
+        self.deadline = Deadline(self.wrapper, self.usual_deadline)
+        self.wrapper.wrap_database_errors = self.deadline
         self.wrapper.inc_thread_sharing()
         # With DEBUG on, Django would log every query.
         self.wrapper.make_debug_cursor = self.wrapper.make_cursor
         self.in_use = threading.RLock()
-        self.dialect.set_up_private(self.wrapper)
+        self.dialect.set_up_private(self.wrapper, lock_wait)
         self.deferred: list[Callable[[], object]] = []
         _pool.everyone.append(self)
 
     def _connect(self) -> None:
         # A password may have been rotated, or a test database put in place, since the last time.
-        self.wrapper.settings_dict.update(_private_config(self.dialect))
+        self.wrapper.settings_dict.update(_private_config(self.dialect, self.deadline.seconds))
         try:
             type(self.wrapper).connect(self.wrapper)
         except BaseException:
             self.close()  # or a session that is half set up would be used
             raise
+
+    @property
+    def is_open(self) -> bool:
+        return self.wrapper.connection is not None
 
     def __enter__(self) -> None:
         if _scope.registered is not self:
@@ -97,13 +122,24 @@ class PrivateConnection:
         self.in_use.acquire()
         _scope.private = self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if error is not None:
+            if self.deadline.was_missed:  # it may only be slow, so allow more next time
+                self.deadline.seconds = min(self.deadline.seconds * 2, _LONGEST_DEADLINE)
+                self.deadline.was_missed = False
+                self.close()
+            elif error is None:
+                self.deadline.seconds = self.usual_deadline
+            elif not self._outlives(error):
                 self.close()
         finally:
             _scope.private = None
             self.in_use.release()
+
+    def _outlives(self, error: BaseException) -> bool:
+        """A server that is at its limit of connections may not give us another."""
+        is_sound = isinstance(error, db.IntegrityError) or self.dialect.is_locked_out(error)
+        return is_sound and not self.wrapper.in_atomic_block
 
     def close(self) -> None:
         wrapper = self.wrapper
@@ -140,7 +176,8 @@ class _Pool:
             raise
 
     def give_back(self, borrowed: PrivateConnection) -> None:
-        self.idle.append(borrowed)
+        # An open one is borrowed first, as the server may refuse another.
+        self.idle.insert(POOL_SIZE if borrowed.is_open else 0, borrowed)
         self.slots.put(None)
 
 
@@ -165,6 +202,7 @@ def _after_fork_in_child() -> None:
     global _pool
     _inherited.append(_pool)  # collecting them would close the parent's sessions
     _pool = _Pool()
+    delegates.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -176,29 +214,42 @@ if hasattr(os, "register_at_fork"):
 
 
 class private:
-    """Do the ledger's work in this block on one of a few kept connections."""
+    """Do the ledger's work in this block on one of a few kept connections, or on one's `own`."""
 
-    borrowed: PrivateConnection | None = None
+    used: PrivateConnection | None = None
+
+    def __init__(self, own: PrivateConnection | None = None) -> None:
+        self.own = own
 
     def __enter__(self) -> None:
         if not (_scope.private or _scope.shared):
             self.pool = _pool
-            self.borrowed = self.pool.borrow()
+            self.used = self.own or self.pool.borrow()
             try:
-                self.borrowed.__enter__()
+                self.used.__enter__()
             except BaseException:
-                self.pool.give_back(self.borrowed)
+                self._give_back(self.used)
                 raise
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if borrowed := self.borrowed:
-            deferred, borrowed.deferred = borrowed.deferred, []
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if used := self.used:
+            deferred, used.deferred = used.deferred, []
             try:
-                borrowed.__exit__(kind, error, traceback)
+                used.__exit__(kind, error, traceback)
             finally:
-                self.pool.give_back(borrowed)
+                self._give_back(used)
             for callback in deferred:
                 callback()
+
+    def _give_back(self, used: PrivateConnection) -> None:
+        if used is not self.own:
+            self.pool.give_back(used)
+
+
+def connect(own: PrivateConnection | None = None) -> None:
+    """Open a connection before it is needed, by when the server may have none left."""
+    with suppress(*UNAVAILABLE), private(own):
+        connection().ensure_connection()
 
 
 @contextmanager
@@ -223,6 +274,7 @@ def close_private() -> None:
     for idle in list(_pool.idle):
         with idle.in_use:
             idle.close()
+    stop_watching()
 
 
 def close_djangos() -> None:
@@ -247,16 +299,50 @@ def after_commit(callback: Callable[[], object]) -> None:
         connection().on_commit(callback)
 
 
-def retry_while_down(step: Callable[[], T], *, patience: float = math.inf) -> T:
-    """Run `step` on a private connection, again and again while the database is away."""
-    deadline = time.monotonic() + patience
+def in_caller(callback: Callable[[], object]) -> None:
+    """Call it in the process that asked for the work at hand. It must be fit for pickling."""
+    if _scope.for_caller is None:
+        callback()
+    else:
+        _scope.for_caller.append(callback)
+
+
+@contextmanager
+def for_another_process() -> Iterator[list[Callable[[], object]]]:
+    """Collects what this block passes to `in_caller`."""
+    _scope.for_caller = []
+    try:
+        yield _scope.for_caller
+    finally:
+        _scope.for_caller = None
+
+
+def is_locked_out(error: BaseException) -> bool:
+    return dialect_of(_djangos_connection()).is_locked_out(error)
+
+
+def retry_while_down(step: Callable[[], T], patience: float = math.inf) -> T:
+    """Run `step` on a private connection, again and again while the database is away.
+
+    In a pool process, `step` and what it returns are pickled. So make it a ``partial``.
+    """
+    if _scope.shared or _scope.private:
+        return step()
+    with while_waiting.get()():
+        result: T = (delegates[0] if delegates else _retry)(step, patience)
+    return result
+
+
+def _retry(step: Callable[[], T], patience: float) -> T:
+    give_up_at = time.monotonic() + patience
     failures = 0
     while True:
         try:
             with private():
                 return step()
         except (*UNAVAILABLE, SoftTimeLimitExceeded) as error:
-            if _scope.shared or _scope.private or (failures and time.monotonic() > deadline):
+            # The first failure may be only that of a connection which has gone stale.
+            if (failures or is_locked_out(error)) and time.monotonic() > give_up_at:
                 raise
             if failures == POOL_SIZE:
                 logger.warning("Waiting for the database: %r", error)

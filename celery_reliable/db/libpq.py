@@ -9,6 +9,8 @@ from typing import Any
 _INTEGER_TYPES = (20, 21, 23)
 _IDLE = 0  # PQTRANS_IDLE
 _OK = (1, 2)  # PGRES_COMMAND_OK and PGRES_TUPLES_OK
+#: Each size of batch is a statement of its own, whose plan takes the server's memory.
+_MOST_PREPARED = 200
 
 
 def numbered(sql: str) -> str:
@@ -60,6 +62,9 @@ class Statements:
             return Result(self._checked(wrapper, result), readers)
 
     def _prepare(self, wrapper: Any, sql: str) -> tuple[bytes, list[Any]]:
+        if len(self.prepared) >= _MOST_PREPARED:
+            self._checked(wrapper, self.session.exec_(b"DEALLOCATE ALL"))
+            self.prepared.clear()
         name = b"reliable_%d" % len(self.prepared)
         self._checked(wrapper, self.session.prepare(name, numbered(sql).encode()))
         return self.prepared.setdefault(sql, (name, []))

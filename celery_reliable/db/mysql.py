@@ -1,11 +1,13 @@
 """MySQL and MariaDB."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
+from django.db import Error
 
 from ..exceptions import MessageTooLarge
 from .base import IDLE_TIMEOUT, Dialect, run
@@ -13,13 +15,14 @@ from .base import IDLE_TIMEOUT, Dialect, run
 # MariaDB has SKIP LOCKED from 10.6. MySQL has our collation from 8.0.17, but until 8.0.24 it
 # cannot add an index to a table in which a time defaults to an expression.
 _OLDEST_MARIADB, _OLDEST_MYSQL = (10, 6), (8, 0, 24)
+_LOCK_WAIT_TIMEOUT, _DEADLOCK, _NO_TABLE = 1205, 1213, 1146
 
 
 class MySQL(Dialect):
     clock = "UTC_TIMESTAMP(6)"
     literal = "TIMESTAMP '{}'"
     later = "({} + INTERVAL ROUND(%s * 1000000) MICROSECOND)"
-    network_options = {"connect_timeout": 5, "read_timeout": 60, "write_timeout": 60}
+    network_options = {"connect_timeout": 5}
     serialises_inserts = True
 
     def exact_text(self, connection: Any, length: int | None) -> str:
@@ -44,8 +47,15 @@ class MySQL(Dialect):
     def insert_ignoring(self, into: str) -> str:
         return f"INSERT IGNORE {into}"
 
-    def private_options(self, options: dict[str, Any]) -> dict[str, Any]:
-        return super().private_options(options) | {"isolation_level": "read committed"}
+    def update_matching(self, table: str, assignments: str, column: str, values: str) -> str:
+        # With IN, it would read the whole table.
+        joined = f"({values}) found STRAIGHT_JOIN {table} ON {table}.{column} = found.wanted"
+        return f"UPDATE {joined} SET {assignments} WHERE 1 = 1"
+
+    def private_options(self, options: dict[str, Any], deadline: float) -> dict[str, Any]:
+        limits = dict.fromkeys(("read_timeout", "write_timeout"), math.ceil(deadline))
+        own = limits | {"isolation_level": "read committed"}
+        return super().private_options(options, deadline) | own
 
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
         if outermost and private:
@@ -72,8 +82,34 @@ class MySQL(Dialect):
             )
             run(connection, f"SET SESSION {_timeout(connection)} = @reliable_timeout")
 
-    def set_up_private(self, connection: Any) -> None:
+    def set_up_private(self, connection: Any, lock_wait: float) -> None:
+        def set_up_session() -> None:
+            type(connection).init_connection_state(connection)
+            wait = math.ceil(lock_wait)  # it counts in whole seconds
+            run(connection, f"SET innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}")
+
         connection.reliable_private = True
+        connection.init_connection_state = set_up_session
+
+    def is_locked_out(self, error: BaseException) -> bool:
+        return error.args[:1] in ((_LOCK_WAIT_TIMEOUT,), (_DEADLOCK,))
+
+    @contextmanager
+    def named_transaction(self, connection: Any, name: str) -> Iterator[None]:
+        run(connection, "SELECT GET_LOCK(%s, 0)", name)
+        session = connection.connection
+        try:
+            yield
+        finally:
+            if connection.connection is session:
+                with suppress(Error):  # then the lock has gone with the session
+                    run(connection, "SELECT RELEASE_LOCK(%s)", name)
+
+    def end_named_transaction(self, connection: Any, name: str) -> bool:
+        (session,) = run(connection, "SELECT IS_USED_LOCK(%s)", name)
+        if session:
+            run(connection, f"KILL CONNECTION {int(session)}")
+        return bool(session)
 
     @contextmanager
     def one_inserter(self, connection: Any, key: str) -> Iterator[None]:
@@ -108,7 +144,7 @@ class MySQL(Dialect):
             )
 
     def is_missing_table(self, error: Exception) -> bool:
-        return error.args[:1] == (1146,)
+        return error.args[:1] == (_NO_TABLE,)
 
 
 def _is_limited(connection: Any) -> bool:

@@ -1,5 +1,6 @@
 import socket
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ _SESSION = f"""
     SET default_transaction_isolation = 'read committed';
     SET idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}
 """
+_LOCK_NOT_AVAILABLE, _DEADLOCK, _NO_TABLE = "55P03", "40P01", "42P01"
 #: A connection that has run this many statements is likely to be kept, so preparing pays.
 _PREPARE_AFTER = 5
 
@@ -71,19 +73,42 @@ class PostgreSQL(Dialect):
             ) SELECT {group}, {self.selected_time(column)} AS least FROM hops
         """
 
-    def private_options(self, options: dict[str, Any]) -> dict[str, Any]:
+    def update_matching(self, table: str, assignments: str, column: str, values: str) -> str:
+        # With IN, the planner may walk the table and look each row up among the values.
+        return f"UPDATE {table} SET {assignments} WHERE {column} = ANY(ARRAY({values}))"
+
+    def private_options(self, options: dict[str, Any], deadline: float) -> dict[str, Any]:
         from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
-        options = super().private_options(options)
+        options = super().private_options(options, deadline)
         options["isolation_level"] = IsolationLevel.READ_COMMITTED  # each driver has its own number
         options.pop("pool", None)
         # psycopg cannot prepare `_SESSION`, and after a rollback would deallocate our statements.
         options.pop("prepare_threshold", None)
         return options
 
-    def set_up_private(self, connection: Any) -> None:
-        connection.reliable_private = True
+    def set_up_private(self, connection: Any, lock_wait: float) -> None:
+        connection.reliable_lock_wait = lock_wait
         connection.init_connection_state = partial(_tune_session, connection)
+
+    def socket_of(self, connection: Any) -> int:
+        return int(connection.connection.fileno())
+
+    def limit_lock_wait(self, connection: Any, seconds: float) -> None:
+        run(connection, f"SET LOCAL {_lock_timeout(seconds)}")
+
+    def is_locked_out(self, error: BaseException) -> bool:
+        return _code(error) in (_LOCK_NOT_AVAILABLE, _DEADLOCK)
+
+    def named_transaction(self, connection: Any, name: str) -> AbstractContextManager[None]:
+        # It ends with the transaction, also behind a pooler. Unlike an advisory lock it takes no
+        # snapshot, so a body can still choose its isolation level.
+        run(connection, f"SET LOCAL application_name = '{name}'")
+        return nullcontext()
+
+    def end_named_transaction(self, connection: Any, name: str) -> bool:
+        named = "pg_stat_activity WHERE application_name = %s AND datname = current_database()"
+        return bool(run(connection, f"SELECT pg_terminate_backend(pid) FROM {named}", name))
 
     def execute(self, connection: Any, sql: str, params: Sequence[object], *, once: bool) -> Any:
         if once and hasattr(connection.Database, "RawCursor") and not connection.queries_logged:
@@ -119,17 +144,26 @@ class PostgreSQL(Dialect):
             self.limit_idle_time(connection)
 
     def limit_idle_time(self, connection: Any) -> None:
-        if not (_is_private(connection) and _is_direct(connection)):  # which has it already
-            limit = IDLE_TIMEOUT * 1000
-            run(connection, f"SET LOCAL idle_in_transaction_session_timeout = {limit}")
+        limits = f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}"
+        if not _is_private(connection):
+            run(connection, limits)
+        elif not _is_direct(connection):  # else its session has them
+            run(connection, f"{limits}; SET LOCAL {_lock_timeout(connection.reliable_lock_wait)}")
 
     def is_missing_table(self, error: Exception) -> bool:
-        cause = error.__cause__
-        return "42P01" in (getattr(cause, "sqlstate", None), getattr(cause, "pgcode", None))
+        return _code(error) == _NO_TABLE
+
+
+def _code(error: BaseException) -> str | None:
+    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
+
+
+def _lock_timeout(seconds: float) -> str:
+    return f"lock_timeout = {round(seconds * 1000)}"
 
 
 def _is_private(connection: Any) -> bool:
-    return hasattr(connection, "reliable_private")
+    return hasattr(connection, "reliable_lock_wait")
 
 
 def _is_direct(connection: Any) -> bool:
@@ -155,7 +189,8 @@ def _tune_session(connection: Any) -> None:
         with connection.wrap_database_errors:
             # With a level of its own, psycopg2 resets the session's at every transaction.
             connection.connection.isolation_level = None
-            connection.connection.cursor().execute(_SESSION)
+            lock_timeout = _lock_timeout(connection.reliable_lock_wait)
+            connection.connection.cursor().execute(f"{_SESSION}; SET {lock_timeout}")
 
 
 def _worth_preparing(connection: Any) -> bool:

@@ -10,6 +10,7 @@ class SQLite(Dialect):
     later = "(strftime('%%Y-%%m-%%d %%H:%%M:%%f', {}, printf('%%f seconds', %s)) || '000')"
     # A child inherits SQLite's record of this process's file locks, but not the locks.
     survives_fork = False
+    can_be_cut_off = False
     skip_locked = ""  # the one writer has them all
 
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:

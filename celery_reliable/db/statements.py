@@ -1,6 +1,6 @@
 """Runs the hand-written statements on a job's hot path."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
 from itertools import chain
@@ -13,12 +13,12 @@ from .support import dialect_of
 from .transactions import transaction
 
 LARGE = 2**18
-#: A statement with more parameters is not likely to come again.
-_FEW = 64
+#: A statement with more parameters is not likely to come again, and nor is a hot one.
+_FEW, _FEW_IF_HOT = 64, 300
 
 Rows = list[Sequence[Any]]
 
-_with_clock = lru_cache(maxsize=256)(with_clock)
+_with_clock = lru_cache(maxsize=512)(with_clock)
 
 
 def dialect() -> Dialect:
@@ -32,7 +32,7 @@ def execute(sql: str, params: Sequence[object] = (), *, hot: bool = False) -> An
     """
     current = connection()
     its = dialect_of(current)
-    if len(params) > _FEW:
+    if len(params) > (_FEW_IF_HOT if hot else _FEW):
         return its.execute(current, with_clock(sql, its, frozen_time()), params, once=True)
     sql = _with_clock(sql, its, frozen_time())
     if hot:
@@ -77,7 +77,7 @@ def write(
     return rows
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def _chained(first: str, columns: str, *then: str) -> str:
     first += f" RETURNING {columns}"
     rest = [_filled(sql, "SELECT number FROM changed", "changed") for sql in then]
@@ -89,15 +89,27 @@ def _filled(sql: str, numbers: str, table: str) -> str:
     return sql.replace("{numbers}", numbers).replace("{changed}", table)
 
 
-def by_row(column: str, key: str, rows: int) -> str:
+def by_row(column: str, key: str, values: Mapping[Any, object]) -> Statement:
     """An expression for `column` that gives each row, known by its `key`, a value of its own."""
+    first, *others = values.values()
+    if others.count(first) == len(others):
+        return Statement("%s", [first])
     # The ELSE gives the parameters their type.
-    return "%s" if rows == 1 else f"CASE {key}{' WHEN %s THEN %s' * rows} ELSE {column} END"
+    cases = f"CASE {key}{' WHEN %s THEN %s' * len(values)} ELSE {column} END"
+    return Statement(cases, [*chain.from_iterable(values.items())])
 
 
-def row_values(keys: Sequence[object], values: Sequence[object]) -> Sequence[object]:
-    """The parameters of `by_row`."""
-    return values if len(keys) == 1 else [*chain.from_iterable(zip(keys, values, strict=True))]
+def one_of(column: str, values: Collection[object]) -> Statement:
+    return Statement(f"{column} IN ({marks(values)})", list(values))
+
+
+def equals(column: str, value: Statement) -> Statement:
+    return Statement(f"{column} = {value.sql}", value.params)
+
+
+def all_of(*conditions: Statement | str) -> Statement:
+    each = [Statement(one) if isinstance(one, str) else one for one in conditions]
+    return Statement(" AND ".join(sql for sql, _ in each), [v for _, some in each for v in some])
 
 
 def require_room(value: bytes) -> None:

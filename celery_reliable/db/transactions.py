@@ -1,7 +1,7 @@
 """Short transactions that a frozen process cannot hold for long."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from django.db import Error
 from django.db.transaction import atomic
@@ -46,3 +46,23 @@ def limit_idle_time() -> None:
 def lift_idle_limit() -> None:
     """Undo `limit_idle_time`, if it is still in force."""
     dialect_of(connection()).lift_idle_limit(connection())
+
+
+def limit_lock_wait(seconds: float) -> None:
+    """For the rest of this transaction, which is on a private connection."""
+    dialect_of(connection()).limit_lock_wait(connection(), seconds)
+
+
+def named_for(token: str) -> AbstractContextManager[None]:
+    """Let others find the transaction that has just begun, until this block is left."""
+    return dialect_of(connection()).named_transaction(connection(), _name(token))
+
+
+def end_transaction_of(token: str) -> bool:
+    """End the session that is still in the transaction of a claim. False if there is none."""
+    with transaction(savepoint=True):
+        return dialect_of(connection()).end_named_transaction(connection(), _name(token))
+
+
+def _name(token: str) -> str:
+    return f"celery_reliable {token}"

@@ -8,13 +8,17 @@ from typing import Any
 from ..broker.message import ETA, Message, blank, round_trip
 from ..broker.recording import destination
 from ..calls import redaction, secrets
-from ..calls.canvas import ahead_of, derived_id
-from ..db.connections import UNAVAILABLE, retry_while_down
+from ..calls.canvas import derived_id
+from ..db.base import BRIEF_LOCK_WAIT
+from ..db.connections import UNAVAILABLE, is_private, retry_while_down
 from ..db.statements import require_room
+from ..db.transactions import limit_lock_wait, transaction
 from ..integrations.protocols import App, Task
 from ..ledger.new_job import NewJob
 from ..models.base import MAX_ID
 from ..policy.ids import first_revision
+from ..policy.nesting import require_shallow
+from ..policy.text import Failure
 from . import bad_calls, calls, conflicts, repeats
 from .calls import Call
 
@@ -35,6 +39,7 @@ def _adopt(
     message = as_message(task.app, received, headers)
     message.headers[ETA] = message.headers.pop("eta", None)
     try:
+        require_shallow(task.name, *payload[:2])
         call = _call(task, message.with_payload(*payload) if reencode else message, payload)
         _read_options(task, call, payload)
         call.job.sent = call.job.may_go_at_once and not reencode
@@ -44,10 +49,29 @@ def _adopt(
         whole = [] if reencode else [partial(_call, task, message, payload)]
         bare = [partial(_bare_call, task, message, kept) for kept in (payload, None)]
         call = bad_calls.first_that_works([*whole, *bare], error)
+    return _store(task.app, call, received)
+
+
+def refuse(task: Task, received: Any, failure: Failure) -> None:
+    """Store a job that has given up, for a message whose body must not be read."""
+    call = _bare_call(task, as_message(task.app, received, received.headers), None)
+    call.failure = failure
+    _store(task.app, call, received)
+
+
+def _store(app: App, call: Call, received: Any) -> NewJob | None:
+    """Raises soon if the database is away, or an open transaction has the call's key."""
+
+    def store() -> None:
+        with transaction():
+            if is_private():
+                limit_lock_wait(BRIEF_LOCK_WAIT)
+            conflicts.settle(app, call, conflicts.add(call))
+
     call.redelivered = bool(received.delivery_info.get("redelivered"))
-    retry_while_down(lambda: conflicts.settle(task.app, call, conflicts.add(call)), patience=0)
+    retry_while_down(store, patience=0)
     if call.hides_failure:
-        conflicts.forget_failure(task.app, call)
+        conflicts.forget_failure(app, call)
     return call.job if call.job.sent else None
 
 
@@ -69,7 +93,7 @@ def _call(task: Task, message: Message, payload: Any) -> Call:
     job = calls.new_job(task.app, task, message, payload, message.routing_key, in_canvas=in_canvas)
     retry_while_down(lambda: require_room(job.message), patience=0)
     job.revision = first_revision()
-    return Call(job, message, None, [], in_canvas, False, True, ahead_of(canvas), unattended=True)
+    return Call(job, message, None, [], in_canvas, chose_id=True, unattended=True)
 
 
 def _read_options(task: Task, call: Call, payload: Any) -> None:

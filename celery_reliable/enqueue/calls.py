@@ -15,7 +15,7 @@ from kombu.serialization import registry
 from ..broker.message import ETA, PLACE, SCOPE, Message, round_trip
 from ..broker.recording import Recorder
 from ..calls import redaction
-from ..calls.canvas import ahead_of, place_of
+from ..calls.canvas import place_of
 from ..calls.secrets import REPRS, mask_headers
 from ..conf import settings
 from ..db.statements import require_room
@@ -27,6 +27,7 @@ from ..models.base import MAX_ID, MAX_NAME
 from ..policy.durations import to_seconds
 from ..policy.ids import first_revision, job_id
 from ..policy.keys import Renderer, digest, typed_text
+from ..policy.nesting import require_shallow
 from ..policy.rules import Rules
 from ..policy.text import Failure, storable
 from ..policy.values import plain_text
@@ -50,8 +51,6 @@ class Call:
     in_canvas: bool = False
     literal_key: bool = False
     chose_id: bool = False
-    #: The signatures that follow it.
-    ahead: Any = None
     #: It comes from a canvas or from the broker, so it may come twice, and nobody hears an error.
     unattended: bool = False
     #: The broker has delivered this very message before.
@@ -62,6 +61,17 @@ class Call:
     hides_failure: bool = False
     #: It was merged into another job, and nothing was stored.
     dropped: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker's main process. The stored message has all that it needs of our objects."""
+        return vars(self) | {"message": None, "result": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, message=Message.load(state["job"].message))
+
+    @property
+    def canvas(self) -> dict[str, Any]:
+        return self.message.canvas([self.message.content_type])
 
 
 def build(
@@ -96,6 +106,7 @@ def build(
         options["expires"] = options["expires"].total_seconds()
     expires = options.get("expires", reliable.expires if reliable else None)
 
+    require_shallow(name, args, kwargs)
     recorder = Recorder(app)
     options["retry"] = False  # or Celery 5.7 would ask the recorder about its connection
     result = (send or partial(app.send_task, name))(args, kwargs, producer=recorder, **options)
@@ -125,7 +136,7 @@ def build(
         set_keys(job, reliable, message, args, kwargs, literal, compare=chose_id and not in_canvas)
     if chose_id and reliable:
         job.revision = first_revision()
-    kind = (in_canvas, literal is not None, chose_id, ahead_of(options), predecessor is not None)
+    kind = (in_canvas, literal is not None, chose_id, predecessor is not None)
     return Call(job, message, result, recorder.events, *kind), result
 
 

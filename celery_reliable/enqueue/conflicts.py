@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..broker.message import CALLER, MEMBER
-from ..calls.canvas import derived_id, step_with_id
+from ..calls.canvas import ahead_of, derived_id, step_with_id
 from ..calls.errors import describe
 from ..db.transactions import transaction
 from ..exceptions import IdempotencyConflict
@@ -96,7 +96,7 @@ def _waits_for(existing: Job, call: Call) -> bool:
     if existing.reason != Reason.REPLACED:
         return False
     holder = existing.former_id or existing.id
-    return holder == call.job.id or step_with_id(call.ahead, holder) is not None
+    return holder == call.job.id or step_with_id(ahead_of(call.canvas), holder) is not None
 
 
 def _runs_after(holder: Job, call: Call) -> bool:

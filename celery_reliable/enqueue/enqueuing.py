@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -56,13 +56,23 @@ class Batch:
 
     def store(self, app: App) -> None:
         """In the caller's transaction. If that is undone, this may be called again."""
-        calls = [copy(call) for call in self.calls]
-        for call in calls:
-            call.job = copy(call.job)
-        store_all(app, calls, self.chords)
+        if self.calls or self.chords:
+            store_all(app, [replace(call, job=copy(call.job)) for call in self.calls], self.chords)
+
+    def store_if(self, app: App, change: Callable[[], bool]) -> None:
+        """In one transaction with a `change`, unless that says that it has been made before."""
+        with transaction():
+            if change():
+                self.store(app)
 
     def store_now(self, app: App) -> None:
-        _stored(partial(self.store, app), unattended=any(call.unattended for call in self.calls))
+        if not any(call.unattended for call in self.calls) or next_steps.joins_transaction():
+            self.store(app)
+            return
+        # On a connection of our own, which commits. And Celery would fail a chord for an outage.
+        # A plain task's own open transaction may be what it waits for, on SQLite.
+        patience = math.inf if next_steps.in_follow_up() else settings().lease
+        retry_while_down(partial(self.store, app), patience)
 
 
 _batch: ContextVar[Batch | None] = ContextVar("batch", default=None)
@@ -113,16 +123,10 @@ def apply_async(
     if batch := _batch.get():
         batch.calls.append(call)
         return call.result
-    return _stored(partial(enqueue, app, call), unattended=predecessor is not None)
-
-
-def _stored(store: Callable[[], Any], *, unattended: bool) -> Any:
-    if not unattended or next_steps.joins_transaction():
-        return store()
-    # On a connection of our own, which commits. And Celery would fail a chord for an outage.
-    # A plain task's own open transaction may be what it waits for, on SQLite.
-    patience = math.inf if next_steps.in_follow_up() else settings().lease
-    return retry_while_down(store, patience=patience)
+    if predecessor is None:
+        return enqueue(app, call)
+    Batch([call]).store_now(app)
+    return call.result
 
 
 def enqueue(app: App, call: Call) -> Any:
@@ -222,10 +226,11 @@ def _resolve(app: App, call: Call, existing: Existing | None) -> None:
     if first is None:
         return
     call.dropped = call.job is built
-    call.result = type(call.result)(first, backend=call.result.backend, app=app)
-    call.result.duplicate = True
-    call.result.ignored = bool(call.message.headers.get("ignore_result"))
     call.events = []
+    if call.result is not None:
+        call.result = type(call.result)(first, backend=call.result.backend, app=app)
+        call.result.duplicate = True
+        call.result.ignored = bool(call.message.headers.get("ignore_result"))
 
 
 def _publish_on_commit(app: App, calls: Sequence[Call], started: float) -> None:

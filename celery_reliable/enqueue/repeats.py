@@ -64,7 +64,7 @@ def content(message: Message) -> str:
 
 def waiting_canvas(app: App, call: Call, existing: Job) -> str | None:
     """Names the canvas that waits on a dropped call, unless the existing job notifies it."""
-    canvas = call.message.canvas([call.message.content_type])
+    canvas = call.canvas
     place = place_of(call.message.headers, canvas)
     if place is None:
         return None

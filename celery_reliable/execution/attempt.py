@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from celery.exceptions import (
@@ -11,34 +12,39 @@ from celery.exceptions import (
     Reject,
     Retry,
 )
-from django.db import Error
 from django.db.transaction import atomic
 
-from ..broker.after_commit import after_success, dispatch_next
+from ..broker.after_commit import dispatch_next
 from ..calls.canvas import as_data, heir_mark, mark_heir
-from ..calls.user_code import begin_for_body, guarded
-from ..db.connections import UNAVAILABLE, alias, is_shared, retry_while_down
-from ..db.transactions import lift_idle_limit, limit_idle_time, transaction
+from ..calls.user_code import guarded
+from ..db.connections import UNAVAILABLE, alias, retry_while_down
 from ..enqueue import calls
-from ..enqueue.enqueuing import Batch, store_all
+from ..enqueue.enqueuing import Batch
 from ..exceptions import GiveUp
 from ..follow_ups.chords import note_ignored
 from ..follow_ups.results import dump_result, outline
 from ..follow_ups.running import FollowUpRun, has_long_canvas, seed_of
 from ..follow_ups.successors import Successors
 from ..integrations.protocols import Task
+from ..integrations.tasks import is_success_watched
 from ..ledger import attempts, endings, follow_ups
 from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
 from ..ledger.gates.ordering import has_anothers_place
-from ..models import FollowUp, Job, Kind, Outcome, Reason, State
+from ..ledger.rows import column_of
+from ..models import FollowUp, Job, Kind, Reason, State
 from ..policy.text import Failure
+from .atomic import BodyTransaction
 from .kept_results import keep
 from .replacing import prepare_replacement
 from .retrying import Retries
+from .slot import Slot, has_succeeded, stand_down
+from .storing import store_result, store_success, store_success_once
 from .verdicts import as_error, judge
 
 logger = logging.getLogger("celery_reliable")
+
+_NOT_OURS = "the job is no longer this worker's"
 
 
 @dataclass
@@ -60,8 +66,8 @@ class Attempt:
     request_entered = has_ended = False
     early_error: Exception | None = None
 
-    def __init__(self, task: Task, claim: Claim, earlier_retries: int) -> None:
-        self.task, self.claim = task, claim
+    def __init__(self, task: Task, slot: Slot, claim: Claim, earlier_retries: int) -> None:
+        self.task, self.slot, self.claim = task, slot, claim
         self.retries = Retries(task, claim, earlier_retries)
         self.seed = seed_of(claim.job_id, claim.revision)
         #: Retries that become jobs of their own, in the transaction that ends this attempt.
@@ -83,9 +89,10 @@ class Attempt:
             self._stand_down()
         except BaseException as error:
             self._fail(as_error(error))
-        recorded = self.task.runs_atomically
-        if not (recorded or retry_while_down(lambda: self._succeed(success) or self._succeeded())):
-            self._stand_down()
+        if self.task.runs_atomically:
+            self.slot.succeeded(self.claim)
+        elif not self._succeed(success, self._store):
+            raise Ignore(_NOT_OURS)
         return self._follow_success(success)
 
     def _run_body(self, body: Callable[[], Any]) -> _Success:
@@ -141,26 +148,22 @@ class Attempt:
     def _run_atomically(self, body: Callable[[], Any]) -> _Success:
         success = None
         try:
-            with begin_for_body():
+            with BodyTransaction(self.slot, self.claim.token) as transaction:
                 finished = self._run_body(body)
-                if not is_shared():
-                    limit_idle_time()
-                if not self._succeed(finished):
+                transaction.body_returned()
+                if not self._succeed(finished, self._store_with_body):
                     raise _ClaimLost
                 success = finished
         except Exception:
             # The commit may have gone through, with its answer lost or an on_commit hook failing.
-            if success is None or not retry_while_down(self._succeeded):
+            if success is None or not retry_while_down(partial(has_succeeded, self.claim)):
                 raise
             logger.exception("Job %r committed, but this followed", self.claim.job_id)
-        finally:
-            with suppress(Error):
-                lift_idle_limit()
         return success
 
-    def _succeed(self, success: _Success) -> bool:
+    def _succeed(self, success: _Success, store: Callable[[_Success], bool]) -> bool:
         try:
-            return self._store(success)
+            return store(self._with_place(success))
         except UNAVAILABLE:
             raise
         except Exception:
@@ -169,7 +172,7 @@ class Attempt:
             logger.exception("Job %r leaves its next steps to its follow-up", self.claim.job_id)
         owed = self._sending_later(self.replacement if success.record.reason else None)
         success.successors, success.record = None, success.record._replace(follow_up=owed)
-        return self._store(success)
+        return store(self._with_place(success))
 
     def _sending_later(self, replacement: Any) -> FollowUp:
         stored = (
@@ -177,48 +180,52 @@ class Attempt:
         )
         return endings.follow_up(self.claim.token, next_owed=True, replacement=stored)
 
+    def _store_with_body(self, success: _Success) -> bool:
+        return store_success(self.task.app, success.record, self.further, success.successors)
+
     def _store(self, success: _Success) -> bool:
-        if (owed := success.record.follow_up) and self._passes_place_on(owed):
-            success.record = success.record._replace(keeps_place=True)
+        app, record = self.task.app, success.record
         if not (success.successors or self.further):
-            return bool(attempts.succeed([success.record]))
-        with transaction(savepoint=True):
-            if not attempts.succeed([success.record]):
-                return False
-            if self.further:
-                store_all(self.task.app, self.further)
-            if success.successors:
-                success.successors.store(self.task.app)
+            is_followed = record.follow_up or record.reason or success.for_backend
+            return self.slot.succeed(
+                record, wait=bool(is_followed) or is_success_watched(self.task)
+            )
+        self.slot.body_ended(succeeded=True)
+        store = partial(store_success_once, app, record, self.further, success.successors)
+        if not retry_while_down(store):
+            stand_down(app, self.claim)
+            return False
+        self.slot.succeeded(self.claim)
         return True
 
-    def _passes_place_on(self, owed: FollowUp) -> bool:
-        claim = self.claim
-        if not (claim.kinds & Kind.ORDERING and (owed.next_owed or self.request.chord)):
-            return False
-        return self.replacement is not None or has_anothers_place(claim.number)
-
-    def _succeeded(self) -> bool:
-        return attempts.state_under(self.claim) == State.SUCCEEDED
+    def _with_place(self, success: _Success) -> _Success:
+        """A job keeps its place at its ordering key while its follow-up has one to pass it to."""
+        claim, owed = self.claim, success.record.follow_up
+        if not (owed and claim.kinds & Kind.ORDERING and (owed.next_owed or self.request.chord)):
+            return success
+        in_replacement = partial(has_anothers_place, claim.number)
+        if self.replacement is not None or retry_while_down(in_replacement):
+            success.record = success.record._replace(keeps_place=True)
+        return success
 
     def _follow_success(self, success: _Success) -> Any:
         task, claim, request = self.task, self.claim, self.request
         self.has_ended = True
         record = success.record
-        after_success(task.app, claim)
         if owed := record.follow_up:
             owed.job_id, value = claim.number, task.backend.prepare_value(success.value)
             more = claim.rules.secrets or record.brief or record.keeps_place
             replacement = self.replacement if record.reason else None
             self._follow_up(owed).succeeded(value, record.result, replacement, has_more=more)
             if record.keeps_place:
-                after_success(task.app, claim)
+                self.slot.succeeded(claim)
         elif success.for_backend:
             try:
                 task.backend.mark_as_done(claim.job_id, success.value, request)
             except Exception as error:
                 logger.warning("The result of job %r will be stored later: %r", claim.job_id, error)
                 if record.result:
-                    retry_while_down(lambda: follow_ups.owe_result_of(claim.number, claim.token))
+                    retry_while_down(partial(follow_ups.owe_result_of, claim.number, claim.token))
         if record.reason == Reason.IGNORED:
             note_ignored(request)
         if record.reason:
@@ -229,6 +236,7 @@ class Attempt:
 
     def _fail(self, error: BaseException) -> NoReturn:
         claim = self.claim
+        self.slot.body_ended(succeeded=False)
         if isinstance(error, Retry) and self.retries.asked:
             result = self.retries.own_retry(error)
             self.further = self.retries.further(job_retries=True)
@@ -238,7 +246,7 @@ class Attempt:
             self.further = self.retries.further(job_retries=False) if result.wait is None else []
         if result.wait is None:
             self._give_up(self._record(result, keep_claim=True), error, result.failure)
-        if retry_while_down(lambda: attempts.state_under(claim)) != State.RUNNING:
+        if retry_while_down(partial(attempts.state_under, claim)) != State.RUNNING:
             self._stand_down()
         self.result = result
         self._leave_celery_nothing_to_send()
@@ -253,20 +261,13 @@ class Attempt:
         vars(self).pop("request", None)
 
     def _record(self, result: AttemptResult, *, keep_claim: bool = False) -> Job | None:
-        def record() -> Job | None:
-            with transaction():
-                job = attempts.record(claim.job_id, claim.token, result, keep_claim=keep_claim)
-                if self.further and job and job.state != State.CANCELLED:
-                    store_all(self.task.app, self.further)
-                return job
-
-        claim = self.claim
-        return retry_while_down(record)
+        store = partial(store_result, self.task.app, self.claim, result, self.further, keep_claim)
+        return retry_while_down(store)
 
     def _give_up(self, job: Job | None, error: BaseException, failure: Failure) -> NoReturn:
         if job is None or job.state != State.GAVE_UP:
             dispatch_next(self.task.app, job)
-            raise Ignore("the job is no longer this worker's")
+            raise Ignore(_NOT_OURS)
         if job.kinds:
             dispatch_next(self.task.app, job)
         rejection = error if isinstance(error, Reject) else None  # what Celery's get() raises
@@ -279,20 +280,12 @@ class Attempt:
         self.request.ignore_result = True
         # Celery may store the failure once more, and the hook or an errback may have taken the id.
         if job.revision:
-            ids = Job.objects.filter(number=job.number).values_list("id", flat=True)
-            self.request.id = retry_while_down(lambda: ids.using(alias()).first()) or job.id
+            self.request.id = retry_while_down(partial(column_of, job.number, "id")) or job.id
         raise error
 
     def _stand_down(self) -> NoReturn:
-        """The lease was lost, or the job cancelled. In the second case, let go of its keys."""
-        claim = self.claim
-        logger.info("Job %r was taken over or cancelled, so this attempt is void", claim.job_id)
-        stopped = AttemptResult(Outcome.HANDED_BACK, Failure(""), 0)
-        dispatch_next(
-            self.task.app,
-            retry_while_down(lambda: attempts.record(claim.job_id, claim.token, stopped)),
-        )
-        raise Ignore("the job is no longer this worker's") from None
+        stand_down(self.task.app, self.claim)
+        raise Ignore(_NOT_OURS) from None
 
     def _follow_up(self, owed: FollowUp) -> FollowUpRun:
         return FollowUpRun(self.task.app, self.task, self.request, owed, self.claim.revision)

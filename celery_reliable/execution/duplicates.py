@@ -1,6 +1,7 @@
 """A duplicate inside a canvas runs no body. Once its original has ended, it takes that outcome."""
 
 import logging
+from functools import partial
 
 from celery import states
 from celery.backends.base import DisabledBackend
@@ -21,7 +22,7 @@ from ..ledger import attempts, endings
 from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
 from ..ledger.gates.original import original_of
-from ..ledger.rows import UNFINISHED, rules_or_safest, without_payload
+from ..ledger.rows import UNFINISHED, column_of, rules_or_safest, without_payload
 from ..models import Job, Key, Kind, Outcome, Reason, State
 from ..policy.text import Failure
 
@@ -31,7 +32,7 @@ _NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret 
 
 
 def follow_first(task: Task, claim: Claim) -> None:
-    key, first = retry_while_down(lambda: _original(claim))
+    key, first = retry_while_down(partial(_original, claim))
     state = first.state if first else None
     result = bytes(first.result) if first and first.result else None
     if first and first.reason == Reason.REPLACED:
@@ -40,16 +41,16 @@ def follow_first(task: Task, claim: Claim) -> None:
     if first and brief and not result:
         state, result = _outcome_in_backend(task, first)
     lost = first and state == State.SUCCEEDED and not result and (brief or not first.reason)
-    if lost and retry_while_down(lambda: _needs_value(task, claim, or_stores=brief)):
+    if lost and _needs_value(task, claim, or_stores=brief):
         state = None
     if first and first.reason == Reason.IGNORED:
-        request = retry_while_down(lambda: _request(task, claim))
-        if retry_while_down(lambda: attempts.succeed([Success(claim, reason=Reason.IGNORED)])):
+        request = _request(task, claim)
+        if retry_while_down(partial(attempts.succeed, [Success(claim, reason=Reason.IGNORED)])):
             note_ignored(request)
     elif state == State.SUCCEEDED:
         owed = endings.follow_up(claim.token, next_owed=True)
         success = Success(claim, result, Reason.DUPLICATE, owed, brief)
-        retry_while_down(lambda: attempts.succeed([success]))
+        retry_while_down(partial(attempts.succeed, [success]))
     else:
         if first and state in UNFINISHED:  # it was retried, or only the backend will know
             note = Failure(f"it is a duplicate, and waits for job {first.id}")
@@ -62,17 +63,14 @@ def follow_first(task: Task, claim: Claim) -> None:
             gone = Failure(f"job {key.text}, which held its key or id, {what}")
             ending = AttemptResult(Outcome.FAILED, gone, None, Reason.DUPLICATE)
         retry_while_down(
-            lambda: attempts.record(claim.job_id, claim.token, ending, keep_claim=True)
+            partial(attempts.record, claim.job_id, claim.token, ending, keep_claim=True)
         )
-    job = retry_while_down(lambda: _with_follow_up(claim))
+    job = retry_while_down(partial(_with_follow_up, claim))
     if job and job.owed and job.owed.token == claim.token:
         dispatch_next(task.app, job)
         replay(task.app, task, job)
     elif job and job.token == claim.token:
-        stopped = AttemptResult(Outcome.HANDED_BACK, Failure(""), 0)
-        dispatch_next(
-            task.app, retry_while_down(lambda: attempts.record(claim.job_id, claim.token, stopped))
-        )
+        dispatch_next(task.app, retry_while_down(partial(attempts.stand_down, claim)))
 
 
 def _original(claim: Claim) -> tuple[Key, Job | None]:
@@ -107,7 +105,7 @@ def _ask_backend(task: Task, first: Job) -> tuple[str | None, bytes | None]:
 
 
 def _request(task: Task, claim: Claim) -> Request:
-    stored = Job.objects.values_list("message", flat=True).get(number=claim.number)
+    stored = retry_while_down(partial(column_of, claim.number, "message"))
     request: Request = Message.load(stored).request(task.app.conf.accept_content)
     return request
 

@@ -1,17 +1,18 @@
 """``self.replace()``."""
 
+from functools import partial
 from typing import Any
 
 from celery.canvas import Signature
 
 from ..calls.canvas import keep_place, with_ids
 from ..calls.chords import ACCUMULATE
-from ..db.connections import alias, retry_while_down
+from ..db.connections import retry_while_down
 from ..enqueue import calls
 from ..integrations.chords import append_to_groups
 from ..integrations.protocols import Task
 from ..ledger.claims import Claim
-from ..models import Job
+from ..ledger.rows import column_of
 from .retrying import ordering_key
 
 
@@ -27,7 +28,6 @@ def prepare_replacement(task: Task, claim: Claim, seed: str, signature: Any) -> 
         keep_place(signature, key.gate, key.position)
     if signature.get("subtask_type") not in ("group", "chain"):
         return signature
-    queues = Job.objects.filter(number=claim.number).values_list("queue", flat=True)
-    options = {"queue": retry_while_down(lambda: queues.using(alias()).first())}
+    options = {"queue": retry_while_down(partial(column_of, claim.number, "queue"))}
     options["ignore_result"] = calls.ignores(task, request.ignore_result)
     return append_to_groups(signature, Signature(ACCUMULATE, options=options, app=app))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from celery.exceptions import MaxRetriesExceededError, Reject, Retry
@@ -17,6 +18,7 @@ from ..exceptions import GiveUp
 from ..integrations.protocols import Task
 from ..ledger.attempts import AttemptResult
 from ..ledger.claims import Claim
+from ..ledger.rows import key_of
 from ..models import Key, Kind, Outcome, Reason
 from ..policy.keys import digest
 from .verdicts import mark_final, steers
@@ -58,9 +60,7 @@ def _has_new_arguments(options: dict[str, Any]) -> bool:
 def ordering_key(claim: Claim) -> Key | None:
     if not claim.kinds & Kind.ORDERING:
         return None
-    return retry_while_down(
-        lambda: Key.objects.filter(job=claim.number, kind=Kind.ORDERING).first()
-    )
+    return retry_while_down(partial(key_of, claim.number, Kind.ORDERING))
 
 
 class Retries:

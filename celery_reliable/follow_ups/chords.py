@@ -16,8 +16,8 @@ from ..calls.canvas import copied, steps
 from ..calls.chords import COUNTED, counted_in, outer_chords, outer_members, waiting_for
 from ..calls.errors import describe
 from ..db.connections import retry_while_down
-from ..db.transactions import transaction
 from ..enqueue import next_steps
+from ..enqueue.enqueuing import Batch
 from ..exceptions import MessageTooLarge
 from ..integrations.chords import fail_callback, intercept
 from ..integrations.protocols import App, Request
@@ -34,7 +34,7 @@ logger = logging.getLogger("celery_reliable")
 def count_success(app: App, request: Request, result: bytes | None) -> None:
     if group_id := counted_in(request.chord):
         ids, kept = [_member_id(request)], result if _takes_results(request.chord) else None
-        retry_while_down(lambda: chords.record(group_id, ids, State.SUCCEEDED, kept, None))
+        retry_while_down(partial(chords.record, group_id, ids, State.SUCCEEDED, kept, None))
         _settle(app, request, request.chord)
 
 
@@ -80,12 +80,12 @@ def _fail_members(
 def _settle(app: App, request: Request, callback: Any) -> None:
     group_id, closer = counted_in(callback) or "", request.id
     # Again after a failure, in case the member that failed has succeeded meanwhile.
-    while complete := retry_while_down(lambda: chords.close(group_id, closer)):
+    while complete := retry_while_down(partial(chords.close, group_id, closer)):
         signature = maybe_signature(copied(callback), app=app)
         del signature.options[COUNTED]
         if complete.failure:
             _fail(app, request, signature, _error_of(app, complete.failure), complete.failure)
-            retry_while_down(lambda: chords.mark_failed(group_id, closer))
+            retry_while_down(partial(chords.mark_failed, group_id, closer))
             continue
         try:
             _send(app, request, signature, group_id)
@@ -93,23 +93,21 @@ def _settle(app: App, request: Request, callback: Any) -> None:
             cause = _cause(closer, unsendable.cause, group_id)
             error = ChordError(f"Callback error: {unsendable.cause!r}")
             _fail(app, request, signature, error, Member(result=cause))
-            retry_while_down(transaction()(lambda: chords.finish(group_id, closer)))
+            _finish(app, group_id, closer, Batch())
 
 
 def _send(app: App, request: Request, signature: Any, group_id: str) -> None:
     values = []
     if _takes_results(signature):
-        if (stored := retry_while_down(lambda: chords.results(group_id))) is None:
+        if (stored := retry_while_down(partial(chords.results, group_id))) is None:
             return
         values = chords.mapped(stored, partial(load_result, app))
     batch = successors.collect(app, request, lambda: signature.delay(values))
+    _finish(app, group_id, request.id, batch)
 
-    def store() -> None:
-        with transaction():
-            if chords.finish(group_id, request.id):
-                batch.store(app)
 
-    retry_while_down(store)
+def _finish(app: App, group_id: str, closer: str, callback: Batch) -> None:
+    retry_while_down(partial(callback.store_if, app, partial(chords.finish, group_id, closer)))
 
 
 def _error_of(app: App, member: Member) -> ChordError:

@@ -16,12 +16,12 @@ from ..broker.message import SCHEDULED_FOR, Message, NewerFormat, blank
 from ..calls import redaction, secrets
 from ..calls.chords import counted_in
 from ..calls.project_class import override
-from ..db.connections import UNAVAILABLE, alias, close_stale, retry_while_down
+from ..db.connections import UNAVAILABLE, close_stale, retry_while_down
 from ..enqueue import next_steps
 from ..exceptions import GiveUp
 from ..integrations.protocols import App, Request, Task
 from ..integrations.state import as_current_task
-from ..ledger.rows import rules_or_safest
+from ..ledger.rows import key_of, rules_or_safest
 from ..models import Attempt, Job, Kind, Reason, State
 from . import successors
 from .results import load_result
@@ -35,7 +35,7 @@ _TRIES_FOR_OWNER = 5
 
 def replay(app: App, task: Task | None, job: Job) -> None:
     """Run a claimed follow-up without the attempt that ended the job."""
-    stored = retry_while_down(lambda: _stored(job))
+    stored = retry_while_down(partial(_stored, job.number))
     if stored is None:  # it has been deleted
         return
     request = _rebuild_request(app, job, *stored[:2])
@@ -45,9 +45,14 @@ def replay(app: App, task: Task | None, job: Job) -> None:
         follow_up.or_later(partial(_replay, follow_up, job, *stored[2:]))
 
 
-def _stored(job: Job) -> Any:
+def _stored(number: int) -> Any:
     columns = ("message", "former__task_id", "result", "follow_up__replacement")
-    return Job.objects.filter(number=job.number).values_list(*columns).first()
+    return Job.objects.filter(number=number).values_list(*columns).first()
+
+
+def _last_traceback(number: int) -> str | None:
+    attempts = Attempt.objects.filter(job=number).order_by("-id")
+    return attempts.values_list("traceback", flat=True).first()
 
 
 def _replay(
@@ -77,10 +82,7 @@ def _replay(
         with _signalled(follow_up, job, states.REVOKED, None):
             follow_up.cancelled(job)
     else:
-        attempts = Attempt.objects.filter(job=job.number).order_by("-id")
-        trace = retry_while_down(
-            lambda: attempts.using(alias()).values_list("traceback", flat=True).first()
-        )
+        trace = retry_while_down(partial(_last_traceback, job.number))
         error = _rebuild_error(backend, job, result)
         with _signalled(follow_up, job, states.FAILURE, error):
             follow_up.gave_up(job, error, trace or "", replay=True)
@@ -105,7 +107,7 @@ def _signalled(follow_up: FollowUpRun, job: Job, state: str, value: Any) -> Iter
         # A chord may read its member's result under the id of the job that stood for it.
         stood_in = job.reason == Reason.DUPLICATE and follow_up.owed.outcome_owed
         if stood_in and request.chord and not counted_in(request.chord):
-            key = retry_while_down(lambda: job.key(Kind.ORIGINAL))
+            key = retry_while_down(partial(key_of, job.number, Kind.ORIGINAL))
             if key and backend.get_state(key.text) == states.PENDING:
                 backend.store_result(key.text, value, state)
         yield
@@ -130,6 +132,8 @@ def _call_handler(request: Request, handler: Callable[..., object], *args: Any) 
 
 def _rebuild_request(app: App, job: Job, stored: bytes, former_id: str | None) -> Any:
     try:
+        if job.reason == Reason.UNREADABLE and job.follow_up.failures:
+            raise ValueError  # reading it for its errbacks may have ended another process
         request = Message.load(stored).request(app.conf.accept_content)
     except (ValueError, NewerFormat, ContentDisallowed, DecodeError) as error:
         request = blank(job.id, job.task, job.queue).request(["json"])

@@ -1,5 +1,6 @@
 """A return value as the job's row keeps it."""
 
+from functools import partial
 from typing import Any
 
 from kombu import serialization
@@ -21,7 +22,7 @@ def dump_result(value: Any, serializer: str) -> bytes:
         )
     stored = f"{content_type} {encoding}\n".encode() + data
     if len(stored) > LARGE:
-        retry_while_down(lambda: require_room(stored))
+        retry_while_down(partial(require_room, stored))
     return stored
 
 

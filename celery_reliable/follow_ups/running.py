@@ -18,12 +18,13 @@ from ..calls.errors import describe
 from ..calls.give_up_hook import run_hook
 from ..calls.user_code import autocommitting, guarded
 from ..db.connections import alias, retry_while_down
-from ..db.transactions import lock_for_writing, transaction
+from ..db.transactions import lock_for_writing
 from ..enqueue import calls, next_steps
 from ..exceptions import GiveUp
 from ..integrations.backends import counts_chords_in_database
 from ..integrations.protocols import App, Request, Task
 from ..ledger import erasure, follow_ups
+from ..ledger.rows import column_of
 from ..models import FollowUp, Hook, Job, Reason
 from . import chords, successors
 from .successors import Successors, Unsendable
@@ -77,7 +78,7 @@ class FollowUpRun:
         if self.error or has_more or long:
             self._finish(partial(erasure.trim_canvas, self.number, _trimmed) if long else None)
         else:
-            retry_while_down(lambda: follow_ups.close(self.number, self.token))
+            retry_while_down(partial(follow_ups.close, self.number, self.token))
 
     def gave_up(self, job: Job, error: BaseException, trace: str, *, replay: bool = False) -> None:
         hook = self.owed.hook != Hook.DONE and job.reason != Reason.DUPLICATE
@@ -122,11 +123,11 @@ class FollowUpRun:
         return True
 
     def _record(self, **done: Any) -> bool:
-        return retry_while_down(lambda: follow_ups.record(self.number, self.token, **done))
+        return retry_while_down(partial(follow_ups.record, self.number, self.token, **done))
 
     def _finish(self, trim: Callable[[], None] | None = None) -> None:
         claim = (self.number, self.token)
-        retry_while_down(lambda: follow_ups.finish(*claim, self.error, trim, **self.done))
+        retry_while_down(partial(follow_ups.finish, *claim, self.error, trim, **self.done))
 
     @contextmanager
     def _once(self) -> Iterator[None]:
@@ -151,13 +152,8 @@ class FollowUpRun:
         except Unsendable as error:
             unsendable.append(error.cause)
             return
-
-        def store() -> None:
-            with transaction():
-                if follow_ups.record_next_sent(self.number, self.token):
-                    batch.store(self.app)
-
-        retry_while_down(store)
+        all_sent = partial(follow_ups.record_next_sent, self.number, self.token)
+        retry_while_down(partial(batch.store_if, self.app, all_sent))
 
     def _announce_success(self, value: Any) -> None:
         with self._once():
@@ -210,8 +206,7 @@ class FollowUpRun:
         """A later call that has taken the job's id must not get its failure. A chord needs it."""
         if self.request.chord and not counted_in(self.request.chord):
             return self.request.id
-        ids = Job.objects.filter(number=self.number).values_list("id", flat=True)
-        return retry_while_down(lambda: ids.using(alias()).first()) or self.request.id
+        return retry_while_down(partial(column_of, self.number, "id")) or self.request.id
 
     def _stores(self, *, errors: bool = False) -> bool:
         if self.task is None:

@@ -24,16 +24,16 @@ ATTRIBUTES = {
     "celery.canvas": "_chain",
     "celery.canvas:_chain": "prepare_steps",
     "celery.canvas:chord": "run",
-    "celery.fixups.django:DjangoWorkerFixup": "validate_models",
+    "celery.fixups.django:DjangoWorkerFixup": "close_database validate_models",
     "celery.local:Proxy": "_get_current_object",
+    "celery.utils.dispatch:Signal": "_live_receivers",
     "celery.utils.functional": "_regen",
     "celery.worker.consumer.consumer:Consumer": (
         "on_connection_error_after_connected on_unknown_task update_strategies"
     ),
     "celery.worker.control:Panel": "data",
     "celery.worker.request:Request": (
-        "_already_cancelled _already_revoked _announce_cancelled _announce_revoked "
-        "_apply_result _context"
+        "_already_cancelled _already_revoked _announce_cancelled _announce_revoked _context"
     ),
     "kombu.transport.redis:Channel": (
         "_create_client _disconnect_pools _do_restore_message _get_message_priority _q_for_pri "
@@ -45,7 +45,10 @@ ATTRIBUTES = {
 
 #: Only instances have these, so we look for them in the source of the module that sets them.
 INSTANCE_ATTRIBUTES = {
-    "billiard.pool": "_cache _job",
+    "billiard.pool": "_cache _soft_timeout _timeout",
+    "celery.concurrency.asynpool": "_payload",
+    "celery.concurrency.prefork": "_pool",
+    "celery.worker.consumer.consumer": "on_task_request",
     "celery.app.base": "__header__ _backend_cache _decorated",
     "celery.bootsteps": "on_stopped",
     "celery.schedules": (

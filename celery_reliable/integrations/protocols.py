@@ -93,12 +93,11 @@ class WorkerRequest(Protocol):
     time_start: float | None
     worker_pid: int | None
     acknowledged: bool
+    acknowledge: Callable[[], None]
 
-    claim_request: Any
-    renewed_at: float
-    abandoned: bool
+    holding: Any
 
     @property
     def was_cancelled(self) -> bool: ...
 
-    def abandon(self, error: BaseException) -> None: ...
+    def on_timeout(self, soft: bool, timeout: float) -> None: ...

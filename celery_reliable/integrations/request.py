@@ -1,6 +1,6 @@
 """Celery's request in a worker's main process."""
 
-from typing import Any, cast
+from typing import Any
 
 from celery import signals
 from celery.worker import request as celery_request
@@ -37,8 +37,9 @@ class RequestWithoutResults(celery_request.Request):  # type: ignore[misc]
         self.record_cancellation()
 
 
-def is_in_prefork_pool(request: WorkerRequest) -> bool:
-    """A child may be running it unheard: the main process is deaf while the broker is away."""
-    reference = cast(Any, request)._apply_result
-    job = reference and reference()
-    return hasattr(job, "_cache") and job._job in job._cache and not job.ready()
+def is_waiting_for_pool(consumer: Any, requests: list[WorkerRequest]) -> list[bool]:
+    """For each, whether Celery still means to run it. It forgets them with their connection."""
+    # Other threads change these collections, so each is copied in one step.
+    buckets = list(consumer.task_buckets.values())
+    limited = {id(item[0]) for bucket in buckets if bucket for item in list(bucket.contents)}
+    return [each in state.reserved_requests or id(each) in limited for each in requests]

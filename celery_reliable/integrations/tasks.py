@@ -1,10 +1,13 @@
 """Celery's task classes, their requests, and the import of task modules."""
 
+import functools
 import logging
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, cast
 
+from celery import signals
+from celery.app import task as celery_task
 from celery.app.task import Context
 from celery.fixups.django import DjangoWorkerFixup
 
@@ -34,6 +37,29 @@ def wrap_tracers(cls: Any, wrap: Callable[[Task, Callable[..., Any]], Callable[.
 
     cls.reliable_tracer = None
     cls.__trace__ = property(attrgetter("reliable_tracer"), store)
+
+
+def is_success_watched(task: Task) -> bool:
+    """Whether Celery's tracer will tell any of the project's code that the task has succeeded."""
+    cls, plain = cast(Any, type(task)), celery_task.Task
+    if cls.on_success is not plain.on_success or cls.after_return is not plain.after_return:
+        return True
+    receivers = signals.task_postrun._live_receivers(task)
+    return bool(signals.task_success.receivers) or any(
+        not isinstance(getattr(each, "__self__", None), DjangoWorkerFixup) for each in receivers
+    )
+
+
+def before_connections_are_closed(handled: Callable[[], bool]) -> None:
+    """Around a task, Celery closes all of Django's connections, unless `handled` says not to."""
+    original = DjangoWorkerFixup.close_database
+
+    @functools.wraps(original)
+    def close_database(fixup: Any, **options: Any) -> None:
+        if fixup.db_reuse_max or not handled():
+            original(fixup, **options)
+
+    DjangoWorkerFixup.close_database = close_database
 
 
 def app_of_new_class(cls: Any) -> App | None:

@@ -45,6 +45,8 @@ class AttemptResult:
     revised: dict[str, Any] = field(default_factory=dict)
     #: The call of a `self.retry` whose new arguments decide its breaker.
     new_call: NewJob | None = None
+    #: It uses no attempt, though its outcome would.
+    is_free: bool = False
 
 
 def succeed(successes: Sequence[Success]) -> set[int]:
@@ -95,6 +97,11 @@ def state_under(claim: Claim) -> str | None:
     return next((state for state, *tokens in rows if claim.token in tokens), None)
 
 
+def stand_down(claim: Claim) -> Job | None:
+    """An attempt has come to nothing. If its job was cancelled, that now lets go of its keys."""
+    return record(claim.job_id, claim.token, AttemptResult(Outcome.HANDED_BACK, Failure(""), 0))
+
+
 def record(
     job_id: str, token: str, result: AttemptResult, *, keep_claim: bool = False
 ) -> Job | None:
@@ -122,7 +129,7 @@ def record_locked(job: Job, result: AttemptResult, *, keep_claim: bool = False) 
         "token": None,
         "error": result.failure.error,
     }
-    if result.outcome in (Outcome.SNOOZED, Outcome.HANDED_BACK):
+    if result.is_free or result.outcome in (Outcome.SNOOZED, Outcome.HANDED_BACK):
         columns["attempts"] = job.attempts - 1
     if "message" in result.revised:
         columns["revision"] = job.revision + 1

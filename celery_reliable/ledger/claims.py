@@ -1,21 +1,23 @@
 """Starting attempts. Each later write carries the claim's token, so a stale one does nothing."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from django.db import IntegrityError
 
 from ..db.base import Statement
-from ..db.statements import Rows, by_row, execute, marks, row_values, write
+from ..db.statements import Rows, all_of, by_row, equals, execute, one_of, write
 from ..db.transactions import transaction
 from ..models import Job, Kind, Phase, Reason
+from ..policy.deaths import APART_AFTER
 from ..policy.rules import NewerRules, Rules, load_rules
 from ..policy.text import Failure
 from . import admission, dispatch, endings, gates, states
 from .rows import lock, without_payload
-from .states import NOW, Event
+from .states import NOW, Event, later
 
 
 class ClaimRequest(NamedTuple):
@@ -28,6 +30,8 @@ class ClaimRequest(NamedTuple):
     lease: float
     #: `Job.kinds`, as the message has it. If that is wrong, the claim only takes longer.
     kinds: int = 0
+    #: No slot is free for it yet. Only a job that has never been claimed is claimed ahead.
+    ahead: bool = False
 
 
 class Claim(NamedTuple):
@@ -38,6 +42,7 @@ class Claim(NamedTuple):
     number: int
     attempts: int
     crashes: int
+    deaths: int
     kinds: int
     rules: Rules
     #: A gate had to be asked, and so must hear of a success.
@@ -48,68 +53,69 @@ class Claim(NamedTuple):
         return bool(self.kinds & Kind.IDEMPOTENCY)
 
 
-_RETURNED = ("number", "token", "attempts", "crashes", "kinds", "stored_rules")
+_RETURNED = ("number", "token", "attempts", "crashes", "deaths", "kinds", "stored_rules")
 _COLUMNS = ", ".join(_RETURNED)
-_STARTED = {
-    "attempts": Statement("attempts + 1"),
-    "sends": Statement("0"),
-    "started_at": NOW,
-    "wake_at": Statement("{later}"),
-    "worker": Statement("%s"),
-}
+_STARTED = {"attempts": Statement("attempts + 1"), "sends": Statement("0"), "started_at": NOW}
 _DUE = "due_at <= {now} AND (expires_at IS NULL OR expires_at > {now})"
+#: Seconds after which a job that has to run apart tries again. It grows with its wait.
+_SOONEST_APART, _LATEST_APART = 0.25, 30
 
 
-def claim(requests: Sequence[ClaimRequest]) -> list[Claim | Job | None]:
-    """For each request its claim, or its job if the message has moved that some other way."""
-    started: dict[str, Sequence[Any]] = {}
-    for group in [requests] if len(requests) == 1 else _alike(requests):
-        try:
-            started |= {row[1]: row for row in _start(group)}
-        except IntegrityError:  # two jobs were each at the front of one ordering key
-            continue
-    return [
-        _read(request, row, asked=False) if (row := started.get(request.token)) else _ask(request)
-        for request in requests
-    ]
+def claim(
+    requests: Sequence[ClaimRequest], may_run_apart: Callable[[], bool] = lambda: True
+) -> list[Claim | Job | None]:
+    """For each request its claim, or its job if the message has moved that some other way.
+
+    `may_run_apart` takes the worker's one place for such a job, or says that it is taken.
+    """
+    quick: dict[str, Claim | Job | None] = {}
+    with suppress(IntegrityError):  # two jobs were each at the front of one ordering key
+        quick = claim_if_open(requests)
+    return [quick[r.token] if r.token in quick else _ask(r, may_run_apart) for r in requests]
+
+
+def claim_if_open(requests: Sequence[ClaimRequest]) -> dict[str, Claim | Job | None]:
+    """As `claim`, by token, for just those jobs about which nobody has to be asked."""
+    rows = {row[1]: row for group in _alike(requests) for row in _start(group)}
+    return {r.token: _read(r, rows[r.token], asked=False) for r in requests if r.token in rows}
 
 
 def _alike(requests: Sequence[ClaimRequest]) -> list[list[ClaimRequest]]:
     """Groups that one statement can start, each with a job only once."""
     groups: dict[tuple[Any, ...], dict[str, ClaimRequest]] = defaultdict(dict)
-    for request in requests:
-        groups[request.kinds, request.lease, request.worker].setdefault(request.job_id, request)
+    for each in requests:
+        groups[each.kinds, each.lease, each.worker, each.ahead].setdefault(each.job_id, each)
     return [list(group.values()) for group in groups.values()]
 
 
 def _start(requests: Sequence[ClaimRequest], admitted: Job | None = None) -> Rows:
-    first = requests[0]
+    first, tokens = requests[0], {each.job_id: each.token for each in requests}
     kinds = admitted.kinds if admitted else int(first.kinds)
-    sql, then = _starting(len(requests), kinds, bool(admitted))
-    ids, revisions, tokens, *_ = zip(*requests, strict=True)
-    params = [float(first.lease), first.worker, *row_values(ids, tokens)]
-    params += [*ids, *row_values(ids, revisions)]
+    columns = _STARTED | {
+        "wake_at": later(first.lease),
+        "worker": first.worker,
+        "ahead": first.ahead,
+        "token": by_row("token", "id", tokens),
+    }
+    ids = one_of("id", tokens)
+    revisions = by_row("revision", "id", {each.job_id: each.revision for each in requests})
+    where: list[Statement | str] = [ids, equals("revision", revisions), _DUE, f"kinds = {kinds}"]
+    if not admitted:
+        where.append("started_at IS NULL" if first.ahead else f"deaths < {APART_AFTER}")
+    if kinds and not admitted:
+        where.append(f"NOT ({gates.maybe_closed(kinds)})")
 
     def read_back(_: object) -> Rows:
-        rows = f"SELECT {_COLUMNS} FROM celery_reliable_job WHERE id IN ({marks(ids)})"
-        return [row for row in execute(rows, ids).fetchall() if row[1] in tokens]
+        rows = execute(f"SELECT {_COLUMNS} FROM celery_reliable_job WHERE {ids.sql}", ids.params)
+        return [row for row in rows.fetchall() if row[1] in tokens.values()]
 
-    return write(Statement(sql, params), _COLUMNS, then, read_back)
-
-
-@lru_cache(maxsize=256)
-def _starting(jobs: int, kinds: int, admitted: bool) -> tuple[str, list[Statement]]:
-    """Its parameters are the lease, the worker, the tokens, the ids and the revisions."""
-    columns = _STARTED | {"token": Statement(by_row("token", "id", jobs))}
-    where = f"id IN ({marks(range(jobs))}) AND revision = {by_row('revision', 'id', jobs)}"
-    where += f" AND {_DUE} AND kinds = {kinds}"
-    if kinds and not admitted:
-        where += f" AND NOT ({gates.maybe_closed(kinds)})"
     then = [statement for gate in gates.among(kinds) for statement in gate.on_start()]
-    return states.statement(Event.CLAIM, columns, Statement(where)).sql, then
+    return write(states.statement(Event.CLAIM, columns, all_of(*where)), _COLUMNS, then, read_back)
 
 
-def _ask(request: ClaimRequest, *, again: bool = True) -> Claim | Job | None:
+def _ask(
+    request: ClaimRequest, may_run_apart: Callable[[], bool], *, again: bool = True
+) -> Claim | Job | None:
     job = without_payload().filter(id=request.job_id).first()
     if job and job.token == request.token and job.phase == Phase.RUNNING:
         # It is ours, but the answer was lost.
@@ -123,12 +129,19 @@ def _ask(request: ClaimRequest, *, again: bool = True) -> Claim | Job | None:
                 return None
             if job.expires_at and job.expires_at <= job.now:
                 return endings.expire(job)
+            if job.deaths >= APART_AFTER and not may_run_apart():
+                return _wait_for_place_apart(job)
             if not dispatch.readable_rules(job) or not admission.admit([job]):
                 return job
             rows = _start([request], job)
     except IntegrityError:
-        return _ask(request, again=False) if again else None
+        return _ask(request, may_run_apart, again=False) if again else None
     return _read(request, rows[0], asked=True) if rows else None
+
+
+def _wait_for_place_apart(job: Job) -> Job:
+    wait = min(max((job.now - job.due_at).total_seconds() / 10, _SOONEST_APART), _LATEST_APART)
+    return states.move(Event.WAKE, job, wake_at=job.now + timedelta(seconds=wait), sends=0)
 
 
 def _is_offered(job: Job, request: ClaimRequest) -> bool:
@@ -137,12 +150,12 @@ def _is_offered(job: Job, request: ClaimRequest) -> bool:
 
 
 def _read(request: ClaimRequest, row: Sequence[Any], *, asked: bool) -> Claim | Job | None:
-    number, token, attempts, crashes, kinds, stored = row
+    number, token, attempts, crashes, deaths, kinds, stored = row
     try:
         rules = load_rules(stored)
     except ValueError as error:
         return _put_down(number, token, error)
-    counts = (number, attempts, crashes, kinds)
+    counts = (number, attempts, crashes, deaths, kinds)
     return Claim(request.job_id, request.revision, token, request.lease, *counts, rules, asked)
 
 

@@ -51,11 +51,17 @@ class Outgoing:
     follow_up: bool = False
     #: The broker did not take this follow-up last time.
     refused: bool = False
+    #: With this one, how many messages have been published since a worker last took the job.
+    sends: int = 1
+    #: This is its first attempt, and not its last.
+    may_be_claimed_ahead: bool = False
 
     @classmethod
     def first(cls, job: NewJob) -> "Outgoing":
         address = (job.id, job.task, job.queue, job.priority)
-        return cls(*address, job.message, job.revision, job.kinds, job.number, job.retried)
+        about = (job.revision, job.kinds, job.number, job.retried)
+        ahead = job.rules.backoff.attempts > 1
+        return cls(*address, job.message, *about, may_be_claimed_ahead=ahead)
 
     @classmethod
     def of(cls, job: Job, **more: Any) -> "Outgoing":
@@ -64,13 +70,16 @@ class Outgoing:
             "retried": rules.retried,
             "sent_at": job.now,
             "secrets": rules.secrets,
+            "sends": job.sends + 1,
+            "may_be_claimed_ahead": job.started_at is None and rules.backoff.attempts > 1,
         } | more
         return cls(*address, b"", job.revision, job.kinds, job.number, **about)
 
 
-def take_due(phase: Phase) -> tuple[int, list[Outgoing]]:
+def take_due(phase: Phase, full_queues: Collection[str] = ()) -> tuple[int, list[Outgoing]]:
     """A batch of the jobs whose `wake_at` has come: how many, and those that are to be sent."""
-    return _take(without_payload().filter(phase=phase, wake_at__lte=Now()).order_by("wake_at"))
+    due = without_payload().filter(phase=phase, wake_at__lte=Now()).order_by("wake_at")
+    return _take(due.exclude(queue__in=full_queues))
 
 
 def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
@@ -129,11 +138,14 @@ def readable_rules(job: Job) -> Rules | None:
     return None
 
 
-def take_follow_ups(numbers: Collection[int] | None = None) -> tuple[int, list[Outgoing]]:
+def take_follow_ups(
+    numbers: Collection[int] | None = None, full_queues: Collection[str] = ()
+) -> tuple[int, list[Outgoing]]:
     with transaction():
         rows = FollowUp.objects.select_for_update(skip_locked=True).annotate(now=Now())
         if numbers is None:
             rows = rows.filter(phase=Phase.WAITING, wake_at__lte=Now()).order_by("wake_at")
+            rows = rows.exclude(queue__in=full_queues)
         else:
             rows = rows.filter(job__in=numbers)
         found = rows.values_list("job", "refused", "phase", "wake_at", "now")[:BATCH]
@@ -177,13 +189,13 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
 
 
 def unsent(jobs: Sequence[Outgoing]) -> None:
-    """The broker could not be reached, so offer these again as soon as it can."""
+    """The broker could not be reached or had no room, so offer these again as soon as it can."""
     plain = {job.id for job in jobs if job.plain}
     with transaction():
         bodies = Job.objects.filter(id__in=[job.id for job in jobs if not job.follow_up])
         rows = bodies.select_for_update(skip_locked=True).values_list("number", "id", "phase")
         numbers = [n for n, job_id, phase in rows if phase == Phase.SENT or job_id in plain]
-        states.move_all(Event.WAKE, numbers, wake_at=NOW, sends=0)
+        states.move_all(Event.WAKE, numbers, wake_at=Statement("due_at"), sends=0)  # in order
         owed = [job.number for job in jobs if job.follow_up]
         states.move_all(Event.WAKE, owed, FollowUp, wake_at=NOW, sends=0)
 

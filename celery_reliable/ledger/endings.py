@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from ..db.base import Statement
 from ..db.connections import connection
-from ..db.statements import by_row, dialect, execute, marks, row_values, write
+from ..db.statements import all_of, dialect, equals, one_of, write
 from ..db.transactions import transaction
 from ..models import FollowUp, Hook, Job, Phase, Reason
 from ..policy.text import Failure
@@ -47,46 +47,36 @@ class Ending:
 
 def end(endings: Sequence[Ending]) -> set[int]:
     """End jobs, let go of their keys and record their follow-ups. Returns those that it ended."""
-    if len(endings) <= 1:
-        return set(_end_alike(endings) if endings else ())
     if len({each.number for each in endings}) < len(endings):
         raise ValueError("A job ends twice in one batch, so the answer could not say which did")
     alike = defaultdict(list)
     for each in endings:
         alike[each.event, each.kinds, each.key_ttl, bool(each.token), *each.columns].append(each)
-    with transaction():
+    with transaction() if len(alike) > 1 else nullcontext():
         return {number for group in alike.values() for number in _end_alike(group)}
 
 
 def _end_alike(group: Sequence[Ending]) -> list[int]:
-    if len(group) > 1 and not dialect().can_return(connection()) and not (group := _locked(group)):
-        return []
+    if len(group) == 1 or dialect().can_return(connection()):
+        return _write(group)
+    with transaction():
+        return _write(locked) if (locked := _locked(group)) else []
+
+
+def _write(group: Sequence[Ending]) -> list[int]:
     first, numbers = group[0], [each.number for each in group]
-    params: list[object] = []
-    for name in first.columns:
-        params += row_values(numbers, [states.stored(each.columns[name]) for each in group])
-    params += numbers
+    columns = _ENDED | {
+        name: states.each(name, {each.number: each.columns[name] for each in group})
+        for name in first.columns
+    }
+    where = one_of("number", numbers)
     if first.token:
-        params += row_values(numbers, [each.token for each in group])
-    sql = _ending(first.event, len(group), bool(first.token), *first.columns)
-    then = [
-        each for gate in gates.among(first.kinds) for each in gate.on_end(numbers, first.key_ttl)
-    ]
+        tokens = states.each("token", {each.number: each.token for each in group})
+        where = all_of(where, equals("token", tokens))
+    then = [each for gate in gates.among(first.kinds) for each in gate.on_end(first.key_ttl)]
     then += [_owe(each, each.follow_up) for each in group if each.follow_up]
-    if len(group) == 1 and not then:  # the count says it all, and is cheaper than a row
-        return numbers if execute(sql, params, hot=True).rowcount else []
-    rows = write(Statement(sql, params), "number", then, lambda _: [(n,) for n in numbers])
-    return [row[0] for row in rows]
-
-
-@lru_cache(maxsize=256)
-def _ending(event: Event, jobs: int, fenced: bool, *names: str) -> str:
-    """Its parameters are the values of each named column, the numbers and any tokens."""
-    columns = _ENDED | {name: Statement(by_row(name, "number", jobs)) for name in names}
-    where = f"number IN ({marks(range(jobs))})"
-    if fenced:
-        where += f" AND token = {by_row('token', 'number', jobs)}"
-    return states.statement(event, columns, Statement(where)).sql
+    ending = states.statement(first.event, columns, where)
+    return [row[0] for row in write(ending, "number", then, lambda _: [(n,) for n in numbers])]
 
 
 def _locked(group: Sequence[Ending]) -> list[Ending]:

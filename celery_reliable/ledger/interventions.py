@@ -19,7 +19,7 @@ from .states import CLAIMED, Event
 
 _BATCH = 500
 _CLEAN_SLATE = {
-    **dict.fromkeys(("attempts", "crashes", "sends"), 0),
+    **dict.fromkeys(("attempts", "crashes", "deaths", "sends"), 0),
     **dict.fromkeys(("reason", "error"), ""),
     **dict.fromkeys(("started_at", "finished_at", "result", "token")),
 }

@@ -1,13 +1,14 @@
 """Looking at the gates whose keys are marked, and waking the jobs that may go on."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from django.db.models import QuerySet
 
 from ..db.base import Statement
 from ..db.connections import connection
-from ..db.statements import dialect, execute, marks
+from ..db.statements import all_of, by_row, dialect, execute, marks, one_of
 from ..db.transactions import in_transaction, transaction
 from ..models import Key, Kind, Phase
 from . import gates, states
@@ -16,12 +17,11 @@ from .states import Event
 
 BATCH = 100
 _NOBODY_WAITS = """
-    UPDATE celery_reliable_key SET look_at = NULL
-    WHERE job = %s AND look_at IS NOT NULL AND COALESCE(
+    look_at IS NOT NULL AND COALESCE(
         (SELECT o.job FROM celery_reliable_key o
          WHERE o.queued_gate = celery_reliable_key.gate ORDER BY o.position LIMIT 1),
         (SELECT o.job FROM celery_reliable_key o
-         WHERE o.queued_gate = %s ORDER BY o.position LIMIT 1)
+         WHERE o.queued_gate = {own_gate} ORDER BY o.position LIMIT 1)
     ) IS NULL
 """
 
@@ -37,17 +37,23 @@ def marked() -> QuerySet[Key]:
     return Key.objects.filter(look_at__isnull=False)
 
 
-def after_end(number: int, kinds: int, *, asked: bool) -> list[int]:
-    """Once a job's end has committed. Returns the jobs that this wakes.
+def after_end(numbers: Collection[int], marks_left: int | None = None) -> list[int]:
+    """Once the ends of these jobs have committed. Returns the jobs that this wakes.
 
-    A success that never `asked` a gate has marked only the keys that every end marks.
+    If it is known how many marks they have left, one statement will do when nobody waits.
     """
-    if not asked and dialect().updates_from_own_table(connection()):
-        expected = sum(gate.marks_each_end for gate in gates.among(kinds))
-        sql = f"{_NOBODY_WAITS} AND {_may_be_lost()}"
-        if execute(sql, [number, str(number)], hot=True).rowcount == expected:
+    theirs = one_of("job", numbers)
+    if marks_left and dialect().updates_from_own_table(connection()):
+        # Duplicates wait at a gate that is named after the job.
+        gate = by_row(
+            "celery_reliable_key.gate", "celery_reliable_key.job", {n: str(n) for n in numbers}
+        )
+        unawaited = Statement(_NOBODY_WAITS.format(own_gate=gate.sql), gate.params)
+        sql, params = all_of(theirs, unawaited, _may_be_lost())
+        clear = f"UPDATE celery_reliable_key SET look_at = NULL WHERE {sql}"
+        if execute(clear, params, hot=True).rowcount == marks_left:
             return []
-    return _look(Statement("job = %s", [number]))[1]
+    return _look(theirs)[1]
 
 
 def look_at_due() -> tuple[int, list[int]]:

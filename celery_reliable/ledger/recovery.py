@@ -1,22 +1,29 @@
 """Leases, and what happens to a claim whose holder is gone."""
 
+import logging
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db import Error
+from django.db.models import Exists, F, OuterRef, QuerySet
 
 from ..conf import settings
 from ..db.clock import Now
 from ..db.connections import connection
-from ..db.transactions import transaction
-from ..models import FollowUp, Job, Lease, Outcome, Phase, Reason
+from ..db.statements import dialect
+from ..db.transactions import end_transaction_of, transaction
+from ..models import Attempt, FollowUp, Job, Lease, Outcome, Phase, Reason
+from ..policy.deaths import Death
 from ..policy.rules import NewerRules
 from ..policy.text import Failure
-from . import events, follow_ups, states
+from . import endings, events, follow_ups, gates, states
 from .attempts import AttemptResult, record_locked
-from .claims import ClaimRequest
+from .claims import Claim, ClaimRequest
 from .rows import lock, lock_claimed
 from .states import CLAIMED, Event
+
+logger = logging.getLogger("celery_reliable")
 
 
 def renew(running: Collection[ClaimRequest], waiting: Collection[ClaimRequest]) -> None:
@@ -26,6 +33,17 @@ def renew(running: Collection[ClaimRequest], waiting: Collection[ClaimRequest]) 
     Lease.objects.bulk_create(
         leases, 500, update_conflicts=True, update_fields=["job_id", "until"], unique_fields=unique
     )
+
+
+def lost(held: Collection[Claim]) -> list[Claim]:
+    """Those of these claims that their jobs are no longer under."""
+    rows = Job.objects.filter(number__in=[claim.number for claim in held])
+    tokens = set(rows.values_list("token", flat=True))
+    return [claim for claim in held if claim.token not in tokens]
+
+
+def must_stop_if_cut_off(kinds: int) -> bool:
+    return gates.is_exclusive(kinds) and dialect().can_be_cut_off
 
 
 def expired(model: Any = Job) -> QuerySet[Any]:
@@ -41,11 +59,14 @@ def recover_expired(number: int, token: str) -> Job | None:
         job = lock(number, skip_locked=True)
         if job is None or (claimed := _claimed(job, token)) is None or claimed.wake_at > job.now:
             return None
-        if Lease.objects.filter(token=token, until__gt=job.now).exists():
+        renewal = Lease.objects.filter(token=token).first()
+        if renewal and renewal.until > job.now:
             return None
         who = job.worker if claimed is job else "its worker"
         silent = f"WorkerLostError: {who} was silent for its lease of {claimed.lease:g} s"
-        return _crash(job, claimed, Failure(silent))
+        if claimed is not job or job.phase == Phase.STOPPING:
+            return _crash(job, claimed, Failure(silent))
+        return _die(job, Failure(silent), seen_running=bool(renewal and not renewal.job_id))
 
 
 def _claimed(job: Job, token: str) -> Job | FollowUp | None:
@@ -64,8 +85,18 @@ def record_crash(job_id: str, token: str, failure: Failure) -> Job | None:
         return follow_ups.owe_result(job, token)
 
 
-def hand_back(job_id: str, token: str) -> Job | None:
-    """A worker that was told to stop abandons a claim, without using an attempt."""
+def record_killed(job_id: str, token: str, result: AttemptResult) -> Job | None:
+    """A worker has ended a body at its time limit. None if the attempt had ended by then."""
+    with transaction():
+        job = lock_claimed(job_id, token)
+        if job is None or job.phase not in CLAIMED:
+            return None
+        _end_transaction(job)
+        return record_locked(job, result)
+
+
+def hand_back(job_id: str, token: str, why: str) -> Job | None:
+    """A worker has stopped a body, or abandons it. That uses no attempt."""
     with transaction():
         if (job := lock_claimed(job_id, token)) is None:
             return None
@@ -74,27 +105,97 @@ def hand_back(job_id: str, token: str) -> Job | None:
             states.move(Event.BACK_OFF, claimed, wake_at=job.now, token=None)
             return job
         if claimed:
-            stopped = AttemptResult(Outcome.HANDED_BACK, Failure("its worker stopped"), 0)
-            return record_locked(job, stopped)
+            _end_transaction(job)
+            return record_locked(job, AttemptResult(Outcome.HANDED_BACK, Failure(why), 0))
         return follow_ups.owe_result(job, token)
+
+
+def give_back(job_id: str, token: str) -> Job | None:
+    """Undo a claim that no slot has started on."""
+    with transaction():
+        if (job := lock_claimed(job_id, token)) is None:
+            return None
+        if job.phase == Phase.STOPPING:
+            return endings.cancel(job, Reason(job.reason))
+        if job.phase != Phase.RUNNING:
+            return hand_back(job_id, token, "")  # its follow-up
+        undone = {"attempts": job.attempts - 1, "token": None}
+        return states.move(Event.BACK_OFF, job, **undone, wake_at=job.due_at)
+
+
+def forgive(claim: Claim, worker: str, why: str) -> None:
+    """A worker that was taken for dead had only been cut off, and stopped the body itself."""
+    with transaction():
+        job = lock(claim.number)
+        rows = Attempt.objects.filter(job=claim.number, number=claim.attempts, worker=worker)
+        taken_for_crash = [row.pk for row in rows if row.outcome == Outcome.CRASHED]
+        if not (job and taken_for_crash and job.deaths > claim.deaths):
+            return
+        if job.phase == Phase.GAVE_UP:  # its hook has been told so
+            return
+        rows.filter(pk=max(taken_for_crash)).update(outcome=Outcome.HANDED_BACK, error=why)
+        last = claim.rules.wait_after_crash(claim.attempts, claim.crashes + 1) is None
+        charged = int(Death(claim.deaths + 1, False, True, last).is_charged)
+        counts = {name: F(name) - charged for name in ("attempts", "crashes")}
+        Job.objects.filter(number=job.number).update(**counts, deaths=F("deaths") - 1)
+
+
+def _die(job: Job, failure: Failure, *, seen_running: bool) -> Job:
+    """A running job's whole worker has gone silent."""
+    result, unstarted = _after_crash(job, failure), job.ahead and not seen_running
+    job.deaths += 1
+    death = Death(job.deaths, unstarted, must_stop_if_cut_off(job.kinds), result.wait is None)
+    if not death.is_charged:
+        outcome = Outcome.HANDED_BACK if unstarted else Outcome.CRASHED
+        result = replace(result, outcome=outcome, wait=0, is_free=True)
+    elif death.may_earn_run_apart and result.reason == Reason.CRASHED and _had_company(job):
+        result = replace(result, wait=0)
+    return _recover(job, result)
+
+
+def _had_company(job: Job) -> bool:
+    """Whether its worker had other jobs, which may have been recovered already."""
+    running = Job.objects.filter(phase__in=CLAIMED, worker=job.worker).exclude(number=job.number)
+    recovered = Attempt.objects.filter(finished_at__gte=job.started_at, worker=job.worker)
+    return (
+        running.exists()
+        or recovered.filter(outcome=Outcome.CRASHED).exclude(job=job.number).exists()
+    )
 
 
 def _crash(job: Job, claimed: Job | FollowUp, failure: Failure) -> Job:
     if isinstance(claimed, FollowUp):
         follow_ups.fail(job, claimed, failure.error, at_once=claimed.failures == 0)
         return job
-    cancelled = job.phase == Phase.STOPPING
-    if not cancelled:
-        job.crashes += 1
-        Job.objects.filter(number=job.number).update(crashes=job.crashes)
+    return _recover(job, _after_crash(job, failure))
+
+
+def _after_crash(job: Job, failure: Failure) -> AttemptResult:
     try:
-        wait = job.rules.wait_after_crash(job.attempts, job.crashes)
-        result = AttemptResult(Outcome.CRASHED, failure, wait, Reason.CRASHED)
+        wait = job.rules.wait_after_crash(job.attempts, job.crashes + 1)
+        return AttemptResult(Outcome.CRASHED, failure, wait, Reason.CRASHED)
     except NewerRules:  # not ours to judge
-        result = AttemptResult(Outcome.CRASHED, failure, 0)
+        return AttemptResult(Outcome.CRASHED, failure, 0)
     except ValueError as error:
-        result = AttemptResult(Outcome.CRASHED, Failure(str(error)), None, Reason.CORRUPT)
+        return AttemptResult(Outcome.CRASHED, Failure(str(error)), None, Reason.CORRUPT)
+
+
+def _recover(job: Job, result: AttemptResult) -> Job:
+    _end_transaction(job)
+    if job.phase == Phase.STOPPING:
+        return record_locked(job, result)
+    job.crashes += not result.is_free
+    Job.objects.filter(number=job.number).update(crashes=job.crashes, deaths=job.deaths)
+    attempt = job.attempts
     record_locked(job, result)
-    if not cancelled:
-        events.recovered(job)
+    events.recovered(job, attempt)
     return job
+
+
+def _end_transaction(job: Job) -> None:
+    """An `AtomicTask` that is frozen or cut off still has its locks, which its rerun would need."""
+    try:
+        if end_transaction_of(job.token or ""):
+            logger.warning("The open transaction of job %r's lost attempt is ended", job.id)
+    except Error as error:  # such as a session of another user
+        logger.warning("Job %r may still have a transaction open: %r", job.id, error)

@@ -5,7 +5,7 @@ from typing import Any
 from django.db.models import QuerySet, Subquery
 
 from ..db.clock import Now
-from ..models import FormerId, Job, State
+from ..models import FormerId, Job, Key, Kind, State
 from ..policy.rules import Rules
 
 UNFINISHED = (State.PENDING, State.RUNNING)
@@ -51,3 +51,12 @@ def rules_or_safest(job: Job) -> Rules:
         return job.rules
     except ValueError:
         return Rules(hook=True, watched=True)
+
+
+def column_of(number: int, name: str) -> Any:
+    """None if the job has been deleted."""
+    return Job.objects.filter(number=number).values_list(name, flat=True).first()
+
+
+def key_of(number: int, kind: Kind) -> Key | None:
+    return min(Key.objects.filter(job=number, kind=kind), key=lambda key: key.id, default=None)

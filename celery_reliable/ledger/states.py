@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..db.base import Statement
 from ..db.clock import to_database
-from ..db.statements import by_row, execute, marks, row_values
+from ..db.statements import by_row, execute, one_of
 from ..models import FollowUp, Job, Phase
 
 Row = TypeVar("Row", Job, FollowUp)
@@ -91,8 +91,7 @@ def statement(
 
 def each(column: str, values: Mapping[int, object]) -> Statement:
     """A value for `column` of each job, by its number."""
-    params = row_values(list(values), [stored(value) for value in values.values()])
-    return Statement(by_row(column, "number", len(values)), params)
+    return by_row(column, "number", {number: stored(value) for number, value in values.items()})
 
 
 def stored(value: object) -> object:
@@ -104,7 +103,7 @@ def stored(value: object) -> object:
 def move_all(event: Event, numbers: Collection[int], model: Any = Job, **columns: object) -> int:
     if not numbers:
         return 0
-    where = Statement(f"{model._meta.pk.column} IN ({marks(numbers)})", list(numbers))
+    where = one_of(model._meta.pk.column, numbers)
     return int(execute(*statement(event, columns, where, model)).rowcount)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from ..db.connections import close_djangos
+from ..integrations.protocols import App
 
 logger = logging.getLogger("celery_reliable")
 
@@ -15,7 +16,8 @@ BackgroundTask = Callable[[], object]
 
 
 class BackgroundTasks:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, app: App) -> None:
+        self.app = app
         self.queue: SimpleQueue[BackgroundTask | None] = SimpleQueue()  # safe in a signal handler
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
         self.thread.start()
@@ -28,6 +30,7 @@ class BackgroundTasks:
         self.thread.join(timeout)
 
     def _run(self) -> None:
+        self.app.set_current()
         closing = False
         while not (closing and self.queue.empty()):
             work = self.queue.get()

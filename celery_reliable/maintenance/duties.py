@@ -34,6 +34,10 @@ class Sweep:
     def may_recover(self, lease: float) -> bool:
         return True
 
+    def own_tokens(self) -> set[str]:
+        """Of the claims that this very process holds, and so knows to be alive."""
+        return set()
+
     def recovered(self, job: Job | None) -> None:
         pass
 
@@ -73,6 +77,7 @@ def _recover(model: Any, sweep: Sweep) -> int:
         return job
 
     rows = recovery.expired(model).only("token", "wake_at", "started_at").order_by("wake_at")
+    rows = rows.exclude(token__in=sweep.own_tokens())
     ready = [row for row in rows[:BATCH] if sweep.may_recover(row.lease)]
     return sum(bool(sweep.guarded(partial(recover, row))) for row in ready)
 

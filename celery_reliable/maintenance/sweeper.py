@@ -64,8 +64,8 @@ class _Progress:
 
 
 class Sweeper(Sweep):
-    def __init__(self, app: App, name: str, running_jobs: Callable[[], list[str]] = list) -> None:
-        self.app, self.name, self.running_jobs = app, name, running_jobs
+    def __init__(self, app: App, name: str) -> None:
+        self.app, self.name = app, name
         self.id = os.urandom(16).hex()
         self.lost = LostSearch(app)
         self.grace = Grace(time.monotonic())
@@ -76,7 +76,13 @@ class Sweeper(Sweep):
         self.search = self.routines[duties.SEARCH.name]
         self.thread = threading.Thread(target=self.run, name="reliable-sweeper", daemon=True)
         #: A result backend that is down blocks for long, so it gets a thread of its own.
-        self.backend_tasks = BackgroundTasks("reliable-backend")
+        self.backend_tasks = BackgroundTasks("reliable-backend", app)
+
+    def running_jobs(self) -> list[str]:
+        return []
+
+    def keep_leases(self) -> None:
+        """In a worker, stands in for a heartbeat that has no connection."""
 
     def start(self) -> None:
         self.thread.start()
@@ -113,6 +119,7 @@ class Sweeper(Sweep):
     def sweep(self) -> float:
         """One bounded pass. Returns how long to sleep."""
         with private():
+            self.keep_leases()
             work = duties.read_due_work()
             read_at = time.monotonic()
             self._report(work)

@@ -29,7 +29,7 @@ APP = "celery_reliable"
 JOBS, NEW_JOBS = "celery_reliable_job", "celery_reliable_new_job"
 #: Each model that is rebuilt, with a column that only its old table has. Jobs come first.
 REBUILT = {"Job": "policy", "Attempt": "job_id", "BreakerState": "probe"}
-ADDED = ("Key", "FormerId", "FollowUp", "Chord", "Member")
+ADDED = ("Key", "FormerId", "FollowUp", "Chord", "Member", "Opening")
 BUSY = ("Job", "Key", "FollowUp", "Member")
 STATE_OF_EACH_PHASE = (
     "pending pending running cancelled pending pending succeeded gave_up cancelled succeeded"
@@ -86,6 +86,8 @@ MODELS = [
             ),
             ("attempts", models.IntegerField(db_default=0)),
             ("crashes", models.IntegerField(db_default=0)),
+            ("deaths", models.SmallIntegerField(db_default=0)),
+            ("ahead", models.BooleanField(db_default=False)),
             ("worker", ExactCharField(db_default="", max_length=255)),
             ("enqueued_at", InstantField(db_default=Now())),
             ("due_at", InstantField(db_default=Now())),
@@ -103,6 +105,7 @@ MODELS = [
                         ("unknown_task", "no worker knew it"),
                         ("undeliverable", "the broker refused its message"),
                         ("corrupt", "its row is corrupt"),
+                        ("unreadable", "its message ended the workers that read it"),
                         ("bad_call", "its call could not be made"),
                         ("operator", "an operator cancelled it"),
                         ("revoked", "it was revoked"),
@@ -427,6 +430,14 @@ MODELS = [
                 )
             ],
         },
+    ),
+    migrations.CreateModel(
+        name="Opening",
+        fields=[
+            ("digest", models.CharField(max_length=32, primary_key=True, serialize=False)),
+            ("count", models.SmallIntegerField(db_default=0)),
+        ],
+        options={"abstract": False, "default_permissions": (), "base_manager_name": "objects"},
     ),
     migrations.CreateModel(
         name="Chord",

@@ -8,7 +8,7 @@ from .chord import Chord, Member
 from .follow_up import FollowUp
 from .job import Job, Overview
 from .key import FormerId, Key
-from .process import Lease, Process, Tally
+from .process import Lease, Opening, Process, Tally
 from .schedule import Schedule, Skip
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "Kind",
     "Lease",
     "Member",
+    "Opening",
     "Outcome",
     "Overview",
     "Phase",

@@ -61,6 +61,7 @@ class Reason(models.TextChoices):
     UNKNOWN_TASK = "unknown_task", "no worker knew it"
     UNDELIVERABLE = "undeliverable", "the broker refused its message"
     CORRUPT = "corrupt", "its row is corrupt"
+    UNREADABLE = "unreadable", "its message ended the workers that read it"
     BAD_CALL = "bad_call", "its call could not be made"
     OPERATOR = "operator", "an operator cancelled it"
     REVOKED = "revoked", "it was revoked"

@@ -70,6 +70,10 @@ class Job(Delivery):
     state = models.CharField(max_length=9, choices=State, db_default=State.PENDING.value)
     attempts = models.IntegerField(db_default=0)
     crashes = models.IntegerField(db_default=0)
+    #: How often a whole worker went silent while it had a claim on the job.
+    deaths = models.SmallIntegerField(db_default=0)
+    #: Its latest claim was made before a slot was free for it.
+    ahead = models.BooleanField(db_default=False)
     worker = ExactCharField(max_length=MAX_NAME, db_default="")
 
     enqueued_at = InstantField(db_default=Now())

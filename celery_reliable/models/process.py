@@ -21,6 +21,17 @@ class Lease(LedgerModel):
         return self.token
 
 
+class Opening(LedgerModel):
+    """A message that workers have begun to read `count` times, and never come to the end of."""
+
+    #: Of its task id. It may have no job yet.
+    digest = models.CharField(primary_key=True, max_length=32)
+    count = models.SmallIntegerField(db_default=0)
+
+    def __str__(self) -> str:
+        return self.digest
+
+
 class Process(LedgerModel):
     """A sweeper or a beat, and when it was last seen."""
 

@@ -67,6 +67,9 @@ class Rules:
         """Celery's `request.retries` during attempt number `attempts`."""
         return max(attempts - 1 - (crashes if self.celery_retries else 0), 0)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return load_rules, (self.stored,)  # which remembers them
+
     @cached_property
     def stored(self) -> str:
         """Compact JSON. A repeated last wait is written once, and unset fields not at all."""

@@ -11,7 +11,8 @@ from ..broker import sending
 from ..broker.message import MARK, Message
 from ..calls.kinds import is_reliable
 from ..db.connections import connection
-from ..execution.tracing import trace
+from ..execution.slot import SoleSlot
+from ..execution.tracing import claim_request_for, trace
 from ..integrations.protocols import App
 from ..integrations.state import get_current_app
 from ..ledger import dispatch, recovery
@@ -47,7 +48,8 @@ def deliver(app: App, job: dispatch.Outgoing) -> Any:
     if not is_reliable(task):
         raise AssertionError(f"{job.task} is not a registered reliable task")
     token = os.urandom(16).hex()
-    request[MARK] = sending.mark(job) | {"token": token, "worker": "drain"}
+    claim_request = claim_request_for(task, job.id, sending.mark(job), token, "drain")
+    request[MARK] = SoleSlot(app, claim_request, follow_up=job.follow_up)
     try:
         return trace(task, build_tracer(task.name, task, app=app), job.id, args, kwargs, request)
     except Crash:

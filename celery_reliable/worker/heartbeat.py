@@ -1,112 +1,91 @@
 """Renewing the leases of the messages that a worker has."""
 
-import _thread
 import logging
-import sys
-import threading
 import time
 from typing import Any
-from weakref import WeakValueDictionary
-
-from celery.worker import state
 
 from ..conf import settings
-from ..db.connections import PrivateConnection
-from ..integrations.protocols import WorkerRequest
-from ..integrations.request import is_in_prefork_pool
+from ..db.connections import PrivateConnection, connect, private, usual_deadline
+from ..integrations.request import is_waiting_for_pool
 from ..ledger import recovery
+from ..threads import Ticker
+from .holdings import Holding, Holdings
 
 logger = logging.getLogger("celery_reliable")
 
 
-class Holdings:
-    """The requests of one worker, by claim token: a task id may stand for several."""
-
-    def __init__(self, worker: Any) -> None:
-        self.worker = worker
-        self.requests: WeakValueDictionary[str, Any] = WeakValueDictionary()
-        #: Ended for Celery, but their process may still be running the body.
-        self.lingering: dict[str, Any] = {}
-
-    def add(self, request: WorkerRequest) -> None:
-        self.requests[request.claim_request.token] = request
-
-    def held(self) -> list[Any]:
-        # Other threads change these collections, so each is copied in one step.
-        requests = [request for ref in self.requests.valuerefs() if (request := ref())]
-        buckets = list(self.worker.consumer.task_buckets.values())
-        limited = {id(item[0]) for bucket in buckets if bucket for item in list(bucket.contents)}
-        return [
-            request
-            for request in requests
-            if request in state.active_requests
-            or request in state.reserved_requests
-            or request.claim_request.token in self.lingering
-            or id(request) in limited
-            or (is_in_prefork_pool(request) and not request.abandoned)
-        ]
-
-    def started(self) -> list[Any]:
-        return [request for request in self.held() if request.time_start]
-
-
 class Heartbeat:
-    def __init__(self, holdings: Holdings, shortest_lease: float) -> None:
-        self.holdings = holdings
-        self.period = shortest_lease / 8
-        # A real thread and real locks even under gevent, where a busy body would starve a greenlet.
-        self.green = _unpatched("_thread", "get_ident", _thread.get_ident) is not _thread.get_ident
-        new_lock = _unpatched("_thread", "allocate_lock", _thread.allocate_lock)
-        #: Each is held until that happens.
-        self.told_to_stop, self.ended = new_lock(), new_lock()
-        self.thread = threading.Thread(target=self._run, name="reliable-heartbeat", daemon=True)
+    """It has a connection of its own, so that it never queues behind other work."""
 
-    def start(self) -> None:
-        self.told_to_stop.acquire()
-        self.ended.acquire()
-        if self.green:
-            _unpatched("_thread", "start_new_thread", None)(self._run, ())
-        else:
-            self.thread.start()
+    def __init__(self, worker: Any, holdings: Holdings, shortest_lease: float) -> None:
+        self.worker, self.holdings = worker, holdings
+        self.period = shortest_lease / 8
+        # A link that has stalled is replaced while there is still time to renew.
+        self.deadline = min(max(shortest_lease / 5, 0.5), usual_deadline())
+        self.connection: PrivateConnection | None = None
+        self.has_tried = False
+        #: Then any other thread that has a connection calls `beat`.
+        self.is_failing = False
+        self.ticker = Ticker("reliable-heartbeat", self._tick, self._disconnect)
+
+    def wait_until_tried(self) -> None:
+        """If the server has room for one more connection, this must be the one."""
+        while not self.has_tried:
+            time.sleep(0.005)
 
     def stop(self) -> None:
-        self.told_to_stop.release()
-        if self.ended.acquire(timeout=2) and not self.green:
-            self.thread.join()
+        self.ticker.stop()
 
-    def _run(self) -> None:
-        connection = None  # its own, so that it never queues behind other work
-        failing = False
-        while not self.told_to_stop.acquire(timeout=self.period):
-            try:
-                connection = connection or PrivateConnection()
-                with connection:
-                    self._beat()
-                failing = False
-            except Exception as error:
-                if not failing:
-                    logger.warning("Leases cannot be renewed just now: %r", error)
-                failing = True
-        if connection:
-            connection.discard()
-        self.ended.release()
+    def _tick(self) -> float:
+        try:
+            if self.connection is None:
+                self.connection = PrivateConnection(self.deadline)
+                connect(self.connection)
+            with private(self.connection):
+                if self.is_failing:
+                    self.connection.wrapper.ensure_connection()
+                self.beat()
+        except Exception as error:
+            was_failing, self.is_failing = self.is_failing, True
+            if not was_failing:
+                logger.warning("Leases cannot be renewed just now: %r", error)
+            return min(self.period, 0.25) if was_failing else 0
+        finally:
+            self.has_tried = True
+        self.is_failing = False
+        return self.period
 
-    def _beat(self) -> None:
+    def _disconnect(self) -> None:
+        if self.connection:
+            self.connection.discard()
+
+    def beat(self) -> None:
+        """On the caller's connection."""
+        self.holdings.read()
         now, lease = time.monotonic(), settings().lease
         due = [
-            r
-            for r in self.holdings.held()
-            if now - r.renewed_at >= min(r.claim_request.lease, lease) / 4
+            each
+            for each in list(self.holdings.all.values())
+            if now - each.renewed_at >= min(each.claim_request.lease, lease) / 4
         ]
-        if due:
-            running = [request.claim_request for request in due if request.time_start]
-            recovery.renew(
-                running, [request.claim_request for request in due if not request.time_start]
-            )
-            for request in due:
-                request.renewed_at = now
+        running = [each for each in due if each.started_at]
+        waiting = self._still_waiting([each for each in due if not (each.started_at or each.offer)])
+        if not (running or waiting):
+            return
+        recovery.renew(*([each.claim_request for each in some] for some in (running, waiting)))
+        bodies = {claim.token: each for each in running if each.in_body and (claim := each.claim)}
+        held = [claim for each in bodies.values() if (claim := each.claim)]
+        for claim in recovery.lost(held) if held else ():
+            bodies[claim.token].is_lost = True
+        for each in (*running, *waiting):
+            each.renewed_at = max(each.renewed_at, now)
 
-
-def _unpatched(module: str, name: str, default: Any) -> Any:
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey.get_original(module, name) if monkey else default
+    def _still_waiting(self, holdings: list[Holding]) -> list[Holding]:
+        found = []
+        for holding in holdings:
+            if request := holding.request():
+                found.append((holding, request))
+            elif not holding.is_asked_for:
+                self.holdings.release(holding, is_done=True)
+        waits = is_waiting_for_pool(self.worker.consumer, [request for _, request in found])
+        return [holding for (holding, _), does in zip(found, waits, strict=True) if does]

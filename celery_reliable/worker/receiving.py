@@ -6,30 +6,26 @@ from functools import partial
 from typing import Any, cast
 
 from celery.exceptions import InvalidTaskError
-from celery.worker import strategy as celery_strategy
+from celery.worker import state
 from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils.imports import symbol_by_name
 
-from ..broker import sending
 from ..broker.message import FORMAT, MARK
 from ..calls.kinds import is_reliable
-from ..db.connections import UNAVAILABLE
 from ..enqueue import adoption
-from ..integrations import worker
+from ..integrations import pools, worker
 from ..integrations.messages import set_payload
 from ..integrations.protocols import App, Task
 from ..integrations.redis import acknowledge_jobs_in_memory
-from ..ledger.dispatch import Outgoing
+from .intake import Arrival, mark_of
 from .request import ReliableRequest
 
 logger = logging.getLogger("celery_reliable")
 
 Handler = Callable[[Any, Any, Any, Any, Any], Any]
 
-
-def mark_of(message: Any) -> dict[str, Any] | None:
-    mark = (message.headers or {}).get(MARK)
-    return mark if isinstance(mark, dict) and "format" in mark else None
+#: A flush of the broker sends every job twice, and counting each of those would slow the drain.
+_SUSPECT_AFTER = 3
 
 
 def strategy(task: Task, app: App, consumer: Any, **options: Any) -> Handler:
@@ -38,58 +34,42 @@ def strategy(task: Task, app: App, consumer: Any, **options: Any) -> Handler:
     theirs = symbol_by_name(cast(Any, type(task)).Request)
     bases = (ReliableRequest,) if issubclass(ReliableRequest, theirs) else (ReliableRequest, theirs)
     task.Request = type("Request", bases, {"runtime": runtime})
-    handle = celery_strategy.default(task, app, consumer, **options)
 
-    def receive(message: Any, body: Any, ack: Any, reject: Any, callbacks: Any) -> None:
-        acknowledge = partial(ack, logger, consumer.connection_errors)
-        mark = mark_of(message)
-        if mark is None:
-            runtime.sweeper.lost.saw(adoption.queue_of(app, message), message)
-            try:
-                run_now = _adopt(runtime, task, message, body)
-            except (ContentDisallowed, DecodeError):
-                raise  # for Celery to report
-            except Exception as error:  # it stays unacknowledged, and so safe, until it is stored
-                wait = 1 if isinstance(error, UNAVAILABLE) else 30
-                if wait > 1:
-                    logger.exception("A message for %s cannot be stored yet", task.name)
-                consumer.timer.call_after(wait, receive, (message, body, ack, reject, callbacks))
-                return
-            if run_now:
-                handle(message, body, ack, reject, callbacks)
-            else:
-                acknowledge()
-            return
-        runtime.sweeper.lost.saw(mark.get("queue", ""), message, mark)
-        if mark["format"] > FORMAT:
-            runtime.postpone(
-                message, f"its message has format {mark['format']}, which needs an upgrade"
-            )
-            acknowledge()
-            return
-        if mark.get("follow_up"):
-            set_payload(message, ([], {}, {}))
+    def queued(request: ReliableRequest) -> None:
+        runtime.intake.was_read(request.message)
+        runtime.client.queue(request.holding)
+
+    handle = pools.strategy_with(task, app, consumer, queued, runtime.hand_to_pool, **options)
+
+    def proceed(message: Any, body: Any, ack: Any, *rest: Any) -> None:
         try:
-            handle(message, body, ack, reject, callbacks)
+            handle(message, body, ack, *rest)
         except (ContentDisallowed, DecodeError, InvalidTaskError) as error:
-            runtime.postpone(message, f"a worker could not read its message: {error!r}")
-            acknowledge()
+            runtime.intake.postpone(message, f"a worker could not read its message: {error!r}")
+            ack(logger, consumer.connection_errors)
+
+    def receive(message: Any, body: Any, ack: Any, *rest: Any) -> None:
+        is_repeat = bool(message.delivery_info.get("redelivered")) and body is None
+        if mark := mark_of(message):
+            runtime.sweeper.lost.saw(mark.get("queue", ""), message, mark)
+            if mark["format"] > FORMAT:
+                why = f"its message has format {mark['format']}, which needs an upgrade"
+                runtime.intake.postpone(message, why)
+                ack(logger, consumer.connection_errors)
+                return
+            if mark.get("follow_up"):
+                set_payload(message, ([], {}, {}))
+            is_repeat = is_repeat or mark.get("sends", 1) >= _SUSPECT_AFTER
+            if mark.get("follow_up") or not is_repeat:
+                proceed(message, body, ack, *rest)
+                return
+        else:
+            runtime.sweeper.lost.saw(adoption.queue_of(app, message), message)
+        go_on = partial(proceed, message, body, ack, *rest)
+        acknowledge = partial(ack, logger, consumer.connection_errors)
+        runtime.intake.add(Arrival(task, message, body, go_on, acknowledge), is_repeat=is_repeat)
 
     return receive
-
-
-def _adopt(runtime: Any, task: Task, message: Any, body: Any) -> bool:
-    """Give a message a job. Returns whether this very message should go on to the pool."""
-    old_protocol = body is not None or "args" in message.payload
-    if old_protocol:
-        payload, headers, *_ = celery_strategy.hybrid_to_proto2(message, body or message.payload)
-    else:
-        payload, headers = message.payload, message.headers
-    if job := adoption.adopt(task, message, headers, payload, reencode=old_protocol):
-        message.headers[MARK] = sending.mark(Outgoing.first(job))
-        return True
-    runtime.sweeper.wake()
-    return False
 
 
 def intercept(runtime: Any, consumer: Any) -> None:
@@ -98,7 +78,8 @@ def intercept(runtime: Any, consumer: Any) -> None:
     def postponed(message: Any) -> bool:
         if mark_of(message) is None:
             return False
-        runtime.postpone(message, "no worker that received it knows its task as a reliable one")
+        why = "no worker that received it knows its task as a reliable one"
+        runtime.intake.postpone(message, why)
         message.ack_log_error(logger, consumer.connection_errors)
         return True
 
@@ -112,8 +93,10 @@ def intercept(runtime: Any, consumer: Any) -> None:
             acknowledge_jobs_in_memory(consumer.connection.default_channel, MARK)
 
     def connection_lost() -> None:
-        for request in runtime.holdings.started():
-            request.acknowledged = True  # or Celery may kill it, expecting a redelivery
+        runtime.holdings.clear_queue()  # Celery forgets them
+        for request in list(state.active_requests):
+            if isinstance(request, ReliableRequest):
+                request.acknowledged = True  # or Celery may kill it, expecting a redelivery
 
     worker.intercept_unknown_tasks(consumer, postponed)
     worker.after_strategies_update(consumer, connected)

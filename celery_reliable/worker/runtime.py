@@ -1,69 +1,138 @@
 """The package's part of a worker's main process."""
 
 import atexit
-import itertools
 import os
 import threading
-from contextlib import suppress
-from functools import partial
+import time
+from collections.abc import Callable
 from typing import Any
 
-from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.concurrency.thread import TaskPool as ThreadPool
-from celery.exceptions import Retry, TimeLimitExceeded
+from celery.exceptions import Retry, TaskRevokedError
 from celery.utils.functional import maybe_list
 from celery.worker import state
 
-from ..broker.after_commit import dispatch_next
+from ..broker.message import MARK
 from ..broker.publisher import publisher
-from ..calls import redaction, secrets
-from ..calls.errors import describe
 from ..calls.kinds import is_reliable
 from ..conf import settings
 from ..db.connections import close_djangos, close_private, retry_while_down
 from ..execution import revoking
-from ..execution.verdicts import judge
+from ..execution.tracing import claim_request_for
 from ..follow_ups.chords import count_plain_members
-from ..follow_ups.replay import replay
+from ..integrations import pools
+from ..integrations.consumer_thread import ConsumerThread
 from ..integrations.protocols import WorkerRequest
 from ..integrations.worker import before_revoke_is_handled
-from ..ledger import attempts, dispatch, follow_ups, recovery
-from ..ledger.claims import ClaimRequest
-from ..ledger.rows import rules_or_safest, without_payload
 from ..maintenance.background import BackgroundTasks
 from ..maintenance.sweeper import Sweeper
-from ..models import Job, Reason
 from ..models.base import MAX_NAME
-from .heartbeat import Heartbeat, Holdings
-from .receiving import intercept, mark_of
+from ..policy.text import Failure
+from .abandoned import Abandoned, Stopped
+from .channel import Server
+from .client import Client
+from .heartbeat import Heartbeat
+from .holdings import Holding, Holdings
+from .intake import Intake
+from .receiving import intercept
+from .slots import WorkerSlot
+from .watchdog import Watchdog
 
 _SHUTDOWN_PATIENCE = 10
 
 
 class Runtime:
     def __init__(self, worker: Any) -> None:
+        """Comes before the pool starts."""
         self.worker, self.app = worker, worker.app
         self.name = worker.hostname[:MAX_NAME]
         self.pid = os.getpid()
-        self.tokens = map(f"{os.urandom(8).hex()}{{:016x}}".format, itertools.count())
-        self.holdings = Holdings(worker)
+        self.holdings = Holdings()
         self.stopping = False
         self.running = False
         self.closing = threading.Lock()
-        count_plain_members(self.app.backend)  # before the pool forks
+        self.consumer_thread = ConsumerThread(worker)
+        self.server = Server(self.app) if pools.is_prefork(worker.pool) else None
+        self.is_green = pools.is_gevent(worker.pool)
+        count_plain_members(self.app.backend)
 
     def start(self) -> None:
-        tasks = [task for task in self.app.tasks.values() if is_reliable(task)]
+        app, holdings, server = self.app, self.holdings, self.server
+        tasks = [task for task in app.tasks.values() if is_reliable(task)]
         leases = [settings().lease, *(task.reliable.lease for task in tasks)]
-        self.heartbeat = Heartbeat(self.holdings, min(leases))
-        self.heartbeat.start()
-        self.background = BackgroundTasks("reliable-background")
-        self.sweeper = Sweeper(self.app, self.name, lambda: [r.id for r in self.holdings.started()])
+        if server:
+            holdings.unread = server.unread
+        self.heartbeat = Heartbeat(self.worker, holdings, min(leases))
+        self.client = Client(app, holdings, self.heartbeat, server.notices if server else None)
+        self.background = BackgroundTasks("reliable-background", app)
+        self.sweeper = _Sweeper(self)
+        self.abandoned = Abandoned(app, holdings, server, self.background, self.sweeper.crashed)
+        self.watchdog = Watchdog(self.worker.pool, holdings, self.abandoned)
+        self.intake = Intake(
+            self.worker, self.name, self.consumer_thread, self.background, self.sweeper
+        )
         self.sweeper.start()
+        if server:
+            server.start(self.ask)
         self.running = True
         intercept(self, self.worker.consumer)
         before_revoke_is_handled(_hear_revoke)
         atexit.register(self.close)  # for a worker that ends without stopping its pool
+
+    def hold(self, request: WorkerRequest, mark: dict[str, Any]) -> Holding:
+        """Its token is chosen here, so that this process can renew and recover the claim."""
+        token = next(self.client.offers.tokens)
+        claim_request = claim_request_for(request.task, request.id, mark, token, self.name)
+        self.holdings.add(holding := Holding(request, claim_request, mark))
+        return holding
+
+    def hand_to_pool(self, target: Any, args: tuple[Any, ...], **options: Any) -> Any:
+        """Takes the place of the pool's ``apply_async``."""
+        pool, request = self.worker.pool, options["callback"].__self__
+        holding, events = request.holding, request.eventer
+        limits = pools.time_limits(pool, options["soft_timeout"], options["timeout"])
+        holding.soft_limit, holding.hard_limit = limits
+        is_watched = bool(events and events.enabled and request.task.send_events)
+        line = None if self.server else self
+        slot = WorkerSlot(holding.key, holding.offer, any(limits), is_watched, line, self.is_green)
+        # The slot reads the arguments from the message's body again.
+        fields = args[2] | {MARK: slot, "args": None, "kwargs": None}
+        try:
+            return pools.apply_untimed(pool, target, (*args[:2], fields, *args[3:]), **options)
+        except Exception as error:
+            if not self.server:  # the pool has run it
+                raise
+            request.acknowledge()
+            state.task_ready(request)
+            self.holdings.release(holding, is_done=True)
+            self.intake.refuse(request.id, holding.mark, error)
+            raise TaskRevokedError(request.id) from None  # which frees its place in the pool
+
+    def tell(self, notice: tuple[Any, ...]) -> None:
+        self.holdings.read(notice)
+
+    def ask(self, question: str, *arguments: Any) -> Any:
+        """Answers a slot, in its own thread or in one that stands for its process."""
+        return getattr(self, f"_answer_{question}")(*arguments)
+
+    def _answer_claim(self, key: str) -> Any:
+        return self.client.claim(key)
+
+    def _answer_finish(self, key: str, fields: Any) -> bool:
+        return self.client.finish(key, fields)
+
+    def _answer_step(self, step: Any, patience: float) -> Any:
+        return retry_while_down(step, patience)
+
+    def _answer_crash(self, key: str, failure: Failure) -> None:
+        if holding := self.holdings.all.get(key):
+            self.abandoned.add(holding, failure)
+
+    def _answer_interrupted(self, key: str) -> bool:
+        """Returns whether it was we who interrupted it."""
+        if holding := self.holdings.all.get(key):
+            self.abandoned.add(holding, Stopped())
+        return bool(holding and holding.stopped and self.is_green)
 
     def pool_stopped(self) -> None:
         """Comes after every kind of shutdown, in the worker's own thread."""
@@ -88,94 +157,78 @@ class Runtime:
             if not self.running:
                 return
             self.running, self.stopping = False, True
-            for request in self.holdings.started():
-                request.abandon(SystemExit())
+            for holding in self.holdings.started():
+                self.abandoned.add(holding, Stopped())
+            self.intake.close()
+            self.client.close(_patience())
             self.background.finish(_SHUTDOWN_PATIENCE)
             self.sweeper.stop()
+            self.watchdog.stop()
             self.heartbeat.stop()
+            self.holdings.unread = list
+            if self.server:
+                self.server.close()
+            self.consumer_thread.waker.close()
             publisher(self.app).close()
             close_private()
         atexit.unregister(self.close)
 
-    def identity(self) -> dict[str, Any]:
-        """Chosen here, so that this process can renew and recover a claim that a child makes."""
-        return {"token": next(self.tokens), "worker": self.name, "pid": self.pid}
+    def stop_taking_work(self) -> None:
+        self.stopping = True
+        if self.running:
+            self.client.claims_ahead = False
 
-    def attempt_failed(self, request: WorkerRequest, exc_info: Any) -> None:
+    def attempt_failed(self, exc_info: Any) -> None:
         """There may be a new due time, sooner than the sweeper means to look."""
         error = getattr(exc_info.exception, "exc", None)
         if isinstance(error, Retry) or isinstance(exc_info.exception, Retry):
             self.sweeper.wake()
 
-    def abandon(self, request: WorkerRequest, error: BaseException) -> None:
-        """An attempt ended with no word from its body. Record that once the body cannot go on."""
-        token = request.claim_request.token
-        told_to_stop = self.stopping or request.was_cancelled or _is_shutting_down()
-        pid = request.worker_pid if isinstance(self.worker.pool, PreforkPool) else None
-        self.holdings.lingering[token] = request
-
-        def record() -> bool:
-            killed = told_to_stop or isinstance(error, TimeLimitExceeded)
-            if killed and pid and _is_alive(pid):
-                return True
-            try:
-                job = retry_while_down(partial(self._record, request, error, told_to_stop))
-            finally:
-                del self.holdings.lingering[token]
-            dispatch_next(self.app, job)
-            self.sweeper.crashed(job)
-            return False
-
-        self.background.add(record)
-
-    def _record(
-        self, request: WorkerRequest, error: BaseException, told_to_stop: bool
-    ) -> Job | None:
-        job_id, token = request.id, request.claim_request.token
-        if isinstance(error, TimeLimitExceeded) and (
-            job := without_payload().filter(id=job_id).first()
-        ):
-            result = judge(request.task, rules_or_safest(job), job.attempts, error)
-            if recorded := attempts.record(job_id, token, result):
-                return recorded
-        elif told_to_stop:
-            return recovery.hand_back(job_id, token)
-        call = (request.name, request.args, request.kwargs, request.request_dict)
-        with redaction.hiding(lambda: secrets.of_request(self.app, *call)):
-            failure = describe(error)
-        return recovery.record_crash(job_id, token, failure)
+    def abandon(self, holding: Holding, error: BaseException, *, told_to_stop: bool) -> None:
+        """Celery says that an attempt ended with no word from its body."""
+        if told_to_stop or self.stopping or _is_told_to(state.should_stop, state.should_terminate):
+            error = Stopped()
+        self.abandoned.add(holding, error)
 
     def revoke(self, task_ids: Any, revision: int | None = None) -> None:
         self.background.add(
             lambda: retry_while_down(lambda: revoking.revoke(self.app, task_ids, revision))
         )
 
-    def postpone(self, message: Any, why: str) -> None:
-        job_id, mark = message.headers["id"], mark_of(message) or {}
-        if mark.get("follow_up"):
-            self.sweeper.backend_tasks.add(partial(self._follow_up_unknown, job_id))
-        else:
-            later = partial(dispatch.postpone, job_id, Reason.UNKNOWN_TASK, why)
-            self.background.add(lambda: dispatch_next(self.app, retry_while_down(later)))
 
-    def _follow_up_unknown(self, job_id: str) -> None:
-        claim_request = ClaimRequest(job_id, 0, next(self.tokens), self.name, settings().lease)
-        if job := retry_while_down(lambda: follow_ups.claim(claim_request)):
-            replay(self.app, None, job)
+class _Sweeper(Sweeper):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime.app, runtime.name)
+        self.holdings, self.heartbeat = runtime.holdings, runtime.heartbeat
+
+    def running_jobs(self) -> list[str]:
+        return [holding.claim_request.job_id for holding in self.holdings.started()]
+
+    def own_tokens(self) -> set[str]:
+        return self.holdings.tokens()
+
+    def run(self) -> None:
+        self.heartbeat.wait_until_tried()
+        super().run()
+
+    def keep_leases(self) -> None:
+        if self.heartbeat.is_failing:
+            self.heartbeat.beat()
 
 
-def _is_shutting_down() -> bool:
-    return any(
-        flag is not None and flag is not False
-        for flag in (state.should_stop, state.should_terminate)
-    )
+def _is_told_to(*flags: Any) -> bool:
+    return any(flag is not None and flag is not False for flag in flags)
 
 
-def _is_alive(pid: int) -> bool:
-    with suppress(ProcessLookupError):
-        os.kill(pid, 0)
-        return True
-    return False
+def _patience() -> Callable[[], bool]:
+    """A warm shutdown waits for its finishes as it does for its bodies, and a cold one less."""
+    give_up_at = time.monotonic() + _SHUTDOWN_PATIENCE
+
+    def is_patient() -> bool:
+        is_warm = _is_told_to(state.should_stop) and not _is_told_to(state.should_terminate)
+        return is_warm or time.monotonic() < give_up_at
+
+    return is_patient
 
 
 def _hear_revoke(consumer: Any, task_ids: Any) -> None:
@@ -183,6 +236,6 @@ def _hear_revoke(consumer: Any, task_ids: Any) -> None:
     if runtime := getattr(consumer.controller, "reliable", None):
         ids = maybe_list(task_ids) or []
         runtime.revoke(ids)  # background tasks run in order, so this precedes the kill's
-        for request in runtime.holdings.started():
-            if request.id in ids:
+        for holding in runtime.holdings.started():
+            if (request := holding.request()) and request.id in ids and not holding.is_done:
                 state.requests[request.id] = request  # a duplicate may have removed this entry

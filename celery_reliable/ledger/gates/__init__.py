@@ -27,3 +27,14 @@ def maybe_closed(kinds: int) -> str:
     own = "celery_reliable_key k WHERE k.job = celery_reliable_job.number"
     # A count, because a planner may answer EXISTS for the whole table at once.
     return f"(SELECT COUNT(*) FROM {own} AND ({closed})) > 0" if closed else "1 = 0"
+
+
+@cache
+def is_exclusive(kinds: int) -> bool:
+    return any(gate.is_exclusive for gate in among(kinds))
+
+
+@cache
+def marks_left(kinds: int) -> int:
+    """By a success that never had to ask a gate."""
+    return sum(gate.marks_each_end for gate in among(kinds))

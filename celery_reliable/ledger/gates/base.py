@@ -69,6 +69,8 @@ class Gate:
     maybe_closed: ClassVar[str]
     #: Every end of a job leaves a mark on its key.
     marks_each_end: ClassVar[bool] = False
+    #: It promises that bodies do not overlap, so one must stop before its lease can pass on.
+    is_exclusive: ClassVar[bool] = False
 
     def __init__(self, keys: Sequence[Key]) -> None:
         pass
@@ -88,7 +90,7 @@ class Gate:
         return []
 
     @classmethod
-    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+    def on_end(cls, key_ttl: float | None) -> list[Statement]:
         """Run with an end, for the jobs in ``{numbers}``. Only a success has a `key_ttl`."""
         return []
 

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from ...db.base import Statement
 from ...db.clock import Now, database_now
+from ...db.statements import dialect
 from ...db.transactions import transaction
 from ...models import BreakerState, Job, Key, Kind, Phase, Reason
 from ...policy.rules import BreakerRules
@@ -26,10 +27,9 @@ from .base import (
 
 #: Seconds between looks at a probe, which may end without an attempt.
 _PROBE_CHECK = 0.5
-_FORGET_FAILURES = f"""
-    UPDATE celery_reliable_breakerstate SET failures = 0, changed_at = {{now}}
-    WHERE id = (SELECT gate FROM celery_reliable_key WHERE job = %s AND kind = {Kind.BREAKER.value})
-        AND failures > 0 AND open_until IS NULL AND %s IN ({{numbers}})
+_GATES_OF_JOBS = f"""
+    SELECT gate AS wanted FROM celery_reliable_key
+    WHERE job IN ({{numbers}}) AND kind = {Kind.BREAKER.value}
 """
 
 
@@ -77,9 +77,13 @@ class Breaker(Gate):
         Key.objects.bulk_update(self.changed, ["position", "waiting_since"], 100)
 
     @classmethod
-    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+    def on_end(cls, key_ttl: float | None) -> list[Statement]:
         if key_ttl is not None:
-            return [Statement(_FORGET_FAILURES, [number, number]) for number in numbers]
+            forgotten = "failures = 0, changed_at = {now}"
+            sql = dialect().update_matching(
+                "celery_reliable_breakerstate", forgotten, "id", _GATES_OF_JOBS
+            )
+            return [Statement(f"{sql} AND failures > 0 AND open_until IS NULL")]
         return [cls.update("position = NULL, look_at = {now}")]
 
     @classmethod

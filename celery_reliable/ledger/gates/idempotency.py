@@ -3,8 +3,6 @@
 So does a call that is made while a cancelled job holds it. Meanwhile it holds the key's `next_key`.
 """
 
-from collections.abc import Sequence
-
 from django.db import IntegrityError
 
 from ...db.base import Statement
@@ -23,7 +21,7 @@ class Idempotency(Gate):
         return None if key.position is None or _inherit(key) else Wait()
 
     @classmethod
-    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+    def on_end(cls, key_ttl: float | None) -> list[Statement]:
         # A key that came from a replaced job has its time already.
         if key_ttl:
             return [

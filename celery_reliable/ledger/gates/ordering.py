@@ -39,7 +39,7 @@ def leave_place(job: Job) -> None:
 class Ordering(Gate):
     kind = Kind.ORDERING
     maybe_closed = f"k.job <> {_FRONT.format('k.gate')}"
-    marks_each_end = True
+    marks_each_end = is_exclusive = True
 
     def __init__(self, keys: Sequence[Key]) -> None:
         ids = list({key.gate: key.id for key in keys}.values())
@@ -57,7 +57,7 @@ class Ordering(Gate):
         return [cls.update("held = gate, look_at = NULL")]
 
     @classmethod
-    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+    def on_end(cls, key_ttl: float | None) -> list[Statement]:
         return [cls.update("position = NULL, held = NULL, look_at = {now}")]
 
     @classmethod

@@ -1,6 +1,6 @@
 """A duplicate inside a canvas runs no body, and waits here for the end of the original job."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from ...db.base import Statement
 from ...models import FormerId, Job, Key, Kind, Phase, Reason
@@ -41,7 +41,7 @@ class Original(Gate):
         return Wait() if original and original.phase < Phase.SUCCEEDED else None
 
     @classmethod
-    def on_end(cls, numbers: Sequence[int], key_ttl: float | None) -> list[Statement]:
+    def on_end(cls, key_ttl: float | None) -> list[Statement]:
         marked = "CASE WHEN look_at IS NOT NULL THEN {now} END"  # others may rely on this mark
         return [cls.update(f"position = NULL, look_at = {marked}")]
 

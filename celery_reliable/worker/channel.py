@@ -1,0 +1,228 @@
+"""How pool processes reach the main process.
+
+Celery's own pipes will not do: nobody reads them while the broker is away. Each process asks its
+questions on a socket of its own, which a thread answers. Notices share one pipe, and are read in
+bulk by whoever needs to be up to date, so they wake nobody.
+"""
+
+import copyreg
+import io
+import logging
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing import AuthenticationError, connection, reduction
+from typing import Any, NoReturn, cast
+from weakref import WeakSet
+
+from billiard.process import current_process
+from celery.exceptions import WorkerTerminate
+
+from ..db.connections import close_djangos, delegates, for_another_process
+from ..integrations.protocols import App
+from ..integrations.state import get_current_app
+
+logger = logging.getLogger("celery_reliable")
+
+#: Tells a new pool process the address, whether it is forked or spawned.
+_VARIABLE = "RELIABLE_MAIN_PROCESS"
+#: More than a pipe holds, so that a read never ends inside a notice.
+_READ = 2**17
+#: On Linux a socket needs no file, which whatever cleans the temporary folder could remove.
+_ABSTRACT = "\0" if sys.platform == "linux" else ""
+
+
+def _secret() -> bytes:
+    """Random, and known only to the processes of one worker."""
+    return bytes(current_process().authkey)
+
+
+def _dumps(app: App, value: Any) -> bytes:
+    data = io.BytesIO()
+    pickler = pickle.Pickler(data, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = copyreg.dispatch_table | {
+        type(app): lambda _: (get_current_app, ()),  # Celery would make a new one
+        memoryview: lambda view: (bytes, (bytes(view),)),
+    }
+    pickler.dump(value)
+    return data.getvalue()
+
+
+class Server:
+    """Made before the pool starts."""
+
+    def __init__(self, app: App) -> None:
+        self.app, self.is_closed = app, False
+        name = _ABSTRACT and f"{_ABSTRACT}celery_reliable-{os.urandom(8).hex()}"
+        self.listener = connection.Listener(name or None, "AF_UNIX", backlog=128)
+        self.address = name or str(self.listener.address)
+        os.environ[_VARIABLE] = f"{os.getpid()} {self.address.removeprefix(_ABSTRACT)}"
+        self.notices, self.pipe = os.pipe()
+        os.set_blocking(self.notices, False)
+        #: Each open socket, with the id of its process.
+        self.peers: dict[connection.Connection, int] = {}
+        #: Those whose questions are being answered.
+        self.asking: set[connection.Connection] = set()
+        self.threads: WeakSet[threading.Thread] = WeakSet()
+        _servers.add(self)
+
+    def start(self, answer: Callable[..., Any]) -> None:
+        self.answer = answer
+        self._in_thread(self._accept)
+
+    def _in_thread(self, target: Callable[..., None], *arguments: Any) -> None:
+        thread = threading.Thread(None, target, "reliable-channel", arguments, daemon=True)
+        self.threads.add(thread)
+        thread.start()
+
+    def unread(self) -> list[Any]:
+        try:
+            data = os.read(self.notices, _READ)
+        except BlockingIOError:
+            return []
+        stream, found = io.BytesIO(data), []
+        while stream.tell() < len(data):
+            found.append(pickle.load(stream))
+        return found
+
+    def has_left(self, pid: int) -> bool:
+        """Whether a process that has been in touch has ended, and has had all its answers."""
+        return pid not in list(self.peers.values())
+
+    def is_answering(self, pid: int) -> bool:
+        return any(self.peers.get(peer) == pid for peer in list(self.asking))
+
+    def _accept(self) -> None:
+        while not self.is_closed:
+            try:
+                self._in_thread(self._serve, self.listener.accept())
+            except (OSError, RuntimeError) as error:  # out of files, or of threads
+                logger.error("A pool process cannot reach the main process: %r", error)
+                time.sleep(1)
+
+    def _serve(self, peer: connection.Connection) -> None:
+        self.app.set_current()
+        self.peers[peer] = 0
+        with suppress(OSError, EOFError, AuthenticationError), peer:
+            connection.deliver_challenge(peer, _secret())
+            connection.answer_challenge(peer, _secret())
+            self.peers[peer] = pid = peer.recv()
+            reduction.send_handle(peer, self.pipe, pid)
+            os.set_blocking(peer.fileno(), True)  # a default socket timeout has changed that
+            while True:
+                question = peer.recv_bytes()
+                self.asking.add(peer)
+                answer = self._answer(question)
+                self.asking.remove(peer)
+                peer.send_bytes(answer)
+        del self.peers[peer]
+        close_djangos()
+
+    def _answer(self, question: bytes) -> bytes:
+        with for_another_process() as callbacks:
+            try:
+                value = self.answer(*pickle.loads(question))
+                return _dumps(self.app, (value, None, callbacks))
+            except Exception as error:
+                try:
+                    pickle.loads(answer := _dumps(self.app, (None, error, callbacks)))
+                except Exception:
+                    answer = _dumps(self.app, (None, RuntimeError(repr(error)), []))
+                return answer
+
+    def close(self) -> None:
+        self.is_closed = True
+        with suppress(OSError):
+            connection.Client(self.address).close()  # wakes the thread that accepts
+        for thread in list(self.threads):
+            thread.join(1)
+        self.listener.close()
+        os.environ.pop(_VARIABLE, None)
+        _servers.discard(self)
+        for end in (self.notices, self.pipe):
+            os.close(end)
+
+
+class _Client:
+    def __init__(self, app: App, address: str) -> None:
+        self.app, self.address = app, address
+        self.lock = threading.Lock()
+        self.socket: connection.Connection | None = None
+        self.pipe: int | None = None
+        #: All stay open, because the main process takes their closing for our end.
+        self.sockets: list[connection.Connection] = []
+
+    def _connect(self) -> connection.Connection:
+        socket = connection.Client(self.address, "AF_UNIX", _secret())
+        self.sockets.append(socket)
+        socket.send(os.getpid())
+        self.pipe = reduction.recv_handle(socket)
+        os.set_inheritable(self.pipe, False)
+        os.set_blocking(socket.fileno(), True)
+        return socket
+
+    def tell(self, notice: tuple[Any, ...]) -> None:
+        """It must be small enough for a pipe to keep it in one piece."""
+        try:
+            if self.pipe is None:
+                self.socket = self._connect()
+            os.write(cast(int, self.pipe), pickle.dumps(notice, pickle.HIGHEST_PROTOCOL))
+        except (OSError, EOFError) as error:
+            _end(error)
+
+    def ask(self, question: str, *arguments: Any) -> Any:
+        data = _dumps(self.app, (question, *arguments))
+        with self.lock:
+            try:
+                # If a signal interrupts this, the socket is out of step and is not used again.
+                socket, self.socket = self.socket or self._connect(), None
+                socket.send_bytes(data)
+                answer, self.socket = socket.recv_bytes(), socket
+            except (OSError, EOFError) as error:
+                _end(error)
+        value, error_there, callbacks = pickle.loads(answer)
+        for callback in callbacks:
+            callback()
+        if error_there:
+            raise error_there
+        return value
+
+
+def _end(error: Exception) -> NoReturn:
+    logger.critical("This pool process ends, as it cannot reach the main process: %r", error)
+    raise WorkerTerminate(1)
+
+
+_servers: WeakSet[Server] = WeakSet()
+_clients: list[_Client] = []
+
+
+def join_worker() -> None:
+    """In a new pool process. From now on, the main process does its work on the ledger."""
+    main, _, address = os.environ.get(_VARIABLE, "").partition(" ")
+    if address and int(main) != os.getpid():
+        del os.environ[_VARIABLE]
+        _clients.append(client := _Client(get_current_app(), _ABSTRACT + address))
+        delegates.append(partial(client.ask, "step"))
+
+
+def to_main_process() -> _Client:
+    return _clients[0]
+
+
+def _close_inherited() -> None:
+    """A socket that stayed open here would hide the end of the process that it belongs to."""
+    sockets = [each for server in _servers for each in server.peers]
+    for each in (*sockets, *(each for client in _clients for each in client.sockets)):
+        each.close()
+    _servers.clear()
+    _clients.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

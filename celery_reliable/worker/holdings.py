@@ -1,0 +1,228 @@
+"""What a worker knows of the jobs that it has, from their messages' arrival to their end."""
+
+import math
+import time
+import weakref
+from collections.abc import Callable
+from enum import IntEnum, auto
+from itertools import islice, takewhile
+from threading import Lock
+from typing import Any, NamedTuple
+
+from ..execution.slot import Claimed
+from ..integrations.protocols import Task, WorkerRequest
+from ..ledger.claims import Claim, ClaimRequest
+from ..policy.pace import Pace
+from ..threads import real_lock
+
+
+class Offer(NamedTuple):
+    """A claim that a slot may start on. Times are from the machine's monotonic clock."""
+
+    claimed: Claimed | None
+    token: str
+    start_by: float
+
+
+class Notice(IntEnum):
+    """What a slot tells without waiting: a tuple of this, a holding's key, the time and more."""
+
+    STARTED = auto()
+    BODY_ENDED = auto()
+    #: Record this success, after which the slot has nothing left to do.
+    FINISHED = auto()
+    #: The slot has recorded the success itself.
+    SUCCEEDED = auto()
+    PAUSED = auto()
+    RESUMED = auto()
+    DONE = auto()
+
+
+class Holding:
+    """One message of a job. A task id may stand for several."""
+
+    #: Set while its token has a claim, or may have.
+    offer: Offer | None = None
+    #: A slot has it, so it is too late to claim it ahead.
+    is_asked_for = False
+    started_at: float | None = None
+    #: The id of the process, or the greenlet, that runs it.
+    runner: Any = None
+    in_body = False
+    #: Its success is on its way to the ledger.
+    is_finishing = False
+    #: Its slot has nothing more to say.
+    is_done = False
+    #: It is for the main process to record how it ended.
+    is_abandoned = False
+    is_lost = False
+    #: Why we have ended its body, or would like to, and since when.
+    stopped: tuple[BaseException, float] | None = None
+    soft_limit: float | None = None
+    hard_limit: float | None = None
+    #: Seconds that it has waited for the ledger, and since when it does so now.
+    waited = 0.0
+    paused_at: float | None = None
+
+    def __init__(
+        self, request: WorkerRequest, claim_request: ClaimRequest, mark: dict[str, Any]
+    ) -> None:
+        self.key, self.claim_request = claim_request.token, claim_request
+        self.task: Task = request.task
+        self.mark = mark
+        #: Weak until it starts, because Celery drops a request without a word.
+        self.request: Callable[[], WorkerRequest | None] = weakref.ref(request)
+        #: When the statement was sent that last claimed or renewed it.
+        self.renewed_at = time.monotonic()
+        #: Held while its claim is being made or given back.
+        self.turn = Lock()
+
+    @property
+    def claim(self) -> Claim | None:
+        claimed = self.offer and self.offer.claimed
+        return claimed if isinstance(claimed, Claim) else None
+
+    def time_used(self, now: float) -> float:
+        return (self.paused_at or now) - (self.started_at or now) - self.waited
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.lock = real_lock()
+        self.all: dict[str, Holding] = {}
+        #: In the order in which the pool will get them, those that nobody has tried to claim.
+        self.queued: dict[str, Holding] = {}
+        #: Those that have an offer, and have not started.
+        self.offered: dict[str, Holding] = {}
+        self.pace = Pace()
+        #: Gives the notices that pool processes have sent.
+        self.unread: Callable[[], list[Any]] = list
+        #: Is given each holding's `FINISHED` and `SUCCEEDED`.
+        self.on_success: Callable[[Holding, Any], None] = lambda *_: None
+
+    def add(self, holding: Holding) -> None:
+        self.all[holding.key] = holding
+
+    def queue(self, holding: Holding) -> None:
+        with self.lock:
+            self.queued[holding.key] = holding
+
+    def clear_queue(self) -> None:
+        with self.lock:
+            self.queued.clear()
+
+    def started(self) -> list[Holding]:
+        self.read()
+        return [each for each in list(self.all.values()) if each.started_at]
+
+    def tokens(self) -> set[str]:
+        """Of the claims that this worker will see to an end."""
+        return {offer.token for each in list(self.all.values()) if (offer := each.offer)}
+
+    def ask_for(self, key: str) -> Holding | None:
+        self.read()
+        with self.lock:
+            self.queued.pop(key, None)
+            if holding := self.all.get(key):
+                holding.is_asked_for = True
+        return holding
+
+    def has_one_to_claim(self, now: float) -> bool:
+        with self.lock:
+            return bool(self._within_reach(now, 1))
+
+    def next_to_claim(self, now: float, most: int) -> list[Holding]:
+        """Those to claim ahead, each with its `turn` taken."""
+        with self.lock:
+            found = [self.queued.pop(each.key) for each in self._within_reach(now, most)]
+            return [each for each in found if each.mark.get("ahead") and each.turn.acquire(False)]
+
+    def _within_reach(self, now: float, most: int) -> list[Holding]:
+        """Those that will start soon, and do not wait behind a long task."""
+        room = min(max(self.pace.allowance(now) - len(self.offered), 0), most)
+        first = islice(self.queued.values(), room)
+        return list(takewhile(lambda each: self.pace.is_short(each.task.name), first))
+
+    def spare_time(self, commit: float) -> float:
+        with self.lock:
+            return self.pace.spare_time(len(self.offered), commit, time.monotonic())
+
+    def set_offer(self, holding: Holding, offer: Offer | None) -> None:
+        with self.lock:
+            holding.offer = offer
+            if offer:
+                self.offered[holding.key] = self.all[holding.key] = holding
+            else:
+                self.offered.pop(holding.key, None)
+                self._release_if_over(holding)
+
+    def withdraw(self, holding: Holding) -> bool:
+        """Take back an offer whose time is up, or whose slot is gone. False if it has started.
+
+        A slot looks at the clock after it has told of its start. So if no notice has come by the
+        time that the offer is over, the slot will not start on it.
+        """
+        self.read()
+        with self.lock:
+            if holding.offer is None or holding.started_at:
+                return False
+            holding.offer = Offer(None, holding.offer.token, -math.inf)
+            return True
+
+    def release(self, holding: Holding, **changes: bool) -> None:
+        """Forget it, if with these changes nothing is left to do."""
+        with self.lock:
+            vars(holding).update(changes)
+            self._release_if_over(holding)
+
+    def _release_if_over(self, holding: Holding) -> None:
+        is_busy = holding.is_finishing or holding.is_abandoned or holding.key in self.offered
+        if holding.is_done and not is_busy:
+            self.all.pop(holding.key, None)
+            self.queued.pop(holding.key, None)
+            holding.request = _nothing  # the two refer to each other
+
+    def read(self, *notices: Any) -> None:
+        """Take in what the slots have told, and these."""
+        with self.lock:
+            for kind, key, at, *more in (*self.unread(), *notices):
+                if holding := self.all.get(key):
+                    self._note(holding, kind, at, more)
+
+    def _note(self, holding: Holding, kind: int, at: float, more: list[Any]) -> None:
+        if kind == Notice.STARTED:
+            offer, (token, runner) = holding.offer, more
+            if offer and offer.claimed and offer.token == token and not holding.started_at:
+                request = holding.request()
+                holding.request = lambda: request
+                holding.started_at, holding.runner = at, runner
+                holding.in_body = holding.claim is not None
+                del self.offered[holding.key]
+                self.pace.started(at)
+        elif kind == Notice.FINISHED:
+            self._end_body(holding, at, succeeded=True)
+            holding.is_finishing = holding.is_done = True
+            self.on_success(holding, more)
+        elif kind == Notice.BODY_ENDED:
+            self._end_body(holding, at, succeeded=more[0])
+        elif kind == Notice.SUCCEEDED:
+            self.on_success(holding, None)
+        elif kind == Notice.PAUSED:
+            holding.paused_at = at
+        elif kind == Notice.RESUMED:
+            holding.waited, holding.paused_at = (
+                holding.waited + at - (holding.paused_at or at),
+                None,
+            )
+        else:
+            holding.is_done = True
+            self._release_if_over(holding)
+
+    def _end_body(self, holding: Holding, at: float, *, succeeded: bool) -> None:
+        if holding.in_body:
+            holding.in_body = False
+            self.pace.ended(holding.task.name, at - (holding.started_at or at), succeeded=succeeded)
+
+
+def _nothing() -> None:
+    return None

@@ -1,0 +1,107 @@
+"""A slot's side of its talk with the main process. It is the same on every pool."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+from ..broker.after_commit import may_free_others
+from ..calls.errors import describe
+from ..execution.slot import Claimed, Slot
+from ..integrations import pools
+from ..ledger.attempts import Success
+from ..ledger.claims import Claim
+from . import channel
+from .holdings import Notice, Offer
+
+#: Bytes of result that a notice can carry.
+_SMALL = 300
+
+
+class Line(Protocol):
+    def tell(self, notice: tuple[Any, ...]) -> None: ...
+
+    def ask(self, question: str, *arguments: Any) -> Any: ...
+
+
+class WorkerSlot(Slot):
+    """With no `line`, it is on its way to a pool process, which has its own."""
+
+    is_finished = is_waiting = False
+
+    def __init__(
+        self,
+        key: str,
+        offer: Offer | None,
+        is_timed: bool,
+        is_watched: bool,
+        line: Line | None = None,
+        is_green: bool = False,
+    ) -> None:
+        self.key, self.offer, self.is_timed, self.is_green = key, offer, is_timed, is_green
+        #: The worker sends an event when the slot is done, so the success must be on disk by then.
+        self.is_watched = is_watched
+        self.own_line = line
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerSlot, (self.key, self.offer, self.is_timed, self.is_watched)
+
+    @property
+    def line(self) -> Line:
+        return self.own_line or channel.to_main_process()
+
+    def _tell(self, kind: Notice, *more: Any) -> None:
+        self.line.tell((int(kind), self.key, time.monotonic(), *more))
+
+    def claim(self) -> Claimed | None:
+        offer, self.offer = self.offer, None
+        runner = pools.current_greenlet() if self.is_green else os.getpid()
+        while offer := offer or self.line.ask("claim", self.key):
+            self._tell(Notice.STARTED, offer.token, runner)
+            if time.monotonic() < offer.start_by:  # in this order: see `Holdings.withdraw`
+                return offer.claimed
+            offer = None
+        return None
+
+    def succeed(self, success: Success, *, wait: bool) -> bool:
+        if wait or self.is_watched or len(success.result or b"") > _SMALL:
+            self.body_ended(succeeded=True)
+            with self.waiting():
+                return bool(self.line.ask("finish", self.key, success[1:]))
+        self._tell(Notice.FINISHED, success.result, success.reason, None, success.brief)
+        self.is_finished = True
+        return True
+
+    def succeeded(self, claim: Claim) -> None:
+        if may_free_others(claim):
+            self._tell(Notice.SUCCEEDED)
+
+    def body_ended(self, *, succeeded: bool) -> None:
+        self._tell(Notice.BODY_ENDED, succeeded)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.is_timed and not self.is_waiting:
+                if not self.own_line and threading.current_thread() is threading.main_thread():
+                    stack.callback(pools.ignore_soft_limit())  # its signal may be on its way
+                self.is_waiting = True
+                self._tell(Notice.PAUSED)
+                stack.callback(self._resume)
+            yield
+
+    def _resume(self) -> None:
+        self.is_waiting = False
+        self._tell(Notice.RESUMED)
+
+    def abandon(self, error: BaseException) -> bool:
+        if isinstance(error, Exception):
+            return bool(self.line.ask("crash", self.key, describe(error)))
+        # A pool process is about to end, which the main process will see for itself.
+        return bool(self.own_line and self.own_line.ask("interrupted", self.key))
+
+    def close(self) -> None:
+        if not self.is_finished:
+            self._tell(Notice.DONE)

@@ -1,0 +1,95 @@
+"""Stopping the bodies that must not go on. It never waits for the ledger or the broker."""
+
+import logging
+import time
+from functools import partial
+from typing import Any
+
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
+
+from ..integrations import pools
+from ..ledger import recovery
+from ..threads import Ticker
+from .abandoned import Abandoned, CutOff, Lost
+from .holdings import Holding, Holdings
+
+logger = logging.getLogger("celery_reliable")
+
+_TICK, _IDLE_TICK = 0.05, 0.2
+#: Seconds that Celery has to report a process's end, which it does with its exit status.
+_FOR_CELERY = 1.0
+
+
+class Watchdog:
+    def __init__(self, pool: Any, holdings: Holdings, abandoned: Abandoned) -> None:
+        self.pool, self.holdings, self.abandoned = pool, holdings, abandoned
+        #: Since when the processes of these holdings have been gone.
+        self.gone: dict[str, float] = {}
+        self.ticker = Ticker("reliable-watchdog", self._tick)
+
+    def stop(self) -> None:
+        self.ticker.stop()
+
+    def _tick(self) -> float:
+        try:
+            now = time.monotonic()  # first, so that the notices are at least as new
+            running = [each for each in self.holdings.started() if not each.is_done]
+            left = [each for each in running if self.abandoned.has_left(each)]
+            self.gone = {each.key: self.gone.get(each.key, now) for each in left}
+            for holding in running:
+                self._check(holding, now)
+        except Exception:
+            logger.exception("The watchdog skips a turn")
+        return _TICK if self.holdings.all else _IDLE_TICK
+
+    def _check(self, holding: Holding, now: float) -> None:
+        used = holding.time_used(now)
+        if holding.key in self.gone:
+            if now - self.gone[holding.key] > _FOR_CELERY:
+                self.abandoned.add(holding, WorkerLostError("Worker exited prematurely."))
+        elif holding.stopped:
+            if pools.is_prefork(self.pool) and now - holding.stopped[1] >= pools.TERM_GRACE:
+                pools.end_process(holding.runner, at_once=True)
+        elif holding.in_body and holding.is_lost:
+            self._stop(holding, Lost(), now)
+        elif holding.in_body and _may_pass_on(holding, now):
+            self._stop(holding, CutOff(), now)
+        elif holding.hard_limit and used >= holding.hard_limit:
+            self._stop(holding, TimeLimitExceeded(holding.hard_limit), now)
+        elif (limit := holding.soft_limit) and used >= limit:
+            holding.soft_limit = None
+            pools.signal_soft_limit(holding.runner)
+            if request := holding.request():
+                self.abandoned.background.add(partial(request.on_timeout, True, limit))
+
+    def _stop(self, holding: Holding, why: Exception, now: float) -> None:
+        holding.stopped, job_id = (why, now), holding.claim_request.job_id
+        is_late = isinstance(why, TimeLimitExceeded)
+        if pools.is_prefork(self.pool):
+            pools.end_process(holding.runner, at_once=False)
+            self.abandoned.add(holding, why)
+        elif pools.is_gevent(self.pool):
+            pools.raise_in(holding.runner, partial(_error_for, holding, is_late))
+        else:
+            logger.error("This pool cannot stop the body of job %r, though %s", job_id, why)
+            return
+        if not is_late:
+            logger.warning("The body of job %r is stopped, because %s", job_id, why)
+
+
+def _error_for(holding: Holding, is_late: bool) -> BaseException | None:
+    if is_late and not (holding.is_done or holding.paused_at):
+        return pools.greenlet_error(holding.hard_limit)
+    if not is_late and holding.in_body:
+        return pools.greenlet_error(None)
+    holding.stopped = None
+    return None
+
+
+def _may_pass_on(holding: Holding, now: float) -> bool:
+    """Whether another job may soon get what this one has to itself."""
+    if (claim := holding.claim) is None or not claim.kinds:
+        return False
+    time_to_stop = max(claim.lease / 5, 3 * pools.TERM_GRACE)
+    is_overdue = now > holding.renewed_at + claim.lease - time_to_stop
+    return is_overdue and recovery.must_stop_if_cut_off(claim.kinds)
