@@ -76,11 +76,11 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def close(self, worker: Any) -> None:
         # Not stopped here: this step stops while the pool is still draining.
         if worker.reliable:
-            worker.reliable.stop_taking_work()
+            worker.reliable.stopping = True
 
     def register_with_event_loop(self, worker: Any, hub: Any) -> None:
         if worker.reliable:
-            worker.reliable.consumer_thread.register_with_event_loop(hub)
+            worker.reliable.register_with_event_loop(hub)
 
 
 def _on_worker_init(sender: Any, **_: object) -> None:

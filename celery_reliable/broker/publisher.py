@@ -6,16 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 from amqp.exceptions import ChannelError, FrameError, FrameSyntaxError, MessageNacked
-from kombu import Exchange, Producer, Queue
 
 from ..integrations import redis
-from ..integrations.messages import queue_size
 from ..integrations.protocols import App
+from .link import Link
 from .message import Message
+from .room import Room
 from .transports import bounded_options, require_supported_broker
 
 T = TypeVar("T")
@@ -32,85 +33,17 @@ class BrokerUnreachable(Exception):
     pass
 
 
+class BrokerFull(BrokerUnreachable):
+    """It is out of memory, and still answers."""
+
+
 class Receipt(NamedTuple):
-    #: How many messages were offered before the broker went away, or all of them.
-    offered: int
-    #: Those of them that it did not take, by index.
+    """By their index, the messages that the broker did not get."""
+
+    #: It was away, or had no room for them.
+    unsent: list[int]
+    #: It would not take these.
     failed: dict[int, BaseException]
-
-
-class Link:
-    """One open connection."""
-
-    def __init__(self, app: App, connection: Any, timeout: float) -> None:
-        self.app, self.connection, self.timeout = app, connection, timeout
-        self.kind = connection.transport.driver_type
-        self.channel = connection.default_channel
-        self.producer = Producer(self.channel, auto_declare=False)
-        if self.kind == "redis":
-            self.client = self.target = redis.create_client(self.channel)
-            redis.send_through(self.channel, lambda: self.target)
-
-    def publish(self, messages: Sequence[Message]) -> None:
-        for message in messages:
-            for definition in message.declare:
-                # In kombu's own record, but by name: to look a queue up there, it copies it.
-                declared = self.connection.declared_entities
-                if not (isinstance(definition, str) and definition in declared):
-                    queue = self._queue(definition)
-                    self.producer.maybe_declare(queue)
-                    if queue and queue.can_cache_declaration:
-                        declared.add(queue.name)
-        pipelined = self.kind == "redis" and len(messages) > 1
-        if pipelined and not any(message.exchange for message in messages):
-            with self.client.pipeline(transaction=False) as self.target:
-                try:
-                    self._publish_each(messages)
-                    self.target.execute()
-                finally:
-                    self.target = self.client
-        else:
-            self._publish_each(messages)
-
-    def _publish_each(self, messages: Sequence[Message]) -> None:
-        for message in messages:
-            self.producer.publish(
-                message.body,
-                content_type=message.content_type,
-                content_encoding=message.content_encoding,
-                headers=message.headers,
-                exchange=message.exchange,
-                routing_key=message.routing_key,
-                timeout=self.timeout,
-                **message.properties,
-            )
-
-    def _queue(self, definition: Any) -> Queue | None:
-        if isinstance(definition, str):
-            with suppress(KeyError):
-                return self.app.amqp.queues[definition]
-            return None
-        exchange = definition["exchange"]
-        return Queue(**definition | {"exchange": exchange and Exchange(**exchange)})
-
-    def depth(self, queue: str, priority: int) -> int:
-        """Messages that wait in a queue: on Redis of that priority, elsewhere of any."""
-        if self.kind == "redis":
-            return int(self.client.llen(redis.list_name(self.channel, queue, priority)))
-        if self.kind != "amqp":
-            return queue_size(self.channel, queue)
-        try:
-            return int(self.channel.queue_declare(queue, passive=True).message_count)
-        except ChannelError as error:
-            if error.code != 404:
-                raise
-            return 0
-
-    def close(self) -> None:
-        with suppress(Exception):
-            if self.kind == "redis":
-                redis.disconnect(self.channel)
-            self.connection.collect(socket_timeout=0.01)  # no goodbye: the peer may be silent
 
 
 class Publisher:
@@ -127,6 +60,7 @@ class Publisher:
         #: Set by `celery_reliable.testing`.
         self.off = False
         self.failovers = 0
+        self.room = Room()
         #: The thread that waits for the broker to return, and what tells it to stop.
         self.watch: tuple[threading.Thread, threading.Event] | None = None
         with self._connection() as connection:
@@ -146,26 +80,45 @@ class Publisher:
         return not (self.away or self.off)
 
     def publish(self, messages: Sequence[Message], *, patient: bool = False) -> Receipt:
-        """With `patient`, a large message gets the time that it needs."""
-        sizes = [len(message.body) for message in messages]
-        if self.kind == "redis" and len(messages) > 1 and max(sizes) < _BYTES_PER_TIMEOUT:
+        """A `patient` caller gives a large message the time that it needs, and gets more room."""
+        fitting, receipt = list(range(len(messages))), Receipt([], {})
+        try:
+            if self.kind == "redis" and not self.room.surely_fits(messages, patient):
+                fitting = self.use(partial(self.room.choose, messages, patient))
+        except BrokerUnreachable:
+            return Receipt(fitting, {})
+        receipt.unsent.extend(sorted(set(range(len(messages))) - set(fitting)))
+        self._publish({index: messages[index] for index in fitting}, patient, receipt)
+        return receipt
+
+    def _publish(self, messages: dict[int, Message], patient: bool, receipt: Receipt) -> None:
+        sizes = {index: len(message.body) for index, message in messages.items()}
+        if self.kind == "redis" and len(messages) > 1 and max(sizes.values()) < _BYTES_PER_TIMEOUT:
             # If this fails, the loop below learns which message is refused, or that none went.
             with suppress(*REFUSALS, BrokerUnreachable):
-                self.use(methodcaller("publish", messages))
-                return Receipt(len(messages), {})
-        failed: dict[int, BaseException] = {}
-        for index, message in enumerate(messages):
+                self.use(methodcaller("publish", list(messages.values())))
+                return
+        for index, message in messages.items():
             timeout = TIMEOUT * (1 + patient * (sizes[index] // _BYTES_PER_TIMEOUT))
             try:
                 self.use(methodcaller("publish", [message]), timeout)
             except REFUSALS as error:
-                failed[index] = error
+                receipt.failed[index] = error
             except BrokerUnreachable as away:
-                if away.__cause__ is None:
-                    return Receipt(index, failed)
-                # It may be this message that breaks the connection, so it must not go first again.
-                return Receipt(index + 1, failed | {index: away.__cause__})
-        return Receipt(len(messages), failed)
+                if isinstance(away, BrokerFull):
+                    self.room.was_refused(message)
+                elif away.__cause__:
+                    # It may be this message that breaks the connection, so it must not go first.
+                    receipt.failed[index] = away.__cause__
+                receipt.unsent.extend(i for i in messages if i >= index and i not in receipt.failed)
+                return
+
+    def full_queues(self) -> set[str]:
+        """Those that have had no room for a job, and have too little to be worth a try."""
+        if self.room.full:
+            with suppress(BrokerUnreachable):
+                self.use(self.room.look_again)
+        return {queue for queue, _ in self.room.full}
 
     def depth(self, queue: str, priority: int) -> int:
         """Messages that no worker has yet.
@@ -207,6 +160,8 @@ class Publisher:
                     link.close()
                 if (link and isinstance(error, REFUSALS)) or not isinstance(error, Exception):
                     raise
+                if redis.is_out_of_memory(error):
+                    raise BrokerFull from None
                 if kept and time.monotonic() - started < TIMEOUT / 4:
                     continue  # it had only gone stale, which shows at once
                 self._went_away(error)
@@ -245,13 +200,24 @@ class Publisher:
         self._close_idle()
         while not stop.wait(0.5):
             try:
-                self.idle.append(self._connect())
+                self._probe(stop)
             except Exception:
                 self.failovers += 1
             else:
                 logger.info("The broker is back")
                 break
         self.away = False
+
+    def _probe(self, stop: threading.Event) -> None:
+        link = self._connect()
+        try:
+            link.probe(stop)
+        except BaseException as error:
+            link.close()
+            if not redis.is_out_of_memory(error):  # which `Room` sees to
+                raise
+        else:
+            self.idle.append(link)
 
     def _close_idle(self) -> None:
         while self.idle:
@@ -269,6 +235,9 @@ class _ReadSide(Publisher):
 
     def _read_side(self) -> Publisher:
         return self
+
+    def _probe(self, stop: threading.Event) -> None:
+        self.idle.append(self._connect())
 
 
 _inherited: list[Publisher] = []

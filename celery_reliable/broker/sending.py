@@ -48,13 +48,14 @@ def publish(app: App, jobs: Sequence[Outgoing], built: Sequence[Message] | None 
     for job, message in zip(jobs, built, strict=True):
         if not job.plain:
             message.headers[MARK] = mark(job)
-    offered, failed = publisher(app).publish(built, patient=is_private())
-    if offered < len(jobs):
-        dispatch.unsent(jobs[offered:])
+    unsent, failed = publisher(app).publish(built, patient=is_private())
+    if unsent:
+        dispatch.unsent([jobs[index] for index in unsent])
     for index, error in failed.items():
         logger.warning("The broker did not take job %r: %r", jobs[index].id, error)
         _put_off(jobs[index], Reason.UNDELIVERABLE, f"the broker did not take it: {error!r}")
-    if plain := [job for i, job in enumerate(jobs[:offered]) if job.plain and i not in failed]:
+    left = {*unsent, *failed}
+    if plain := [job for index, job in enumerate(jobs) if job.plain and index not in left]:
         dispatch.forwarded(plain)
 
 

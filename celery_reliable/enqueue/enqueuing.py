@@ -18,7 +18,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError
 
 from ..broker import sending
-from ..broker.publisher import BrokerUnreachable, Link, publisher
+from ..broker.link import Link
+from ..broker.publisher import BrokerUnreachable, publisher
 from ..calls import redaction
 from ..calls.collector import Collector
 from ..conf import settings

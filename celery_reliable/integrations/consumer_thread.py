@@ -32,9 +32,20 @@ class ConsumerThread:
     def __init__(self, worker: Any) -> None:
         self.worker, self.waker = worker, Waker()
         self.calls: deque[Callable[[], object]] = deque()
+        self.pending: Any = None
 
     def register_with_event_loop(self, hub: Any) -> None:
         hub.add_reader(self.waker.reader, self._run)
+
+    @property
+    def is_easily_woken(self) -> bool:
+        """Without an event loop, a call may have to wait for seconds."""
+        return bool(self.worker.consumer.hub)
+
+    def after_this_batch(self, callback: Callable[[], object]) -> None:
+        """On the consumer's thread: once it has passed on the messages that it has read."""
+        if self.pending is None or self.pending.ready:
+            self.pending = self.worker.consumer.hub.call_soon(callback)
 
     def call(self, callback: Callable[[], object]) -> None:
         self.calls.append(callback)

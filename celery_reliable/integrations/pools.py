@@ -40,16 +40,11 @@ def strategy_with(
     task: Task,
     app: App,
     consumer: Any,
-    queued: Callable[[Any], None],
+    on_task_request: Callable[[Any], None],
     apply_async: Callable[..., Any],
     **options: Any,
 ) -> Any:
-    """Celery's strategy, which says when a request is `queued`, and takes ours for the pool's."""
-
-    def on_task_request(request: Any) -> None:
-        queued(request)
-        consumer.on_task_request(request)
-
+    """Celery's strategy, with these in place of the consumer's and the pool's own."""
     pool = _With(consumer.pool, apply_async=apply_async)
     ours = _With(consumer, pool=pool, on_task_request=on_task_request)
     return strategy.default(task, app, ours, **options)
@@ -125,3 +120,16 @@ def greenlet_error(time_limit: float | None) -> BaseException:
     gevent = sys.modules["gevent"]
     error: BaseException = gevent.Timeout(time_limit) if time_limit else gevent.GreenletExit()
     return error
+
+
+def skip_idle_writers(hub: Any) -> None:
+    """At each turn of its loop, the pool has the kernel forget every pipe that it is not using."""
+    if "remove_writer" in vars(hub):
+        return
+    remove_writer = hub.remove_writer
+
+    def remove_if_added(fd: Any) -> None:
+        if type(fd) is not int or fd in hub.writers:
+            remove_writer(fd)
+
+    hub.remove_writer = remove_if_added

@@ -41,6 +41,7 @@ ATTRIBUTES = {
     ),
     "kombu.transport.redis:QoS": "_delivered restore_by_tag restore_unacked",
     "kombu.transport.virtual:Channel": "_size",
+    "kombu.transport.virtual:Transport": "_deliver",
 }
 
 #: Only instances have these, so we look for them in the source of the module that sets them.

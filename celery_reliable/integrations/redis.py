@@ -6,12 +6,35 @@ from contextlib import nullcontext
 from typing import Any
 
 from kombu.transport import virtual
+from kombu.utils import json
+from redis import Redis, ResponseError
 
 logger = logging.getLogger("celery_reliable")
+
+# Up to ARGV[1] messages, and none from the first that lacks ARGV[2]. If the worker were to die, a
+# message with no job would be lost.
+_POP_JOBS = """
+local found = {}
+while #found < tonumber(ARGV[1]) do
+    local next = redis.call('LINDEX', KEYS[1], -1)
+    if not (next and string.find(next, ARGV[2], 1, true)) then break end
+    found[#found + 1] = redis.call('RPOP', KEYS[1])
+end
+return found
+"""
 
 
 def create_client(channel: Any) -> Any:
     return channel._create_client()
+
+
+def unprefixed(client: Any) -> Any:
+    """kombu adds ``global_keyprefix`` to the keys of only those commands that it uses itself."""
+    return Redis(connection_pool=client.connection_pool)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, ResponseError) and "used memory > 'maxmemory'" in str(error)
 
 
 def send_through(channel: Any, target: Callable[[], Any]) -> None:
@@ -84,3 +107,43 @@ def acknowledge_jobs_in_memory(channel: Any, job_header: str) -> None:
 
     qos.restore_unacked = put_all_back
     qos.append, qos.ack, qos.reject, qos.restore_by_tag = remember, forget, refuse, put_back
+
+
+def fetch_jobs_in_bulk(channel: Any, job_header: str, in_hand: Callable[[], int]) -> None:
+    """kombu asks Redis for one message at a time, so claims could not be made together.
+
+    While short jobs are `in_hand`, wait for room for several, and fetch those in one round trip.
+    """
+    qos, read_one = channel.qos, channel.handlers["BRPOP"]
+    if "can_consume" in vars(qos):
+        return
+    has_room, sign = qos.can_consume, json.dumps({job_header: {"format": 0}})[1:-3]
+
+    def can_consume() -> bool:
+        room = qos.can_consume_max_estimate()
+        return bool(
+            has_room() and (room is None or room >= min(in_hand(), qos.prefetch_count // 2))
+        )
+
+    def read_several(**options: Any) -> Any:
+        found = read_one(**options)
+        if not (in_hand() and (room := qos.can_consume_max_estimate()) and qos._delivered):
+            return found
+        last = next(reversed(qos._delivered.values()))
+        mark = last.headers.get(job_header)
+        if not isinstance(mark, dict) or (queue := mark.get("queue")) not in channel.active_queues:
+            return found
+        name = list_name(channel, queue, last.properties.get("priority") or 0)
+        link = channel.client.connection
+        try:
+            link.send_command("EVAL", _POP_JOBS, 1, channel.global_keyprefix + name, room, sign)
+            items = link.read_response()
+        except ResponseError as error:
+            logger.info("Jobs are fetched one at a time, as Redis runs no script: %r", error)
+            channel.handlers["BRPOP"] = read_one
+            return found
+        for item in items:
+            channel.connection._deliver(json.loads(item), queue)
+        return found
+
+    qos.can_consume, channel.handlers["BRPOP"] = can_consume, read_several

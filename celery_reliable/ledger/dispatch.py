@@ -190,14 +190,20 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
 
 def unsent(jobs: Sequence[Outgoing]) -> None:
     """The broker could not be reached or had no room, so offer these again as soon as it can."""
-    plain = {job.id for job in jobs if job.plain}
     with transaction():
-        bodies = Job.objects.filter(id__in=[job.id for job in jobs if not job.follow_up])
-        rows = bodies.select_for_update(skip_locked=True).values_list("number", "id", "phase")
-        numbers = [n for n, job_id, phase in rows if phase == Phase.SENT or job_id in plain]
-        states.move_all(Event.WAKE, numbers, wake_at=Statement("due_at"), sends=0)  # in order
+        recall([job.id for job in jobs if not job.follow_up])
         owed = [job.number for job in jobs if job.follow_up]
         states.move_all(Event.WAKE, owed, FollowUp, wake_at=NOW, sends=0)
+
+
+def recall(ids: Collection[str]) -> None:
+    """These jobs' messages are not on the broker. They keep their order."""
+    with transaction():
+        rows = without_payload().filter(id__in=ids).select_for_update(skip_locked=True)
+        numbers = [
+            job.number for job in rows if job.phase == Phase.SENT or _is_plain_in_flight(job)
+        ]
+        states.move_all(Event.WAKE, numbers, wake_at=Statement("due_at"), sends=0)
 
 
 def forwarded(jobs: Collection[Outgoing]) -> None:

@@ -3,7 +3,7 @@
 Each duty works in bounded steps, so that none can starve another.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -20,13 +20,17 @@ from ..ledger.states import CLAIMED
 from ..models import FollowUp, Job, Phase
 
 BATCH = 100
-_PURGE_EVERY = 300
+_PURGE_EVERY, _ROOM_EVERY = 300, 2
 
 
 class Sweep:
     """What the duties ask of whoever does them."""
 
     can_send = True
+
+    def full_queues(self) -> Collection[str]:
+        """Those whose jobs the broker has no room for."""
+        return ()
 
     def send(self, outgoing: Sequence[Outgoing]) -> None:
         """These are marked as sent."""
@@ -45,6 +49,9 @@ class Sweep:
         return step()
 
     def search_for_lost(self) -> Iterator[object]:
+        return iter(())
+
+    def make_room(self) -> Iterator[object]:
         return iter(())
 
 
@@ -88,8 +95,8 @@ def _expire(sweep: Sweep) -> int:
     return sum(bool(sweep.guarded(partial(dispatch.expire, number))) for number in numbers)
 
 
-def _send(take: Callable[[], tuple[int, list[Outgoing]]], sweep: Sweep) -> int:
-    count, outgoing = take() if sweep.can_send else (0, [])
+def _send(take: Callable[..., tuple[int, list[Outgoing]]], sweep: Sweep) -> int:
+    count, outgoing = take(full_queues=sweep.full_queues()) if sweep.can_send else (0, [])
     sweep.send(outgoing)
     return count
 
@@ -129,6 +136,7 @@ DUTIES: tuple[Duty | Routine, ...] = (
     ),
     _sending("send_follow_ups", FollowUp, Phase.WAITING, dispatch.take_follow_ups),
     SEARCH,
+    Routine("make_room", lambda: _ROOM_EVERY, lambda it: it.make_room()),
     Routine("purge", lambda: max(min([_PURGE_EVERY, *_retentions().values()]), 1), _purge),
     Routine("remove_dead", processes.silence_limit, lambda _: processes.remove_dead(), True),
 )

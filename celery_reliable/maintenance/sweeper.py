@@ -23,7 +23,7 @@ from ..ledger.dispatch import Outgoing
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Process, State
 from ..policy.grace import Grace
-from . import duties
+from . import duties, full_broker
 from .background import BackgroundTasks
 from .duties import DueWork, Routine, Sweep
 from .lost import LostSearch
@@ -32,7 +32,8 @@ logger = logging.getLogger("celery_reliable")
 
 #: Seconds between looks at the ledger. The longest keeps an idle worker under two queries a second.
 SHORTEST_SLEEP, LONGEST_SLEEP = 0.02, 0.65
-_STUCK_SLEEP = 0.1
+#: The second is longer, because each look then passes over all the jobs that have no room.
+_STUCK_SLEEP, _FULL_SLEEP = 0.1, 0.4
 #: Seconds that a routine may take before the other duties have their turn again.
 _SLICE = 0.1
 
@@ -140,7 +141,8 @@ class Sweeper(Sweep):
         )
         if (wait := work.seconds_to_next()) is not None:
             # What was due and is still undone is locked, or waits for the broker.
-            pause = min(pause, wait - (now - read_at) if wait > 0 else _STUCK_SLEEP)
+            stuck = _FULL_SLEEP if publisher(self.app).room.full else _STUCK_SLEEP
+            pause = min(pause, wait - (now - read_at) if wait > 0 else stuck)
         return max(pause, SHORTEST_SLEEP)
 
     def _report(self, work: DueWork) -> None:
@@ -153,6 +155,12 @@ class Sweeper(Sweep):
     @property
     def can_send(self) -> bool:  # type: ignore[override]
         return publisher(self.app).usable
+
+    def full_queues(self) -> set[str]:
+        return publisher(self.app).full_queues()
+
+    def make_room(self) -> Iterator[float]:
+        return full_broker.make_room(self.app)
 
     def send(self, outgoing: Sequence[Outgoing]) -> None:
         sending.publish(self.app, outgoing)

@@ -2,13 +2,13 @@
 
 from collections import defaultdict, deque
 
-#: A worker has no more claims ahead than it has started jobs in this many seconds.
-WINDOW = 0.1
+#: Seconds over which a worker's rate is measured, and the work for which it claims ahead.
+WINDOW, HORIZON = 0.1, 0.03
 #: Seconds within which a claim that was made ahead starts, or is given back.
 LIFE = 0.5
 #: A task is short once its last few bodies have each succeeded within this many seconds.
 SHORT, STREAK = 0.05, 3
-#: Seconds for which a finish that nobody waits for may wait for others to join it.
+#: While claims are in stock, seconds between commits that no slot waits for.
 LINGER = 0.01
 
 
@@ -28,12 +28,7 @@ class Pace:
         return self.streaks.get(task, 0) >= STREAK
 
     def allowance(self, now: float) -> int:
-        """At the present rate, so many claims will all have started within `WINDOW`."""
+        """At the present rate, so many claims will all have started within `HORIZON`."""
         while self.starts and self.starts[0] < now - WINDOW:
             self.starts.popleft()
-        return len(self.starts)
-
-    def spare_time(self, stock: int, commit: float, now: float) -> float:
-        """How long the next commit can be put off, before `stock` claims would run out."""
-        lasts = stock * WINDOW / max(self.allowance(now), 1)
-        return min(max(lasts - 1.5 * commit, 0), LINGER)
+        return int(len(self.starts) * HORIZON / WINDOW)

@@ -21,8 +21,8 @@ from ..db.base import BRIEF_LOCK_WAIT
 from ..db.connections import UNAVAILABLE, PrivateConnection, connect, private
 from ..db.transactions import transaction
 from ..execution.slot import succeed_alone
-from ..integrations.consumer_thread import Waker
-from ..integrations.protocols import App
+from ..integrations.consumer_thread import ConsumerThread, Waker
+from ..integrations.protocols import App, WorkerRequest
 from ..ledger import attempts, claims
 from ..ledger.attempts import Success
 from ..ledger.claims import Claim
@@ -48,8 +48,14 @@ class _Finish(NamedTuple):
 
 class Client:
     def __init__(
-        self, app: App, holdings: Holdings, heartbeat: Heartbeat, notices: int | None
+        self,
+        app: App,
+        holdings: Holdings,
+        heartbeat: Heartbeat,
+        consumer: ConsumerThread,
+        notices: int | None,
     ) -> None:
+        self.consumer = consumer
         self.app, self.holdings, self.heartbeat = app, holdings, heartbeat
         self.alone = BackgroundTasks("reliable-alone", app)
         self.offers = Offers(app, holdings, self.alone)
@@ -57,10 +63,7 @@ class Client:
         self.finishes: deque[_Finish] = deque()
         #: Successes that are recorded, and whose gates have yet to be looked at.
         self.passed: deque[Claim] = deque()
-        self.claims_ahead = True
         self.is_idle = self.is_closed = False
-        #: Seconds that the last commit took.
-        self.commit_time = 0.0
         self.waker = Waker()
         self.urgent, self.any_news = selectors.DefaultSelector(), selectors.DefaultSelector()
         self.urgent.register(self.waker.reader, selectors.EVENT_READ)
@@ -71,11 +74,18 @@ class Client:
         self.thread = threading.Thread(target=self._run, name="reliable-client", daemon=True)
         self.thread.start()
 
-    def queue(self, holding: Holding) -> None:
-        """It waits for a slot."""
-        self.holdings.queue(holding)
-        if self.is_idle and self.holdings.pace.starts:
+    def queue(self, request: WorkerRequest, go_on: Callable[[], None]) -> None:
+        """On the consumer's thread. `go_on` passes it to the pool."""
+        holdings, can_wait = self.holdings, self.consumer.is_easily_woken
+        if holdings.queue(request.holding, go_on if can_wait else None):
+            request.acknowledge()  # so that the broker sends more while this one is being claimed
+            if not holdings.has_stock():
+                self.consumer.after_this_batch(self.waker.wake)
+            return
+        if self.is_idle and holdings.has_one_to_claim(time.monotonic()):
             self._wake_from_idle()
+        if not can_wait:
+            go_on()
 
     def claim(self, key: str) -> Offer | None:
         """For a slot that waits."""
@@ -134,7 +144,7 @@ class Client:
         self.holdings.read()
         self.offers.give_back_unstarted(now)
         asks, finishes = _some(self.asks), _some(self.finishes)
-        ahead = self.holdings.next_to_claim(now, _MOST - len(asks)) if self.claims_ahead else []
+        ahead = self.holdings.next_to_claim(now, _MOST)
         done: set[int] = set()
         try:
             grouped = [each.success for each in finishes if not each.success.claim.asked]
@@ -142,7 +152,10 @@ class Client:
                 done = self._commit(grouped, [holding for holding, _ in asks], ahead)
         finally:
             for holding in ahead:
+                holding.is_kept_back = False
                 holding.turn.release()
+            if ahead and self.consumer.is_easily_woken:
+                self.consumer.call(partial(self._pass_on, ahead))
             for _, tried in asks:
                 tried.set_result(None)
             for finish in finishes:
@@ -152,6 +165,13 @@ class Client:
         if self.heartbeat.is_failing:
             with suppress(*UNAVAILABLE), private(self.connection):
                 self.heartbeat.beat()
+
+    def _pass_on(self, ahead: list[Holding]) -> None:
+        """On the consumer's thread."""
+        for holding in ahead:
+            if holding.claim and (request := holding.request()):
+                request.acknowledge()
+        self.holdings.let_go()
 
     def _commit(
         self, successes: list[Success], asked: list[Holding], ahead: list[Holding]
@@ -168,7 +188,6 @@ class Client:
             found, done = claimed, ended
         except Exception as error:
             logger.debug("A commit for several jobs has failed: %r", error)
-        self.commit_time = time.monotonic() - began
         for holding, request in zip((*asked, *ahead), requests, strict=True):
             if found is None:
                 self.offers.may_have_claimed(holding)
@@ -201,23 +220,21 @@ class Client:
         if self.asks or len(self.finishes) >= _MOST:
             return
         self.holdings.read()
-        if spare := self.holdings.spare_time(self.commit_time):
-            events = self.urgent.select(spare)
+        if self.holdings.has_stock():
+            events = self.urgent.select(pace.LINGER)
         else:
             self.is_idle = True
-            has_work = self.finishes or self.passed or self._can_claim_ahead()
+            has_work = (
+                self.finishes or self.passed or self.holdings.has_one_to_claim(time.monotonic())
+            )
             pause = pace.LIFE / 5 if self.holdings.offered else self.heartbeat.period
             events = [] if has_work else self.any_news.select(pause)
             self.is_idle = False
         if events:
             self.waker.clear()
 
-    def _can_claim_ahead(self) -> bool:
-        return self.claims_ahead and self.holdings.has_one_to_claim(time.monotonic())
-
     def close(self, patience: Callable[[], bool]) -> None:
         """Record what has finished and give back the rest, for as long as `patience` says."""
-        self.claims_ahead = False
         self.waker.wake()
         while self._has_unrecorded() and patience():
             time.sleep(0.01)
@@ -231,7 +248,7 @@ class Client:
     def _has_unrecorded(self) -> bool:
         self.offers.give_back_unstarted(math.inf)
         finishing = any(each.is_finishing for each in self.holdings.started())
-        return bool(finishing or self.holdings.offered or self.passed)
+        return bool(finishing or self.holdings.in_hand() or self.passed)
 
 
 def _some(waiting: deque[T]) -> list[T]:

@@ -3,6 +3,7 @@
 import math
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from enum import IntEnum, auto
 from itertools import islice, takewhile
@@ -45,6 +46,7 @@ class Holding:
     offer: Offer | None = None
     #: A slot has it, so it is too late to claim it ahead.
     is_asked_for = False
+    is_kept_back = False
     started_at: float | None = None
     #: The id of the process, or the greenlet, that runs it.
     runner: Any = None
@@ -94,6 +96,10 @@ class Holdings:
         self.queued: dict[str, Holding] = {}
         #: Those that have an offer, and have not started.
         self.offered: dict[str, Holding] = {}
+        #: Those that the next commit is to claim.
+        self.chosen: deque[Holding] = deque()
+        #: Those that the pool has not been given yet, each with the call that does so.
+        self.on_their_way: deque[tuple[Holding, Callable[[], None]]] = deque()
         self.pace = Pace()
         #: Gives the notices that pool processes have sent.
         self.unread: Callable[[], list[Any]] = list
@@ -103,9 +109,31 @@ class Holdings:
     def add(self, holding: Holding) -> None:
         self.all[holding.key] = holding
 
-    def queue(self, holding: Holding) -> None:
+    def queue(self, holding: Holding, go_on: Callable[[], None] | None) -> bool:
+        """Returns whether it is chosen to be claimed before `go_on` passes it to the pool.
+
+        A slot that got it without its claim would have to ask for that, and wait.
+        """
         with self.lock:
-            self.queued[holding.key] = holding
+            is_next = not self.queued and holding.mark.get("ahead") and go_on
+            if is_next and self._room(time.monotonic()) and self.pace.is_short(holding.task.name):
+                self.chosen.append(holding)
+                holding.is_kept_back = True
+            else:
+                self.queued[holding.key] = holding
+            if go_on:
+                self.on_their_way.append((holding, go_on))
+        self.let_go()
+        return holding.is_kept_back
+
+    def let_go(self) -> None:
+        """On the consumer's thread, pass on in their order those that are not kept back."""
+        while self.on_their_way and not self.on_their_way[0][0].is_kept_back:
+            self.on_their_way.popleft()[1]()
+
+    def in_hand(self) -> int:
+        """How many are about to start."""
+        return len(self.offered) + len(self.chosen)
 
     def clear_queue(self) -> None:
         with self.lock:
@@ -129,23 +157,27 @@ class Holdings:
 
     def has_one_to_claim(self, now: float) -> bool:
         with self.lock:
-            return bool(self._within_reach(now, 1))
+            return bool(self.chosen or self._within_reach(now, 1))
 
     def next_to_claim(self, now: float, most: int) -> list[Holding]:
         """Those to claim ahead, each with its `turn` taken."""
         with self.lock:
-            found = [self.queued.pop(each.key) for each in self._within_reach(now, most)]
+            near = self._within_reach(now, max(most - len(self.chosen), 0))
+            found = [self.chosen.popleft() for _ in range(min(len(self.chosen), most))]
+            found += [self.queued.pop(each.key) for each in near]
             return [each for each in found if each.mark.get("ahead") and each.turn.acquire(False)]
+
+    def _room(self, now: float) -> int:
+        return max(self.pace.allowance(now) - self.in_hand(), 0)
 
     def _within_reach(self, now: float, most: int) -> list[Holding]:
         """Those that will start soon, and do not wait behind a long task."""
-        room = min(max(self.pace.allowance(now) - len(self.offered), 0), most)
-        first = islice(self.queued.values(), room)
+        first = islice(self.queued.values(), min(self._room(now), most))
         return list(takewhile(lambda each: self.pace.is_short(each.task.name), first))
 
-    def spare_time(self, commit: float) -> float:
-        with self.lock:
-            return self.pace.spare_time(len(self.offered), commit, time.monotonic())
+    def has_stock(self) -> bool:
+        """Whether enough claims are waiting for slots that the next commit can wait for more."""
+        return len(self.offered) > 2 * len(self.chosen)
 
     def set_offer(self, holding: Holding, offer: Offer | None) -> None:
         with self.lock:

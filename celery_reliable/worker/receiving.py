@@ -16,7 +16,7 @@ from ..enqueue import adoption
 from ..integrations import pools, worker
 from ..integrations.messages import set_payload
 from ..integrations.protocols import App, Task
-from ..integrations.redis import acknowledge_jobs_in_memory
+from ..integrations.redis import acknowledge_jobs_in_memory, fetch_jobs_in_bulk
 from .intake import Arrival, mark_of
 from .request import ReliableRequest
 
@@ -37,7 +37,7 @@ def strategy(task: Task, app: App, consumer: Any, **options: Any) -> Handler:
 
     def queued(request: ReliableRequest) -> None:
         runtime.intake.was_read(request.message)
-        runtime.client.queue(request.holding)
+        runtime.client.queue(request, partial(consumer.on_task_request, request))
 
     handle = pools.strategy_with(task, app, consumer, queued, runtime.hand_to_pool, **options)
 
@@ -90,7 +90,10 @@ def intercept(runtime: Any, consumer: Any) -> None:
 
     def connected() -> None:
         if consumer.connection and consumer.connection.transport.driver_type == "redis":
-            acknowledge_jobs_in_memory(consumer.connection.default_channel, MARK)
+            channel = consumer.connection.default_channel
+            acknowledge_jobs_in_memory(channel, MARK)
+            if not consumer.app.conf.get("worker_disable_prefetch"):
+                fetch_jobs_in_bulk(channel, MARK, runtime.holdings.in_hand)
 
     def connection_lost() -> None:
         runtime.holdings.clear_queue()  # Celery forgets them

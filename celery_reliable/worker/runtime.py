@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from celery.concurrency.thread import TaskPool as ThreadPool
@@ -13,10 +14,10 @@ from celery.utils.functional import maybe_list
 from celery.worker import state
 
 from ..broker.message import MARK
-from ..broker.publisher import publisher
+from ..broker.publisher import BrokerUnreachable, publisher
 from ..calls.kinds import is_reliable
 from ..conf import settings
-from ..db.connections import close_djangos, close_private, retry_while_down
+from ..db.connections import UNAVAILABLE, close_djangos, close_private, private, retry_while_down
 from ..execution import revoking
 from ..execution.tracing import claim_request_for
 from ..follow_ups.chords import count_plain_members
@@ -39,6 +40,7 @@ from .slots import WorkerSlot
 from .watchdog import Watchdog
 
 _SHUTDOWN_PATIENCE = 10
+_ROOM_TO_START = 0.9
 
 
 class Runtime:
@@ -63,7 +65,9 @@ class Runtime:
         if server:
             holdings.unread = server.unread
         self.heartbeat = Heartbeat(self.worker, holdings, min(leases))
-        self.client = Client(app, holdings, self.heartbeat, server.notices if server else None)
+        self.client = Client(
+            app, holdings, self.heartbeat, self.consumer_thread, server.notices if server else None
+        )
         self.background = BackgroundTasks("reliable-background", app)
         self.sweeper = _Sweeper(self)
         self.abandoned = Abandoned(app, holdings, server, self.background, self.sweeper.crashed)
@@ -71,6 +75,7 @@ class Runtime:
         self.intake = Intake(
             self.worker, self.name, self.consumer_thread, self.background, self.sweeper
         )
+        self._make_room()
         self.sweeper.start()
         if server:
             server.start(self.ask)
@@ -78,6 +83,17 @@ class Runtime:
         intercept(self, self.worker.consumer)
         before_revoke_is_handled(_hear_revoke)
         atexit.register(self.close)  # for a worker that ends without stopping its pool
+
+    def _make_room(self) -> None:
+        """Enough to declare our queues, or Celery would exit. The sweeper makes the rest."""
+        with suppress(BrokerUnreachable, *UNAVAILABLE), private():
+            for share in self.sweeper.make_room():
+                if share < _ROOM_TO_START:
+                    break
+
+    def register_with_event_loop(self, hub: Any) -> None:
+        self.consumer_thread.register_with_event_loop(hub)
+        pools.skip_idle_writers(hub)
 
     def hold(self, request: WorkerRequest, mark: dict[str, Any]) -> Holding:
         """Its token is chosen here, so that this process can renew and recover the claim."""
@@ -172,11 +188,6 @@ class Runtime:
             publisher(self.app).close()
             close_private()
         atexit.unregister(self.close)
-
-    def stop_taking_work(self) -> None:
-        self.stopping = True
-        if self.running:
-            self.client.claims_ahead = False
 
     def attempt_failed(self, exc_info: Any) -> None:
         """There may be a new due time, sooner than the sweeper means to look."""

@@ -13,6 +13,7 @@ from ..execution.slot import Claimed, Slot
 from ..integrations import pools
 from ..ledger.attempts import Success
 from ..ledger.claims import Claim
+from ..policy.rules import load_rules
 from . import channel
 from .holdings import Notice, Offer
 
@@ -46,7 +47,12 @@ class WorkerSlot(Slot):
         self.own_line = line
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerSlot, (self.key, self.offer, self.is_timed, self.is_watched)
+        """As plain values, which are quicker to pickle."""
+        offer, claim = self.offer, self.offer and self.offer.claimed
+        parts = None
+        if offer and isinstance(claim, Claim):
+            parts = (claim[:-2], claim.rules.stored, claim.asked, offer.start_by)
+        return _unpickled, (self.key, parts, self.is_timed, self.is_watched)
 
     @property
     def line(self) -> Line:
@@ -105,3 +111,12 @@ class WorkerSlot(Slot):
     def close(self) -> None:
         if not self.is_finished:
             self._tell(Notice.DONE)
+
+
+def _unpickled(key: str, parts: Any, is_timed: bool, is_watched: bool) -> WorkerSlot:
+    offer = None
+    if parts:
+        fields, rules, asked, start_by = parts
+        claim = Claim._make((*fields, load_rules(rules), asked))
+        offer = Offer(claim, claim.token, start_by)
+    return WorkerSlot(key, offer, is_timed, is_watched)

@@ -99,8 +99,7 @@ def _send_back_later(consumer: Any, received: Any, acknowledge: Any) -> None:
     def send() -> None:
         if consumer.qos is not qos:  # the connection was lost, and the broker took the message back
             return
-        offered, failed = publisher(consumer.app).publish([copy])
-        if offered and not failed:
+        if not any(publisher(consumer.app).publish([copy])):
             acknowledge()
             qos.decrement_eventually()
         else:

@@ -109,7 +109,7 @@ def test_no_look_writes_the_key_of_a_job_that_is_running():
     running = claim(tasks.ordered.delay("first", key=1))
     second = tasks.ordered.delay("second", key=1)
     attempts.succeed([Success(running)])
-    looks.after_end(running.number, running.kinds, asked=False)
+    looks.after_end([running.number], 1)
     assert (claim(second).attempts, looks.marked().count()) == (1, 0)
 
 

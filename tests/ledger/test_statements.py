@@ -8,7 +8,8 @@ from django.db import connection
 from celery_reliable import Breaker, reliable_task
 from celery_reliable.broker.message import MARK
 from celery_reliable.db import connections
-from celery_reliable.execution.tracing import trace
+from celery_reliable.execution.slot import SoleSlot
+from celery_reliable.execution.tracing import claim_request_for, trace
 from celery_reliable.models import Job
 from tests.project.shop import tasks
 
@@ -35,9 +36,11 @@ def work(site):
     with site.app.connection_for_read() as broker:
         while message := broker.default_channel.basic_get(site.queue, no_ack=True):
             request, (args, kwargs, canvas) = dict(message.headers), message.decode()
-            request[MARK] |= {"token": request["id"][-12:], "worker": "w"}
             request |= canvas | {"delivery_info": {}}
             task = site.app.tasks[request["task"]]
+            job_id = request["id"]
+            claim_request = claim_request_for(task, job_id, request[MARK], job_id[-12:], "w")
+            request[MARK] = SoleSlot(site.app, claim_request, follow_up=False)
             tracer = build_tracer(task.name, task, app=site.app)
             trace(task, tracer, request["id"], args, kwargs, request)
 
