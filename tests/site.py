@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from celery_reliable.db import connections as ledger_connections
 from celery_reliable.db.transactions import transaction
 from celery_reliable.models import Job, Phase
 
+from .harness.links import Link
 from .harness.processes import Process
 from .harness.waiting import wait_for
 from .project.shop import journal
@@ -41,7 +44,7 @@ class Site:
         self.folder, self.database, self.broker = folder, database, None
         self.queue = f"q{os.getpid()}-{next(_numbers)}"
         self.settings = {"DATABASES": {"default": config}, "CELERY_TASK_DEFAULT_QUEUE": self.queue}
-        self.processes = []
+        self.processes, self.links = [], []
         self.began = datetime.now(UTC)
         self.overrides = None
         os.environ["SITE"] = str(folder)
@@ -93,6 +96,27 @@ class Site:
         name = ["-n", f"w{len(self.processes)}@test", "-c", concurrency]
         return self.celery("worker", *name, *quiet, *arguments, ready=" ready.", **options)
 
+    def worker_behind_link(self, *arguments, **options):
+        """Its `link` to the database can be stalled or cut."""
+        self.links.append(link := Link(self.database.port))
+        database = self.settings["DATABASES"]["default"] | {"PORT": link.port}
+        worker = self.worker(*arguments, DATABASES={"default": database}, **options)
+        worker.link = link
+        return worker
+
+    def supervise(self, until, *arguments, **options):
+        """Keep one worker up until this is true. Returns how many have died."""
+        deaths, worker = 0, self.worker(*arguments, wait=False, **options)
+
+        def restart_or_done():
+            nonlocal deaths, worker
+            if not worker.alive:
+                deaths, worker = deaths + 1, self.worker(*arguments, wait=False, **options)
+            return until()
+
+        wait_for(restart_or_done, 120)
+        return deaths
+
     def beat(self, *arguments, **options):
         return self.celery("beat", *arguments, ready="beat: Starting", **options)
 
@@ -135,6 +159,8 @@ class Site:
     def close(self):
         for process in self.processes:
             process.kill()
+        for link in self.links:
+            link.close()
         self.overrides.disable()
 
 
@@ -196,3 +222,29 @@ def fail_once(monkeypatch, owner, name, error):
         raise error
 
     monkeypatch.setattr(owner, name, failing)
+
+
+@contextmanager
+def elsewhere(action):
+    """Do this in another thread's transaction, which commits when the block is left."""
+    done, leave = threading.Event(), threading.Event()
+
+    def hold():
+        with django.db.transaction.atomic():
+            action()
+            done.set()
+            leave.wait(60)
+        django.db.connection.close()
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    try:
+        assert done.wait(30)
+        yield
+    finally:
+        leave.set()
+        thread.join()
+
+
+def locked_elsewhere(result):
+    return elsewhere(lambda: Job.objects.select_for_update().get(id=result.id))

@@ -131,7 +131,8 @@ def fetch_jobs_in_bulk(channel: Any, job_header: str, in_hand: Callable[[], int]
             return found
         last = next(reversed(qos._delivered.values()))
         mark = last.headers.get(job_header)
-        if not isinstance(mark, dict) or (queue := mark.get("queue")) not in channel.active_queues:
+        queue = str(mark.get("queue")) if isinstance(mark, dict) else ""
+        if queue not in channel.active_queues:
             return found
         name = list_name(channel, queue, last.properties.get("priority") or 0)
         link = channel.client.connection

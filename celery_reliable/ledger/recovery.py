@@ -115,12 +115,13 @@ def give_back(job_id: str, token: str) -> Job | None:
     with transaction():
         if (job := lock_claimed(job_id, token)) is None:
             return None
+        if job.phase not in CLAIMED:
+            return hand_back(job_id, token, "")  # its follow-up
+        job.attempts -= 1
+        Job.objects.filter(number=job.number).update(attempts=job.attempts)
         if job.phase == Phase.STOPPING:
             return endings.cancel(job, Reason(job.reason))
-        if job.phase != Phase.RUNNING:
-            return hand_back(job_id, token, "")  # its follow-up
-        undone = {"attempts": job.attempts - 1, "token": None}
-        return states.move(Event.BACK_OFF, job, **undone, wake_at=job.due_at)
+        return states.move(Event.BACK_OFF, job, token=None, wake_at=job.due_at)
 
 
 def forgive(claim: Claim, worker: str, why: str) -> None:

@@ -317,6 +317,15 @@ class RabbitMQ(Server):
             with kombu.Connection(self.url) as connection, suppress(*connection.channel_errors):
                 connection.default_channel.queue_purge(queue)
 
+    @contextmanager
+    def memory_alarm(self):
+        control = program("rabbitmqctl", "rabbitmq-server", "/usr/lib/rabbitmq/bin")
+        self.run(control, "set_vm_memory_high_watermark", "0")
+        try:
+            yield
+        finally:
+            self.run(control, "set_vm_memory_high_watermark", "0.4")
+
     def close(self):
         super().close()
         if hasattr(self, "mapper"):

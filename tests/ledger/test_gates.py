@@ -2,7 +2,6 @@
 
 import json
 import threading
-from contextlib import contextmanager
 
 import pytest
 from celery import chord
@@ -29,7 +28,7 @@ from celery_reliable.models import FormerId, Job, Key, Phase, Reason
 from celery_reliable.policy.text import Failure
 from tests.project.shop import habits, tasks
 from tests.project.shop.journal import notes
-from tests.site import job, runs
+from tests.site import job, locked_elsewhere, runs
 
 pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
 
@@ -41,27 +40,6 @@ def order():
 def claim(result):
     row = job(result)
     return claims.claim([ClaimRequest(row.id, row.revision, row.id[-12:], "w", 10, row.kinds)])[0]
-
-
-@contextmanager
-def locked_elsewhere(result):
-    locked, done = threading.Event(), threading.Event()
-
-    def hold():
-        with transaction.atomic():
-            list(Job.objects.filter(id=result.id).select_for_update())
-            locked.set()
-            done.wait(60)
-        connection.close()
-
-    thread = threading.Thread(target=hold)
-    thread.start()
-    try:
-        assert locked.wait(30)
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 def test_delay_many_keeps_its_order_when_a_key_has_expired():

@@ -54,19 +54,23 @@ class Walk(duties.Sweep):
             for row in Job.objects.filter(id=job_id):
                 self.count += 1
                 kinds = self.rng.choice((row.kinds, row.kinds, 0))
-                request = ClaimRequest(row.id, row.revision, f"t{self.count}", "w", 10, kinds)
+                ahead = self.rng.random() < 0.3 and row.rules.backoff.attempts > 1
+                token = f"t{self.count}"
+                request = ClaimRequest(row.id, row.revision, token, "w", 10, kinds, ahead)
                 if row.state not in ENDED:
                     requests.append(request)
                 elif follow_ups.claim(request):
                     follow_ups.finish(row.number, request.token, None, None)
-        for claim in claims.claim(requests):
+        early = claims.claim_if_open([each for each in requests if each.ahead]).values()
+        assert all(claim.attempts == 1 and not claim.deaths for claim in early)
+        for claim in (*early, *claims.claim([each for each in requests if not each.ahead])):
             if isinstance(claim, Claim):
                 assert claim.job_id not in self.valid
                 self.valid[claim.job_id] = claim
                 self.claims.append(claim)
 
     def finish(self):
-        how = self.rng.choice(["succeed", "fail", "snooze", "crash", "hand back"])
+        how = self.rng.choice(["succeed", "fail", "snooze", "crash", "hand back", "give back"])
         recent = (
             list(
                 {claim.number: claim for claim in self.rng.choices(self.claims[-4:], k=2)}.values()
@@ -88,6 +92,8 @@ class Walk(duties.Sweep):
     def end_otherwise(self, claim, how):
         if how == "crash":
             recovery.record_crash(claim.job_id, claim.token, Failure("died"))
+        elif how == "give back":
+            recovery.give_back(claim.job_id, claim.token)
         elif how == "snooze":
             result = AttemptResult(Outcome.SNOOZED, Failure(""), 1)
             attempts.record(claim.job_id, claim.token, result)
@@ -96,7 +102,7 @@ class Walk(duties.Sweep):
             result = AttemptResult(Outcome.FAILED, Failure("no"), wait, counts_against_breaker=True)
             attempts.record(claim.job_id, claim.token, result)
         else:  # also after a success that was refused, as an attempt does
-            recovery.hand_back(claim.job_id, claim.token)
+            recovery.hand_back(claim.job_id, claim.token, "stopped")
 
     def rows(self, numbers):
         keys = Key.objects.filter(job__in=numbers).order_by("id").values()

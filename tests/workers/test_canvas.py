@@ -22,8 +22,9 @@ from tests.site import all_ended, ended, get, runs, started
 #: Where the first process to come by is killed, once the test has opened the gate of that name.
 KILL_POINTS = """
 from celery import signals
-@signals.worker_process_init.connect(weak=False)
+@signals.worker_init.connect(weak=False)
 def arm(**_):
+    import functools
     from celery.backends.base import Backend
     from celery_reliable.enqueue.enqueuing import Batch
     from celery_reliable.follow_ups.successors import Successors
@@ -36,6 +37,7 @@ def arm(**_):
         def check(point):
             if is_open(point) and first_time(point):
                 die()
+        @functools.wraps(original)
         def fatal(*args, **kwargs):
             check(f"before {name}")
             value = original(*args, **kwargs)
@@ -51,8 +53,15 @@ def arm(**_):
 def killed_at(site, point, canvas):
     """The canvas's value. Its worker has one slot, so nothing else is killed with it."""
     site.open_gate(point)
-    value = get(canvas.delay())
-    all_ended()
+    result = canvas.delay()
+
+    def is_ready():
+        if not any(process.alive for process in site.processes):  # it was in the main process
+            site.worker(concurrency=1, prelude=KILL_POINTS)
+        return result.ready() and not Job.objects.unsettled().exists()
+
+    wait_for(is_ready, 60)
+    value = get(result)
     assert not first_time(point), f"nothing came by {point}"
     return value
 

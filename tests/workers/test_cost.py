@@ -3,8 +3,10 @@
 import time
 
 import pytest
+from celery import chord
+from django.db import connection
 
-from celery_reliable.models import Process
+from celery_reliable.models import Job, Process
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
@@ -28,15 +30,31 @@ Statements.execute = lambda self, wrapper, sql, params: (
 
 
 @pytest.mark.databases
-def test_an_empty_job_is_two_writes_on_a_kept_connection(site, results):
-    worker = site.worker(concurrency=1, prelude=COUNTING, CELERY_RELIABLE_LEASE=15)
-    for _ in range(20):
-        tasks.echo.delay()
+def test_short_jobs_share_their_writes_and_only_the_main_process_connects(site):
+    tasks.echo.delay_many([()] * 400)
+    worker = site.worker(prelude=COUNTING, CELERY_RELIABLE_LEASE=15)
     all_ended()
-    in_child = [note for note in notes() if note["pid"] != worker.pid]
-    writes = [n for n in in_child if n["name"].startswith(("UPDATE", "INSERT", "DELETE"))]
-    assert len(writes) == 40
-    assert len([note for note in in_child if note["event"] == "connect"]) == 1
+    writes = [n for n in notes("sql") if n["name"].startswith("UPDATE celery_reliable_job")]
+    assert 2 <= len(writes) < 400
+    assert {note["pid"] for note in notes()} == {worker.pid}
+
+
+def test_an_atomic_task_keeps_its_connection_for_conn_max_age(site):
+    database = site.settings["DATABASES"]["default"] | {"CONN_MAX_AGE": 600}
+    worker = site.worker(concurrency=1, prelude=COUNTING, DATABASES={"default": database})
+
+    def connects():
+        return len([note for note in notes("connect") if note["pid"] != worker.pid])
+
+    for name in "abc":
+        ended(tasks.atomic.delay(name, "write"))
+    assert connects() == 1
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        )
+    assert (ended(tasks.atomic.delay("d", "write")).attempts, connects()) == (1, 2)
 
 
 def test_an_idle_worker_makes_at_most_two_queries_a_second(site):
@@ -57,11 +75,15 @@ def test_a_worker_purges_as_it_starts_so_that_a_short_life_is_enough(site):
     wait_for(lambda: not Process.objects.filter(id="old").exists(), 10)
 
 
-@pytest.mark.parametrize("pool", ["threads", "gevent"])
-def test_connections_are_bounded(site, pool):
-    site.worker("-P", pool, concurrency=60)
-    tasks.work.delay_many([(f"n{n}", "wait:go") for n in range(60)])
-    wait_for(lambda: len(notes("start")) == 60)
+@pytest.mark.parametrize(("pool", "slots"), [("prefork", 16), ("threads", 40), ("gevent", 40)])
+def test_connections_are_bounded(site, results, pool, slots):
+    site.worker("-P", pool, concurrency=slots)
+    endings = ("ok", "fail ok", "give_up", "retry:0 ok")
+    for n in range(slots):
+        step = tasks.keyed.si(f"n{n}", f"wait:go+{endings[n % 4]}", key=n)
+        chord([step], tasks.echo.s() | tasks.plain.si("plain") | tasks.echo.s())()
+    wait_for(lambda: len(notes("start")) == slots)
     site.open_gate("go")
-    all_ended()
-    assert 1 <= site.sessions() <= 5
+    counts = []
+    wait_for(lambda: counts.append(site.sessions()) or not Job.objects.unsettled().exists(), 60)
+    assert 3 <= max(counts) <= 5

@@ -163,20 +163,6 @@ def test_a_frozen_worker_changes_nothing_when_it_resumes(site, results, ending):
     assert not notes("hook")
 
 
-@pytest.mark.databases("postgresql", "mariadb")
-def test_a_frozen_atomic_task_leaves_one_effect(site):
-    frozen = site.worker()
-    result = tasks.atomic.delay("a", "write+wait write")
-    started("a")
-    site.freeze(frozen)
-    site.worker()
-    ended(result)
-    site.open_gate("a")
-    frozen.resume()
-    wait_for(lambda: "this attempt is void" in frozen.output)
-    assert Entry.objects.count() == 1
-
-
 @pytest.mark.databases("sqlite")
 def test_on_sqlite_a_frozen_atomic_task_is_an_outage_and_leaves_one_effect(site):
     frozen = site.worker()

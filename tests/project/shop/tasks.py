@@ -84,6 +84,15 @@ def perform(task, name, action):
         raise ERRORS[verb]()
     if verb == "die":
         die()
+    elif verb == "kill_worker":
+        os.kill(os.getppid(), signal.SIGKILL)
+        die()
+    elif verb == "company":
+        while sum(run["name"] != name for run in notes("start")) < int(argument):
+            time.sleep(0.02)
+    elif verb == "lock":
+        Entry.objects.select_for_update().get(pk=Entry.objects.get(name=argument).pk)
+        note("locked", argument)
     elif verb == "exit":
         sys.exit(3)
     elif verb == "wait":
@@ -158,6 +167,7 @@ guarded_line = scripted(
     "guarded_line", backoff=[0.05] * 50, ordering_key="{key}", breaker=Breaker("{host}", 2, 1)
 )
 limited = scripted("limited", backoff=QUICK, time_limit=1)
+limited_atomic = scripted("limited_atomic", base=AtomicWatched, backoff=QUICK, time_limit=1)
 soft_limited = scripted("soft_limited", backoff=QUICK, soft_time_limit=0.5)
 slow_lane = scripted("slow_lane", backoff=QUICK, rate_limit="1/s")
 late_ack = scripted("late_ack", backoff=QUICK, acks_late=True, reject_on_worker_lost=True)
@@ -278,3 +288,11 @@ def moving(self, key, host, to=None):
 def broken_errback(request, exc, traceback):
     note("errback", request.id)
     raise RuntimeError("the errback failed")
+
+
+@reliable_task(name="shop.brief", backoff=QUICK)
+def brief(name=None):
+    """So short that a worker claims it ahead. With a name, it waits at that gate."""
+    if name:
+        note("start", name)
+        wait_at(name)

@@ -1,0 +1,102 @@
+"""Short jobs are claimed before a slot is free for them."""
+
+import pytest
+
+from celery_reliable import operations
+from celery_reliable.models import Job
+from tests.harness.waiting import wait_for
+from tests.project.shop import tasks
+from tests.site import all_ended, ended, job, outcomes, runs, started
+
+#: However busy the machine is, every body counts as short and every start as recent.
+EAGER = """
+from celery_reliable.policy import pace
+pace.SHORT = pace.WINDOW = pace.HORIZON = 60
+"""
+NO_GIVING_BACK = EAGER + "pace.LIFE = 60"
+
+
+def behind_a_long_body(site, *arguments, count=3, **options):
+    """A worker whose one slot is taken, and the jobs that it has claimed meanwhile."""
+    worker = site.worker(*arguments, concurrency=1, **options)
+    tasks.brief.delay_many([()] * 8), all_ended()
+    long, *behind = tasks.brief.delay_many([("long",), *((f"n{n}",) for n in range(count))])
+    started("long")
+    ids = [result.id for result in behind]
+    wait_for(lambda: Job.objects.filter(id__in=ids, ahead=True).count() == count)
+    for n in range(count):
+        site.open_gate(f"n{n}")
+    return worker, long, behind
+
+
+@pytest.mark.parametrize(
+    ("database_kind", "broker_kind", "pool"),
+    [
+        ("postgresql", "redis", "prefork"),
+        ("mariadb", "rabbitmq", "prefork"),
+        ("sqlite", "redis", "threads"),
+    ],
+)
+def test_a_claim_behind_a_long_body_goes_to_another_worker(site, pool):
+    site.configure(CELERY_RELIABLE_LEASE="1h")
+    _, long, (cancelled, *others) = behind_a_long_body(site, "-P", pool, prelude=EAGER)
+    operations.cancel(cancelled.id)
+    assert ended(cancelled, "cancelled").attempts == 0
+    site.worker()
+    # The first worker has room for their new messages too, and then keeps them as Celery does.
+    for result in others:
+        wait_for(lambda result=result: job(result).state != "running")
+    site.open_gate("long")
+    all_ended()
+    assert [outcomes(result) for result in (long, *others)] == [["succeeded"]] * 3
+    assert [runs(f"n{n}") for n in range(3)] == [0, 1, 1]
+
+
+def test_a_dead_workers_unstarted_jobs_are_not_charged(site):
+    worker, long, behind = behind_a_long_body(site, prelude=NO_GIVING_BACK)
+    worker.kill()
+    site.open_gate("long")
+    site.worker(prelude=EAGER), all_ended()
+    for result in behind:
+        found = job(result)
+        assert (found.attempts, found.crashes, found.ahead) == (1, 0, False)
+    assert job(long).deaths == 1
+
+
+def test_a_dead_childs_job_is_charged_and_those_behind_it_are_not(site):
+    site.worker(concurrency=1, prelude=EAGER)
+    for n in range(4):
+        ended(tasks.work.delay(f"warm{n}"))
+    dying, behind = tasks.work.delay_many([("a", "die ok"), ("b",)])
+    assert (outcomes(ended(dying)), job(dying).attempts) == (["crashed", "succeeded"], 2)
+    assert outcomes(ended(behind)) == ["succeeded"]
+
+
+def test_a_worker_that_stops_gives_back_what_it_has_claimed(site):
+    site.configure(CELERY_RELIABLE_LEASE="1h")
+    worker, _, behind = behind_a_long_body(site, prelude=NO_GIVING_BACK)
+    worker.popen.terminate()
+    wait_for(lambda: "Warm shutdown" in worker.output)
+    site.open_gate("long")
+    assert worker.popen.wait(30) == 0
+    assert "running" not in {job(result).state for result in behind}
+    site.worker(), all_ended()
+    assert [outcomes(result) for result in behind] == [["succeeded"]] * 3
+
+
+def test_a_last_attempt_is_never_claimed_ahead(site):
+    for task in (tasks.once, tasks.work):
+        task.delay_many([(f"n{n}",) for n in range(30)])
+    site.worker(prelude=EAGER), all_ended()
+    assert set(Job.objects.filter(ahead=True).values_list("task", flat=True)) == {"shop.work"}
+
+
+def test_plain_messages_and_other_priorities_are_not_fetched_with_the_jobs(site):
+    site.configure(CELERY_BROKER_TRANSPORT_OPTIONS={"global_keyprefix": "shop:"})
+    for n in range(10):
+        tasks.echo.delay_many([()] * 20), tasks.plain.delay(f"plain{n}")
+    last = tasks.echo.apply_async(priority=9)
+    site.worker(prelude=EAGER), all_ended()
+    wait_for(lambda: [runs(f"plain{n}") for n in range(10)] == [1] * 10)
+    assert Job.objects.latest("started_at").started_at == job(last).started_at
+    assert site.broker.client().info("commandstats")["cmdstat_rpop"]["calls"] > 0
