@@ -99,7 +99,8 @@ class Link:
         blocked, connection = threading.Event(), self.connection.connection
         connection.on_blocked, connection.on_unblocked = lambda _: blocked.set(), blocked.clear
         try:
-            self.producer.publish(b"", routing_key=_NOWHERE, timeout=self.timeout)
+            # Not empty, because it lets such a message through.
+            self.producer.publish(b".", routing_key=_NOWHERE, timeout=self.timeout)
         except TimeoutError:
             while blocked.is_set() and not stop.is_set():
                 with suppress(TimeoutError):

@@ -10,6 +10,7 @@ import io
 import logging
 import os
 import pickle
+import socket
 import sys
 import threading
 import time
@@ -53,6 +54,12 @@ def _dumps(app: App, value: Any) -> bytes:
     return data.getvalue()
 
 
+def _in_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(None, target, "reliable-channel", arguments, daemon=True)
+    thread.start()
+    return thread
+
+
 class Server:
     """Made before the pool starts."""
 
@@ -68,17 +75,12 @@ class Server:
         self.peers: dict[connection.Connection, int] = {}
         #: Those whose questions are being answered.
         self.asking: set[connection.Connection] = set()
-        self.threads: WeakSet[threading.Thread] = WeakSet()
+        self.serving: WeakSet[threading.Thread] = WeakSet()
         _servers.add(self)
 
     def start(self, answer: Callable[..., Any]) -> None:
         self.answer = answer
-        self._in_thread(self._accept)
-
-    def _in_thread(self, target: Callable[..., None], *arguments: Any) -> None:
-        thread = threading.Thread(None, target, "reliable-channel", arguments, daemon=True)
-        self.threads.add(thread)
-        thread.start()
+        self.accepting = _in_thread(self._accept)
 
     def unread(self) -> list[Any]:
         try:
@@ -100,14 +102,14 @@ class Server:
     def _accept(self) -> None:
         while not self.is_closed:
             try:
-                self._in_thread(self._serve, self.listener.accept())
+                self.peers[peer := self.listener.accept()] = 0
+                self.serving.add(_in_thread(self._serve, peer))
             except (OSError, RuntimeError) as error:  # out of files, or of threads
                 logger.error("A pool process cannot reach the main process: %r", error)
                 time.sleep(1)
 
     def _serve(self, peer: connection.Connection) -> None:
         self.app.set_current()
-        self.peers[peer] = 0
         with suppress(OSError, EOFError, AuthenticationError), peer:
             connection.deliver_challenge(peer, _secret())
             connection.answer_challenge(peer, _secret())
@@ -139,8 +141,12 @@ class Server:
         self.is_closed = True
         with suppress(OSError):
             connection.Client(self.address).close()  # wakes the thread that accepts
-        for thread in list(self.threads):
-            thread.join(1)
+        self.accepting.join(1)
+        for peer in list(self.peers):
+            with suppress(OSError), socket.socket(fileno=os.dup(peer.fileno())) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
+        for thread in list(self.serving):
+            thread.join(0.5)
         self.listener.close()
         os.environ.pop(_VARIABLE, None)
         _servers.discard(self)
@@ -152,25 +158,25 @@ class _Client:
     def __init__(self, app: App, address: str) -> None:
         self.app, self.address = app, address
         self.lock = threading.Lock()
-        self.socket: connection.Connection | None = None
+        self.line: connection.Connection | None = None
         self.pipe: int | None = None
         #: All stay open, because the main process takes their closing for our end.
-        self.sockets: list[connection.Connection] = []
+        self.lines: list[connection.Connection] = []
 
     def _connect(self) -> connection.Connection:
-        socket = connection.Client(self.address, "AF_UNIX", _secret())
-        self.sockets.append(socket)
-        socket.send(os.getpid())
-        self.pipe = reduction.recv_handle(socket)
+        line = connection.Client(self.address, "AF_UNIX", _secret())
+        self.lines.append(line)
+        line.send(os.getpid())
+        self.pipe = reduction.recv_handle(line)
         os.set_inheritable(self.pipe, False)
-        os.set_blocking(socket.fileno(), True)
+        os.set_blocking(line.fileno(), True)
         return socket
 
     def tell(self, notice: tuple[Any, ...]) -> None:
         """It must be small enough for a pipe to keep it in one piece."""
         try:
             if self.pipe is None:
-                self.socket = self._connect()
+                self.line = self._connect()
             os.write(cast(int, self.pipe), pickle.dumps(notice, pickle.HIGHEST_PROTOCOL))
         except (OSError, EOFError) as error:
             _end(error)
@@ -180,9 +186,9 @@ class _Client:
         with self.lock:
             try:
                 # If a signal interrupts this, the socket is out of step and is not used again.
-                socket, self.socket = self.socket or self._connect(), None
-                socket.send_bytes(data)
-                answer, self.socket = socket.recv_bytes(), socket
+                line, self.line = self.line or self._connect(), None
+                line.send_bytes(data)
+                answer, self.line = line.recv_bytes(), line
             except (OSError, EOFError) as error:
                 _end(error)
         value, error_there, callbacks = pickle.loads(answer)
@@ -217,8 +223,8 @@ def to_main_process() -> _Client:
 
 def _close_inherited() -> None:
     """A socket that stayed open here would hide the end of the process that it belongs to."""
-    sockets = [each for server in _servers for each in server.peers]
-    for each in (*sockets, *(each for client in _clients for each in client.sockets)):
+    lines = [each for server in _servers for each in server.peers]
+    for each in (*lines, *(each for client in _clients for each in client.lines)):
         each.close()
     _servers.clear()
     _clients.clear()

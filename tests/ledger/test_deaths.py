@@ -47,7 +47,7 @@ def counts(result):
 def test_a_claim_made_ahead_is_charged_from_the_second_run_or_once_it_is_seen_running():
     unseen, seen = tasks.work.delay("a"), tasks.work.delay("b")
     claim_ahead(unseen)
-    recovery.renew([claim_ahead(seen)], [])
+    recovery.renew([claim_ahead(seen)._replace(lease=0)], [])
     worker_dies()
     assert (counts(unseen), counts(seen)) == (("pending", 0, 0), ("pending", 1, 1))
     assert claim_ahead(unseen) is None

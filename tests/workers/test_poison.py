@@ -41,21 +41,21 @@ def test_only_the_job_that_kills_its_worker_gives_up(site):
 
 def test_deep_arguments_and_requests_that_cannot_be_pickled_end_no_worker(site):
     assert tasks.echo.delay(nested(200))
-    with pytest.raises(ValueError, match="shop.echo is nested more than 200 deep"):
+    with pytest.raises(ValueError, match="echo is nested more than 200 deep"):
         tasks.echo.delay(value={"a": nested(200)})
     deep = "value = []\nfor _ in range(500): value = [value]\n"
     foreign(site, f"{deep}app.send_task('shop.echo', (value,), task_id='adopted')")
-    stored, spoilt = (tasks.echo.apply_async(countdown=0.1) for _ in range(2))
+    stored, spoilt = (tasks.echo.apply_async((word,), countdown=0.1) for word in ("a", "spoil"))
     message = Message.load(job(stored).message).with_payload((nested(500),), {}, {})
     Job.objects.filter(id=stored.id).update(message=message.dump())
     unpicklable = """
 from celery import signals
 @signals.task_received.connect(weak=False)
 def spoil(request, **_):
-    if request.id == {!r}:
+    if request.args == ["spoil"]:
         request.request_dict["extra"] = lambda: None
 """
-    worker = site.worker(concurrency=1, prelude=unpicklable.format(spoilt.id))
+    worker = site.worker(concurrency=1, prelude=unpicklable)
     assert "nested more than 200 deep" in ended("adopted", "gave_up").error
     ended(stored)
     assert ended(spoilt, "gave_up").reason == "unreadable"
