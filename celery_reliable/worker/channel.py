@@ -110,7 +110,7 @@ class Server:
 
     def _serve(self, peer: connection.Connection) -> None:
         self.app.set_current()
-        with suppress(OSError, EOFError, AuthenticationError), peer:
+        with suppress(OSError, EOFError, AuthenticationError):
             connection.deliver_challenge(peer, _secret())
             connection.answer_challenge(peer, _secret())
             self.peers[peer] = pid = peer.recv()
@@ -123,6 +123,7 @@ class Server:
                 self.asking.remove(peer)
                 peer.send_bytes(answer)
         del self.peers[peer]
+        peer.close()
         close_djangos()
 
     def _answer(self, question: bytes) -> bytes:
@@ -170,7 +171,7 @@ class _Client:
         self.pipe = reduction.recv_handle(line)
         os.set_inheritable(self.pipe, False)
         os.set_blocking(line.fileno(), True)
-        return socket
+        return line
 
     def tell(self, notice: tuple[Any, ...]) -> None:
         """It must be small enough for a pipe to keep it in one piece."""
