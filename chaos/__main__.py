@@ -52,6 +52,7 @@ def run(options, folder, database, broker, stack):
         timing = {"every": 1, "starts_at": first, "misfire": "all"}
         Schedule.objects.create(name=name, task="chaos.tasks.scheduled", args=[name], **timing)
     cluster = Cluster(folder, database, broker, random.Random(options.seed), options)
+    stack.callback(cluster.link.close)
     stack.callback(cluster.stop, *ROLES)
     stack.callback(cluster.thaw_all)
     cluster.start_all()
@@ -95,8 +96,11 @@ def run(options, folder, database, broker, stack):
 
     seconds = range(int(first.timestamp()), int(last.timestamp()) + 1)
     report = check([f"{name}@{second}" for name in names for second in seconds])
-    crashed = Job.objects.filter(crashes__gt=0).count()
-    print(f"\nSeed {options.seed}: {Job.objects.count()} jobs, {count} faults, {crashed} recovered")
+    crashed, ahead = (
+        Job.objects.filter(**it).count() for it in ({"crashes__gt": 0}, {"ahead": True})
+    )
+    print(f"\nSeed {options.seed}: {Job.objects.count()} jobs, {count} faults")
+    print(f"{crashed} recovered from a crash, {ahead} claimed ahead")
     print(", ".join(f"{fault}: {times}" for fault, times in sorted(cluster.done.items())))
     for promise, violations in report.items():
         print(

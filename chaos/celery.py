@@ -18,8 +18,9 @@ app.config_from_object("django.conf:settings", namespace="CELERY")
 def sabotage(**_):
     """Take a safeguard out, to show that the checker notices."""
     if os.environ.get("CHAOS_WITHOUT") == "token":
-        from celery_reliable.ledger import endings
+        from celery_reliable.ledger import endings, recovery
 
+        recovery.lost = recovery.end_transaction_of = lambda _: []  # which would stop it first
         end = endings.end
         endings.end = lambda each: end([replace(ending, token=None) for ending in each])
     elif os.environ.get("CHAOS_WITHOUT") == "sweeper":

@@ -13,8 +13,8 @@ def check(occurrences):
     jobs = {job.id: job for job in Job.objects.defer("message", "result", "stored_rules")}
     orders, effects = list(Order.objects.order_by("pk")), list(Effect.objects.order_by("pk"))
     notes = defaultdict(lambda: defaultdict(list))
-    for event, job_id, attempt in journal.read():
-        notes[event][job_id].append(attempt)
+    for event, job_id, claim in journal.read():
+        notes[event][job_id].append(claim)
     made = Counter(effect.name for effect in effects)
     unsettled = set(Job.objects.unsettled().values_list("id", flat=True))
     fires = {job_id for job_id, job in jobs.items() if job.schedule_id}
@@ -25,7 +25,7 @@ def check(occurrences):
             led_to.update(f"{order.name}/{step}" for step in range(3))
         elif order.kind == "chord":
             led_to.update(f"{order.name}/{step}" for step in (0, 1, 2, "all"))
-        elif order.kind not in ("plain", "failing"):
+        elif order.kind not in ("plain", "brief", "failing"):
             owed.add(order.key if order.kind == "keyed" else order.name)
     owed |= led_to
     # Such an order names only one of its jobs.
@@ -36,7 +36,7 @@ def check(occurrences):
         list, {job_id: list(found) for job_id, found in notes["accepted"].items()}
     )
     for effect in effects:
-        winners[effect.job_id].append(effect.attempt)
+        winners[effect.job_id].append(effect.claim)
 
     holders, lines, line_of = defaultdict(set), defaultdict(list), {}
     for order in orders:
@@ -64,9 +64,10 @@ def check(occurrences):
             or job.id in unsettled
         ],
         "3. Only a job's latest claim can finish it": [
-            f"{job_id} was finished by attempts {found}, of {notes['start'][job_id]}"
+            f"{job_id} was finished by the claims {found}, of {notes['start'][job_id]}"
             for job_id, found in winners.items()
-            if set(found) != {max(notes["start"][job_id])}
+            # A job keeps the token of its latest claim, unless that has passed to a follow-up.
+            if len({*found, getattr(jobs.get(job_id), "token", None)} - {None}) > 1
         ],
         "4. A succeeded body ran, and atomic effects happened once": [
             *(

@@ -1,13 +1,14 @@
 """The processes of a run, and the faults that are done to them."""
 
 import itertools
+import json
 import os
 import signal
 import sys
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from django.db import connection, transaction
@@ -17,6 +18,7 @@ from celery_reliable.broker.message import MARK
 from celery_reliable.broker.publisher import publisher
 from celery_reliable.ledger.dispatch import Outgoing
 from celery_reliable.models import Job
+from tests.harness.links import Link
 from tests.harness.processes import Process
 from tests.harness.waiting import wait_for
 
@@ -37,6 +39,8 @@ class Cluster:
         self.processes = {}
         self.thaws = {}
         self.done = Counter()
+        #: Between the last worker and the database.
+        self.link = Link(database.port)
 
     def start_all(self):
         for role, count in ROLES.items():
@@ -58,6 +62,9 @@ class Cluster:
             "CHAOS_WRONG_CLOCK": "" if slot else "1",
             "CHAOS_WITHOUT": self.options.without or "",
         }
+        if (role, slot) == ("worker", ROLES["worker"] - 1):
+            database = json.loads(os.environ["CHAOS_DATABASE"]) | {"PORT": self.link.port}
+            host["CHAOS_DATABASE"] = json.dumps(database)
         self.processes[role, slot] = Process(
             [sys.executable, *arguments],
             self.folder / f"{name}.log",
@@ -66,10 +73,10 @@ class Cluster:
         )
 
     def restart_the_dead(self):
-        """As a supervisor would. Celery exits if a child is killed while its pool starts."""
+        """As a supervisor would."""
         for (role, slot), process in list(self.processes.items()):
             if not process.alive:
-                self.done[f"({role} exited by itself)"] += 1
+                self.done[f"({role} found dead)"] += 1
                 self.start(role, slot)
 
     def stop(self, *roles):
@@ -89,6 +96,8 @@ class Cluster:
             *[(self.freeze, role) for role in ROLES],
             *[(self.flush_broker,), (self.double_messages,)] * 2,
             *[(self.freeze_past_lease,), (self.restart_broker,), (self.crash_database,)],
+            *[(self.exhaust_connections,), (self.stall_link,), (self.cut_link,)],
+            *[(self.fill_broker,), (self.poison,)],
         ]
         while True:
             self.rng.shuffle(deck)
@@ -123,12 +132,43 @@ class Cluster:
         self.thaws[process] = threading.Timer(seconds, process.resume)
         self.thaws[process].start()
 
+    def order(self, task, kind):
+        name = f"{kind}-{next(self.numbers)}"
+        with transaction.atomic():
+            return Order.objects.create(name=name, kind=kind, job_id=task.delay(name).id).job_id
+
+    def poison(self):
+        """A job that kills each worker that runs it."""
+        self.order(tasks.poison, "failing")
+
+    def exhaust_connections(self):
+        """Take all that the server has left, and those of a worker which is killed meanwhile."""
+
+        def take_all():
+            with suppress(Exception):  # each driver has its own
+                while True:
+                    taken.enter_context(closing(self.database.connect()))
+
+        with ExitStack() as taken:
+            take_all(), self.kill("worker"), take_all()
+            time.sleep(self.rng.uniform(0, 2 * LEASE))
+
+    def stall_link(self):
+        self.link.stall()
+        time.sleep(self.rng.uniform(0.5, 1.5 * LEASE))
+        self.link.drop_stalled()
+
+    def cut_link(self):
+        with self.link.cut():
+            time.sleep(self.rng.uniform(0.5, 2 * LEASE))
+
+    def fill_broker(self):
+        with self.broker.full():
+            time.sleep(self.rng.uniform(0.5, 1.5 * LEASE))
+
     def freeze_past_lease(self):
         """Freeze a worker in the middle of a job, and wake it while another reruns that job."""
-        name = f"slow-{next(self.numbers)}"
-        with transaction.atomic():
-            job_id = tasks.slow.delay(name).id
-            Order.objects.create(name=name, kind="slow", job_id=job_id)
+        job_id = self.order(tasks.slow, "slow")
         row = Job.objects.filter(id=job_id)
         with suppress(AssertionError):  # another fault got in the way
             job = wait_for(row.filter(state="running").first, 10)

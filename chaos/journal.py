@@ -8,11 +8,11 @@ def path():
     return Path(os.environ["CHAOS_FOLDER"]) / "journal"
 
 
-def note(event, job_id, attempt=0):
+def note(event, job_id, claim="-"):
     with open(path(), "a") as journal:
-        journal.write(f"{event} {job_id} {attempt}\n")
+        journal.write(f"{event} {job_id} {claim}\n")
 
 
 def read():
     lines = path().read_text().splitlines() if path().exists() else []
-    return [(event, job_id, int(attempt)) for event, job_id, attempt in map(str.split, lines)]
+    return [line.split() for line in lines]

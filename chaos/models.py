@@ -17,4 +17,4 @@ class Effect(models.Model):
 
     name = models.CharField(max_length=60)
     job_id = models.CharField(max_length=40)
-    attempt = models.IntegerField()
+    claim = models.CharField(max_length=32)

@@ -17,7 +17,8 @@ from . import tasks  # noqa: E402
 from .models import Order  # noqa: E402
 
 MIX = {
-    "plain": 48,
+    "plain": 24,
+    "brief": 24,
     "atomic": 14,
     "keyed": 12,
     "ordered": 10,

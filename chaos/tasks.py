@@ -1,3 +1,5 @@
+import os
+import signal
 import time
 
 from celery_reliable import AtomicTask, IdempotentTask, ReliableTask, reliable_task
@@ -6,23 +8,31 @@ from .journal import note
 from .models import Effect
 
 
-class Recorded(ReliableTask):
+class Unwatched(ReliableTask):
+    """Nothing hears of its success, so its slot does not wait for that to be recorded."""
+
     backoff = [0.2] * 30  # enough that only the failing jobs give up
 
-    def __call__(self, *args, **kwargs):
-        note("start", self.request.id, self.request.retries)
-        return super().__call__(*args, **kwargs)
+    @property
+    def claim(self):
+        return self.request.reliable_attempt.claim.token
 
-    def on_success(self, retval, task_id, args, kwargs):
-        note("accepted", task_id, self.request.retries)
+    def __call__(self, *args, **kwargs):
+        note("start", self.request.id, self.claim)
+        return super().__call__(*args, **kwargs)
 
     def on_give_up(self, job):
         note("hook", job.id)
 
 
+class Recorded(Unwatched):
+    def on_success(self, retval, task_id, args, kwargs):
+        note("accepted", task_id, self.claim)
+
+
 class Atomic(Recorded, AtomicTask):
     def effect(self, name):
-        Effect.objects.create(name=name, job_id=self.request.id, attempt=self.request.retries)
+        Effect.objects.create(name=name, job_id=self.request.id, claim=self.claim)
 
 
 class Scheduled(Atomic, IdempotentTask):
@@ -33,6 +43,17 @@ class Scheduled(Atomic, IdempotentTask):
 def plain(self, name, flaky):
     if flaky and not self.request.retries:
         raise ConnectionError("the first attempt fails")
+
+
+@reliable_task(base=Unwatched)
+def brief(name):
+    pass
+
+
+@reliable_task(base=Recorded, backoff=[0.1, 0.1])
+def poison(name):
+    os.kill(os.getppid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @reliable_task(base=Recorded, backoff=[0.1])

@@ -22,8 +22,9 @@ def chaos(servers):
 
 
 def test_a_short_run_keeps_every_promise(chaos):
-    done = chaos("--jobs 1000 --faults 17 --rate 30")
+    done = chaos("--jobs 1000 --faults 22 --rate 30")
     assert done.returncode == 0, done.stdout + done.stderr
+    assert ", 0 claimed ahead" not in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -24,15 +24,18 @@ def may_free_others(claim: Claim) -> bool:
     return bool(claim.kinds and (claim.asked or gates.marks_left(claim.kinds)))
 
 
-def after_success(app: App, claims: Sequence[Claim]) -> None:
-    if keyed := [claim for claim in claims if may_free_others(claim)]:
-        known = not any(claim.asked for claim in keyed)
-        marks = sum(gates.marks_left(claim.kinds) for claim in keyed) if known else None
-        _best_effort(partial(sending.after_end, app, [claim.number for claim in keyed], marks))
+def after_success(app: App, claims: Sequence[Claim]) -> bool:
+    """Returns whether any job was waiting for these."""
+    if not (keyed := [claim for claim in claims if may_free_others(claim)]):
+        return False
+    known = not any(claim.asked for claim in keyed)
+    marks = sum(gates.marks_left(claim.kinds) for claim in keyed) if known else None
+    return _best_effort(partial(sending.after_end, app, [claim.number for claim in keyed], marks))
 
 
-def _best_effort(step: Callable[[], object]) -> None:
+def _best_effort(step: Callable[[], object]) -> bool:
     try:
-        retry_while_down(step, patience=0)
+        return bool(retry_while_down(step, patience=0))
     except Exception as error:
         logger.warning("Leaving the next step to the sweeper: %r", error)
+        return False

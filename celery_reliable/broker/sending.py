@@ -23,8 +23,10 @@ def send_due(app: App, jobs: Collection[str] | Collection[int]) -> None:
         publish(app, dispatch.take(jobs))
 
 
-def after_end(app: App, numbers: Collection[int], marks_left: int | None = None) -> None:
-    send_due(app, looks.after_end(numbers, marks_left))
+def after_end(app: App, numbers: Collection[int], marks_left: int | None = None) -> bool:
+    """Returns whether any job was waiting for these."""
+    send_due(app, woken := looks.after_end(numbers, marks_left))
+    return bool(woken)
 
 
 def after_change(app: App, job: Job) -> None:

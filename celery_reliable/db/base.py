@@ -137,6 +137,11 @@ class Dialect:
     def limit_idle_time(self, connection: Any) -> None:
         pass
 
+    def limiting_idle_time(self, connection: Any) -> str:
+        """`limit_idle_time`, by the time that a statement with the returned condition has run."""
+        self.limit_idle_time(connection)
+        return "1 = 1"
+
     def lift_idle_limit(self, connection: Any) -> None:
         pass
 

@@ -56,23 +56,34 @@ class Statements:
         with wrapper.wrap_database_errors:
             # psycopg begins a transaction only with its first statement, which may be this one.
             if not wrapper.autocommit and self.session.transaction_status == _IDLE:
-                self._checked(wrapper, self.session.exec_(b"BEGIN"))
+                _checked(wrapper, self.session.exec_(b"BEGIN"))
             name, readers = self.prepared.get(sql) or self._prepare(wrapper, sql)
             result = self.session.exec_prepared(name, values, formats)
-            return Result(self._checked(wrapper, result), readers)
+            return Result(_checked(wrapper, result), readers)
 
     def _prepare(self, wrapper: Any, sql: str) -> tuple[bytes, list[Any]]:
         if len(self.prepared) >= _MOST_PREPARED:
-            self._checked(wrapper, self.session.exec_(b"DEALLOCATE ALL"))
+            _checked(wrapper, self.session.exec_(b"DEALLOCATE ALL"))
             self.prepared.clear()
         name = b"reliable_%d" % len(self.prepared)
-        self._checked(wrapper, self.session.prepare(name, numbered(sql).encode()))
+        _checked(wrapper, self.session.prepare(name, numbered(sql).encode()))
         return self.prepared.setdefault(sql, (name, []))
 
-    def _checked(self, wrapper: Any, result: Any) -> Any:
-        if result.status in _OK:
-            return result
-        driver = wrapper.Database
-        if self.session.status != driver.pq.ConnStatus.OK:
-            raise driver.OperationalError(self.session.error_message.decode(errors="replace"))
-        raise driver.errors.error_from_result(result)
+
+def run(wrapper: Any, sql: str) -> None:
+    """A statement with no parameters or rows, in one round trip with any ``BEGIN`` that is due."""
+    raw = wrapper.connection
+    if not wrapper.autocommit and raw.pgconn.transaction_status == _IDLE:
+        level = raw.isolation_level and f"ISOLATION LEVEL {raw.isolation_level.name}"
+        sql = f"BEGIN {(level or '').replace('_', ' ')}; {sql}"
+    with wrapper.wrap_database_errors:
+        _checked(wrapper, raw.pgconn.exec_(sql.encode()))
+
+
+def _checked(wrapper: Any, result: Any) -> Any:
+    if result.status in _OK:
+        return result
+    driver, session = wrapper.Database, wrapper.connection.pgconn
+    if session.status != driver.pq.ConnStatus.OK:
+        raise driver.OperationalError(session.error_message.decode(errors="replace"))
+    raise driver.errors.error_from_result(result)

@@ -7,6 +7,7 @@ from typing import Any
 
 from django.db import models
 
+from . import libpq
 from .base import IDLE_TIMEOUT, Dialect, run
 from .libpq import Statements, numbered
 
@@ -103,7 +104,8 @@ class PostgreSQL(Dialect):
     def named_transaction(self, connection: Any, name: str) -> AbstractContextManager[None]:
         # It ends with the transaction, also behind a pooler. Unlike an advisory lock it takes no
         # snapshot, so a body can still choose its isolation level.
-        run(connection, f"SET LOCAL application_name = '{name}'")
+        send = libpq.run if _can_use_libpq(connection) else run
+        send(connection, f"SET LOCAL application_name = '{name}'")
         return nullcontext()
 
     def end_named_transaction(self, connection: Any, name: str) -> bool:
@@ -133,8 +135,9 @@ class PostgreSQL(Dialect):
     def execute_hot(self, connection: Any, sql: str, params: Sequence[object]) -> Any:
         raw = connection.connection
         if not hasattr(raw, "reliable_statements"):
-            green = socket.socket.__module__ != "socket"  # libpq would block every greenlet
-            if green or not (_is_private(connection) and _is_direct(connection)):
+            if not (
+                _can_use_libpq(connection) and _is_private(connection) and _is_direct(connection)
+            ):
                 return self.execute(connection, sql, params, once=False)
             raw.reliable_statements = Statements(raw)
         return raw.reliable_statements.execute(connection, sql, params)
@@ -150,8 +153,16 @@ class PostgreSQL(Dialect):
         elif not _is_direct(connection):  # else its session has them
             run(connection, f"{limits}; SET LOCAL {_lock_timeout(connection.reliable_lock_wait)}")
 
+    def limiting_idle_time(self, connection: Any) -> str:
+        return f"set_config('idle_in_transaction_session_timeout', '{IDLE_TIMEOUT}s', true) <> ''"
+
     def is_missing_table(self, error: Exception) -> bool:
         return _code(error) == _NO_TABLE
+
+
+def _can_use_libpq(connection: Any) -> bool:
+    is_green = socket.socket.__module__ != "socket"  # libpq would block every greenlet
+    return hasattr(connection.connection, "pgconn") and not is_green
 
 
 def _code(error: BaseException) -> str | None:

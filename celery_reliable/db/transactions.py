@@ -35,16 +35,16 @@ def lock_for_writing() -> None:
     dialect_of(connection()).lock_for_writing(connection())
 
 
-def limit_idle_time() -> None:
-    """Have the server free this transaction's locks if we freeze.
+def limiting_idle_time() -> str:
+    """A condition for the next statement, from which on the server frees our locks if we freeze.
 
     After a rollback, the caller must call `lift_idle_limit`.
     """
-    dialect_of(connection()).limit_idle_time(connection())
+    return dialect_of(connection()).limiting_idle_time(connection())
 
 
 def lift_idle_limit() -> None:
-    """Undo `limit_idle_time`, if it is still in force."""
+    """Undo `limiting_idle_time`, if it is still in force."""
     dialect_of(connection()).lift_idle_limit(connection())
 
 

@@ -12,7 +12,7 @@ from ..calls.user_code import autocommitting
 from ..conf import settings
 from ..db import deadlines
 from ..db.connections import UNAVAILABLE, alias, connection, is_shared, usual_deadline
-from ..db.transactions import lift_idle_limit, limit_idle_time, lock_for_writing, named_for
+from ..db.transactions import lift_idle_limit, lock_for_writing, named_for
 from ..integrations.state import get_current_task
 from .slot import Slot
 
@@ -55,7 +55,6 @@ class BodyTransaction:
         self.finishing.enter_context(self.slot.waiting())
         if not is_shared():
             self.finishing.enter_context(deadlines.within(connection(), _FINISH_DEADLINE))
-            limit_idle_time()
 
     def __exit__(self, *error: Any) -> None:
         with self.finishing:

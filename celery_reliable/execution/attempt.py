@@ -17,7 +17,7 @@ from django.db.transaction import atomic
 from ..broker.after_commit import dispatch_next
 from ..calls.canvas import as_data, heir_mark, mark_heir
 from ..calls.user_code import guarded
-from ..db.connections import UNAVAILABLE, alias, retry_while_down
+from ..db.connections import UNAVAILABLE, alias, is_shared, retry_while_down
 from ..enqueue import calls
 from ..enqueue.enqueuing import Batch
 from ..exceptions import GiveUp
@@ -69,7 +69,6 @@ class Attempt:
     def __init__(self, task: Task, slot: Slot, claim: Claim, earlier_retries: int) -> None:
         self.task, self.slot, self.claim = task, slot, claim
         self.retries = Retries(task, claim, earlier_retries)
-        self.seed = seed_of(claim.job_id, claim.revision)
         #: Retries that become jobs of their own, in the transaction that ends this attempt.
         self.further: list[calls.Call] = []
         #: Options of the call that its request no longer shows to Celery.
@@ -77,6 +76,10 @@ class Attempt:
         self.replacement: Any = None
         #: Recorded once Celery has stored RETRY, which could otherwise follow the next attempt.
         self.result: AttemptResult | None = None
+
+    @property
+    def seed(self) -> str:
+        return seed_of(self.claim.job_id, self.claim.revision)
 
     def run(self, body: Callable[[], Any]) -> Any:
         self.request = self.task.request
@@ -181,7 +184,8 @@ class Attempt:
         return endings.follow_up(self.claim.token, next_owed=True, replacement=stored)
 
     def _store_with_body(self, success: _Success) -> bool:
-        return store_success(self.task.app, success.record, self.further, success.successors)
+        record = success.record._replace(with_body=not is_shared())
+        return store_success(self.task.app, record, self.further, success.successors)
 
     def _store(self, success: _Success) -> bool:
         app, record = self.task.app, success.record

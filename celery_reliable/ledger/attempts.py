@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from ..db.transactions import transaction
+from ..db.transactions import limiting_idle_time, transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
 from ..policy.text import Failure
 from . import endings, erasure, events, gates, states
@@ -29,6 +29,8 @@ class Success(NamedTuple):
     brief: bool = False
     #: It stays at the front of its ordering key until its follow-up has stored what comes next.
     keeps_place: bool = False
+    #: It commits with its body, so nothing limits how long its transaction may stay idle.
+    with_body: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,9 @@ def _ending(success: Success, drop_result: bool) -> Ending:
         columns["token"] = None  # it passes to the follow-up
     kinds = claim.kinds & ~Kind.ORDERING if success.keeps_place else claim.kinds
     fence = (claim.number, kinds, claim.token)
-    return Ending(
-        Event.SUCCEED, *fence, columns, claim.rules.key_ttl, success.follow_up, claim.lease
-    )
+    owed = (success.follow_up, claim.lease)
+    condition = limiting_idle_time() if success.with_body else None
+    return Ending(Event.SUCCEED, *fence, columns, claim.rules.key_ttl, *owed, condition)
 
 
 def _tell_gates(job: Job, verdict: Verdict) -> None:

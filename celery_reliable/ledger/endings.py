@@ -43,6 +43,8 @@ class Ending:
     #: What it still owes. With a token, the caller goes on to run that, under `lease`.
     follow_up: FollowUp | None = None
     lease: float = 0
+    #: True SQL that the statement is to evaluate.
+    condition: str | None = None
 
 
 def end(endings: Sequence[Ending]) -> set[int]:
@@ -70,6 +72,8 @@ def _write(group: Sequence[Ending]) -> list[int]:
         for name in first.columns
     }
     where = one_of("number", numbers)
+    if first.condition:
+        where = all_of(where, first.condition)
     if first.token:
         tokens = states.each("token", {each.number: each.token for each in group})
         where = all_of(where, equals("token", tokens))

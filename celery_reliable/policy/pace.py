@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 #: Seconds over which a worker's rate is measured, and the work for which it claims ahead.
-WINDOW, HORIZON = 0.1, 0.03
+WINDOW, HORIZON = 0.1, 0.05
 #: Seconds within which a claim that was made ahead starts, or is given back.
 LIFE = 0.5
 #: A task is short once its last few bodies have each succeeded within this many seconds.

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..broker.after_commit import after_success, may_free_others
 from ..db.base import BRIEF_LOCK_WAIT
-from ..db.connections import UNAVAILABLE, PrivateConnection, connect, private
+from ..db.connections import POOL_SIZE, UNAVAILABLE, PrivateConnection, connect, private
 from ..db.transactions import transaction
 from ..execution.slot import succeed_alone
 from ..integrations.consumer_thread import ConsumerThread, Waker
@@ -36,7 +36,7 @@ T = TypeVar("T")
 logger = logging.getLogger("celery_reliable")
 
 #: Claims, and finishes, in one commit.
-_MOST = 32
+_MOST = 64
 
 
 class _Finish(NamedTuple):
@@ -64,6 +64,9 @@ class Client:
         #: Successes that are recorded, and whose gates have yet to be looked at.
         self.passed: deque[Claim] = deque()
         self.is_idle = self.is_closed = False
+        #: While jobs wait for each other's finishes, none is put off.
+        self.hurry_until = 0.0
+        self.free_connections = threading.Semaphore(POOL_SIZE)
         self.waker = Waker()
         self.urgent, self.any_news = selectors.DefaultSelector(), selectors.DefaultSelector()
         self.urgent.register(self.waker.reader, selectors.EVENT_READ)
@@ -103,6 +106,12 @@ class Client:
         if not (holding and holding.claim):
             return False
         success = Success(holding.claim, *fields)
+        # A commit of its own is sooner than the next of ours, for as long as it need not queue.
+        if self.free_connections.acquire(blocking=False):
+            try:
+                return succeed_alone(self.app, success)
+            finally:
+                self.free_connections.release()
         if not success.claim.asked:
             self.finishes.append(_Finish(holding, success, answer := Future[bool]()))
             self.waker.wake()
@@ -161,10 +170,14 @@ class Client:
             for finish in finishes:
                 self._finished(finish, finish.success.claim.number in done)
         if passed := _some(self.passed):
-            self.alone.add(partial(after_success, self.app, passed))
+            self.alone.add(partial(self._look_at_gates, passed))
         if self.heartbeat.is_failing:
             with suppress(*UNAVAILABLE), private(self.connection):
                 self.heartbeat.beat()
+
+    def _look_at_gates(self, passed: list[Claim]) -> None:
+        if after_success(self.app, passed):
+            self.hurry_until = time.monotonic() + pace.WINDOW
 
     def _pass_on(self, ahead: list[Holding]) -> None:
         """On the consumer's thread."""
@@ -220,7 +233,7 @@ class Client:
         if self.asks or len(self.finishes) >= _MOST:
             return
         self.holdings.read()
-        if self.holdings.has_stock():
+        if self.holdings.has_stock() and time.monotonic() > self.hurry_until:
             events = self.urgent.select(pace.LINGER)
         else:
             self.is_idle = True

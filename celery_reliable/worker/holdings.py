@@ -172,7 +172,10 @@ class Holdings:
 
     def _within_reach(self, now: float, most: int) -> list[Holding]:
         """Those that will start soon, and do not wait behind a long task."""
-        first = islice(self.queued.values(), min(self._room(now), most))
+        room = self._room(now)
+        if room < self.in_hand():  # several at a time make for fewer statements
+            return []
+        first = islice(self.queued.values(), min(room, most))
         return list(takewhile(lambda each: self.pace.is_short(each.task.name), first))
 
     def has_stock(self) -> bool:

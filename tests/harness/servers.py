@@ -235,6 +235,15 @@ class Redis(Server):
         with self.client() as client:
             client.flushall()
 
+    @contextmanager
+    def full(self):
+        with self.client() as client:
+            client.config_set("maxmemory", client.info("memory")["used_memory"] * 9 // 10)
+            try:
+                yield
+            finally:
+                client.config_set("maxmemory", 0)
+
 
 class RedisWithTLS(Redis):
     """Also listens on a Unix socket, and with a self-signed certificate on a second port."""
@@ -318,7 +327,8 @@ class RabbitMQ(Server):
                 connection.default_channel.queue_purge(queue)
 
     @contextmanager
-    def memory_alarm(self):
+    def full(self):
+        """A memory alarm."""
         control = program("rabbitmqctl", "rabbitmq-server", "/usr/lib/rabbitmq/bin")
         self.run(control, "set_vm_memory_high_watermark", "0")
         try:

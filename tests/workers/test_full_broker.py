@@ -69,7 +69,7 @@ def test_a_memory_alarm_costs_a_bounded_number_of_connections(site):
         return psutil.Process(pid).net_connections()
 
     before = connections()
-    with site.broker.memory_alarm():
+    with site.broker.full():
         first = tasks.work.delay("a")
         for _ in range(50):  # the length of the alarm
             assert not publisher(site.app).usable
