@@ -21,7 +21,11 @@ class LedgerCollector(Collector):
 
     def collect(self) -> list[Metric]:
         # On a kept connection, because Django never tidies the threads of a metrics server.
-        return retry_while_down(lambda: list(_metrics()), patience=0)
+        return retry_while_down(_collected, patience=0)
+
+
+def _collected() -> list[Metric]:
+    return list(_metrics())
 
 
 def _gauge(name: str, text: str, values: Mapping[str, float] | float, label: str = "") -> Metric:

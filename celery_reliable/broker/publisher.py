@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,7 +59,7 @@ class Publisher:
         #: Set by `celery_reliable.testing`.
         self.off = False
         self.failovers = 0
-        self.room = Room()
+        self.room = Room(self.use)
         #: The thread that waits for the broker to return, and what tells it to stop.
         self.watch: tuple[threading.Thread, threading.Event] | None = None
         with self._connection() as connection:
@@ -83,8 +82,8 @@ class Publisher:
         """A `patient` caller gives a large message the time that it needs, and gets more room."""
         fitting, receipt = list(range(len(messages))), Receipt([], {})
         try:
-            if self.kind == "redis" and not self.room.surely_fits(messages, patient):
-                fitting = self.use(partial(self.room.choose, messages, patient))
+            if self.kind == "redis":
+                fitting = self.room.choose(messages, patient=patient)
         except BrokerUnreachable:
             return Receipt(fitting, {})
         receipt.unsent.extend(sorted(set(range(len(messages))) - set(fitting)))
@@ -117,7 +116,7 @@ class Publisher:
         """Those that have had no room for a job, and have too little to be worth a try."""
         if self.room.full:
             with suppress(BrokerUnreachable):
-                self.use(self.room.look_again)
+                self.room.look_again()
         return {queue for queue, _ in self.room.full}
 
     def depth(self, queue: str, priority: int) -> int:

@@ -41,6 +41,8 @@ class Dialect:
     survives_fork = True
     #: One process may lose touch with it while others go on.
     can_be_cut_off = True
+    #: `socket_of` works. Otherwise a connection keeps the deadline that it was opened with.
+    can_be_broken_off = False
     #: Ends a ``SELECT`` that locks the rows which it can have at once.
     skip_locked = "FOR UPDATE SKIP LOCKED"
     #: A true condition. A statement that has it may commit without waiting for the disk.
@@ -102,6 +104,10 @@ class Dialect:
     def socket_of(self, connection: Any) -> int:
         """For breaking off a call. Raises if the driver keeps its own time, or has no socket."""
         raise NotImplementedError
+
+    def is_limited_only_in_transactions(self, connection: Any) -> bool:
+        """Whether a write outside one could wait for a lock, and commit after we have left."""
+        return False
 
     def limit_lock_wait(self, connection: Any, seconds: float) -> None:
         """For the rest of a private connection's transaction, as far as the server can."""

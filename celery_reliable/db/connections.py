@@ -31,7 +31,8 @@ logger = logging.getLogger("celery_reliable")
 
 PRIVATE_ALIAS = "celery_reliable_private"
 POOL_SIZE = 3
-_LONGEST_DEADLINE = 120
+#: Seconds that a deadline grows to, and for which a thread's missed ones count.
+_LONGEST_DEADLINE, _MISSES_COUNT_FOR = 120, 600
 #: Errors that say nothing about the statement, so that it is worth trying again.
 UNAVAILABLE = (db.OperationalError, db.InterfaceError, db.InternalError)
 
@@ -44,6 +45,8 @@ class _Scope(threading.local):
     shared = False
     #: While this thread works for another process: what is to be called there.
     for_caller: list[Callable[[], object]] | None = None
+    #: Deadlines that this thread's work has missed, and when it last did.
+    misses, missed_at = 0, -math.inf
 
 
 _scope = _Scope()
@@ -86,6 +89,10 @@ def _private_config(dialect: Dialect, deadline: float) -> dict[str, Any]:
 class PrivateConnection:
     """A connection that Django and Celery do not know of. ``with`` makes it the ledger's."""
 
+    is_pooled = False
+    #: The deadline that the driver was given.
+    connected_for = math.inf
+
     def __init__(self, deadline: float | None = None, lock_wait: float = LOCK_WAIT) -> None:
         source = _djangos_connection()
         self.dialect = dialect_of(source)
@@ -106,6 +113,7 @@ class PrivateConnection:
     def _connect(self) -> None:
         # A password may have been rotated, or a test database put in place, since the last time.
         self.wrapper.settings_dict.update(_private_config(self.dialect, self.deadline.seconds))
+        self.connected_for = self.deadline.seconds
         try:
             type(self.wrapper).connect(self.wrapper)
         except BaseException:
@@ -121,15 +129,27 @@ class PrivateConnection:
             connections[PRIVATE_ALIAS], _scope.registered = self.wrapper, self
         self.in_use.acquire()
         _scope.private = self
+        if _scope.misses or self.deadline.seconds != self.usual_deadline:
+            self._allow_for_misses()
+
+    def _allow_for_misses(self) -> None:
+        """The first may have been a stalled link. After that, the work itself may be slow."""
+        if time.monotonic() - _scope.missed_at > _MISSES_COUNT_FOR:
+            _scope.misses = 0
+        seconds = min(self.usual_deadline * 2 ** max(_scope.misses - 1, 0), _LONGEST_DEADLINE)
+        self.deadline.seconds = seconds
+        if seconds > self.connected_for and not self.dialect.can_be_broken_off:
+            self.close()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if self.deadline.was_missed:  # it may only be slow, so allow more next time
-                self.deadline.seconds = min(self.deadline.seconds * 2, _LONGEST_DEADLINE)
+            if self.deadline.was_missed:
+                _scope.misses, _scope.missed_at = min(_scope.misses + 1, 10), time.monotonic()
                 self.deadline.was_missed = False
                 self.close()
             elif error is None:
-                self.deadline.seconds = self.usual_deadline
+                if not self.is_pooled:  # on which quick work comes between the tries of the slow
+                    _scope.misses = 0
             elif not self._outlives(error):
                 self.close()
         finally:
@@ -170,10 +190,18 @@ class _Pool:
             try:
                 return self.idle.pop()
             except IndexError:
-                return PrivateConnection()
+                new = PrivateConnection()
+                new.is_pooled = True
+                return new
         except BaseException:
             self.slots.put(None)
             raise
+
+    def close_idle(self) -> None:
+        for each in list(self.idle):
+            if each.in_use.acquire(blocking=False):
+                each.close()
+                each.in_use.release()
 
     def give_back(self, borrowed: PrivateConnection) -> None:
         # An open one is borrowed first, as the server may refuse another.
@@ -235,6 +263,10 @@ class private:
         if used := self.used:
             deferred, used.deferred = used.deferred, []
             try:
+                if (
+                    used.deadline.was_missed and used.is_pooled
+                ):  # their links have most likely stalled too
+                    self.pool.close_idle()
                 used.__exit__(kind, error, traceback)
             finally:
                 self._give_back(used)

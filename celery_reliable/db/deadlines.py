@@ -38,7 +38,8 @@ class Deadline(DatabaseErrorWrapper):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self.depth -= 1
-        if error and time.monotonic() - self.began >= self.seconds:
+        is_connected = self.wrapper.connection is not None  # connecting has its own limit
+        if error and is_connected and time.monotonic() - self.began >= self.seconds:
             self.was_missed = True
         if not self.depth:
             self.began = math.inf

@@ -29,7 +29,7 @@ class PostgreSQL(Dialect):
     literal = "'{}+00'::timestamptz"
     later = "({} + make_interval(secs => %s))"
     network_options = {"connect_timeout": 5, "keepalives_idle": 5, "tcp_user_timeout": 10_000}
-    chains_writes = True
+    chains_writes = can_be_broken_off = True
     may_be_lost = "set_config('synchronous_commit', 'off', true) = 'off'"
 
     def to_database(self, utc: datetime) -> datetime:
@@ -95,6 +95,12 @@ class PostgreSQL(Dialect):
     def socket_of(self, connection: Any) -> int:
         return int(connection.connection.fileno())
 
+    def is_limited_only_in_transactions(self, connection: Any) -> bool:
+        if not _is_private(connection):
+            return False
+        connection.ensure_connection()
+        return not connection.reliable_tuned
+
     def limit_lock_wait(self, connection: Any, seconds: float) -> None:
         run(connection, f"SET LOCAL {_lock_timeout(seconds)}")
 
@@ -150,7 +156,7 @@ class PostgreSQL(Dialect):
         limits = f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}"
         if not _is_private(connection):
             run(connection, limits)
-        elif not _is_direct(connection):  # else its session has them
+        elif self.is_limited_only_in_transactions(connection):
             run(connection, f"{limits}; SET LOCAL {_lock_timeout(connection.reliable_lock_wait)}")
 
     def limiting_idle_time(self, connection: Any) -> str:
@@ -196,7 +202,8 @@ def _has_own_session(connection: Any) -> bool:
 
 def _tune_session(connection: Any) -> None:
     type(connection).init_connection_state(connection)
-    if _has_own_session(connection):
+    connection.reliable_tuned = _has_own_session(connection)
+    if connection.reliable_tuned:
         with connection.wrap_database_errors:
             # With a level of its own, psycopg2 resets the session's at every transaction.
             connection.connection.isolation_level = None

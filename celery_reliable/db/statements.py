@@ -63,7 +63,8 @@ def write(
     if its.chains_writes:
         params = [value for each in (first, *then) for value in each.params]
         sql = _chained(sql, columns, *[each.sql for each in then])
-        return list(execute(sql, params, hot=hot).fetchall())
+        with transaction() if its.is_limited_only_in_transactions(current) else nullcontext():
+            return list(execute(sql, params, hot=hot).fetchall())
     with transaction() if then else nullcontext():
         if its.can_return(current):
             rows = list(execute(f"{sql} RETURNING {columns}", params, hot=hot).fetchall())

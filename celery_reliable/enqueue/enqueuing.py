@@ -28,6 +28,7 @@ from ..db.connections import (
     UNAVAILABLE,
     after_commit,
     connection,
+    in_caller,
     is_private,
     private,
     retry_while_down,
@@ -241,7 +242,7 @@ def _publish_on_commit(app: App, calls: Sequence[Call], started: float) -> None:
     elif fresh and _will_hear_of_commit():
         for call in fresh:
             if call.hides_failure:
-                after_commit(partial(conflicts.forget_failure, app, call))
+                after_commit(partial(in_caller, partial(conflicts.forget_failure, app, call)))
         after_commit(partial(_publish, app, fresh, started, is_private()))
 
 

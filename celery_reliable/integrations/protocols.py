@@ -93,7 +93,7 @@ class WorkerRequest(Protocol):
     time_start: float | None
     worker_pid: int | None
     acknowledged: bool
-    acknowledge: Callable[[], None]
+    release_message: Callable[[], None]
 
     holding: Any
 

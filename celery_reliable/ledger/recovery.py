@@ -14,13 +14,13 @@ from ..db.connections import connection
 from ..db.statements import dialect
 from ..db.transactions import end_transaction_of, transaction
 from ..models import Attempt, FollowUp, Job, Lease, Outcome, Phase, Reason
-from ..policy.deaths import Death
+from ..policy.deaths import APART_AFTER, Death
 from ..policy.rules import NewerRules
 from ..policy.text import Failure
 from . import endings, events, follow_ups, gates, states
 from .attempts import AttemptResult, record_locked
 from .claims import Claim, ClaimRequest
-from .rows import lock, lock_claimed
+from .rows import lock, lock_claimed, rules_or_safest
 from .states import CLAIMED, Event
 
 logger = logging.getLogger("celery_reliable")
@@ -135,8 +135,7 @@ def forgive(claim: Claim, worker: str, why: str) -> None:
         if job.phase == Phase.GAVE_UP:  # its hook has been told so
             return
         rows.filter(pk=max(taken_for_crash)).update(outcome=Outcome.HANDED_BACK, error=why)
-        last = claim.rules.wait_after_crash(claim.attempts, claim.crashes + 1) is None
-        charged = int(Death(claim.deaths + 1, False, True, last).is_charged)
+        charged = int(Death(claim.deaths + 1, False, True, False).is_charged)
         counts = {name: F(name) - charged for name in ("attempts", "crashes")}
         Job.objects.filter(number=job.number).update(**counts, deaths=F("deaths") - 1)
 
@@ -145,12 +144,13 @@ def _die(job: Job, failure: Failure, *, seen_running: bool) -> Job:
     """A running job's whole worker has gone silent."""
     result, unstarted = _after_crash(job, failure), job.ahead and not seen_running
     job.deaths += 1
-    death = Death(job.deaths, unstarted, must_stop_if_cut_off(job.kinds), result.wait is None)
+    once = rules_or_safest(job).backoff.attempts == 1 or result.reason == Reason.CORRUPT
+    death = Death(job.deaths, unstarted, must_stop_if_cut_off(job.kinds), once)
     if not death.is_charged:
         outcome = Outcome.HANDED_BACK if unstarted else Outcome.CRASHED
         result = replace(result, outcome=outcome, wait=0, is_free=True)
-    elif death.may_earn_run_apart and result.reason == Reason.CRASHED and _had_company(job):
-        result = replace(result, wait=0)
+    elif result.wait is None and death.may_earn_run_apart and _had_company(job):
+        result, job.deaths = replace(result, wait=0), APART_AFTER
     return _recover(job, result)
 
 

@@ -5,14 +5,27 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import TypeVar
 
-from ..db.connections import close_djangos
+from ..db.connections import UNAVAILABLE, close_djangos, is_locked_out, retry_while_down
 from ..integrations.protocols import App
 
+T = TypeVar("T")
 logger = logging.getLogger("celery_reliable")
 
-#: Returns true to be called again shortly.
+#: Returns true to be called again shortly, as it is if the database fails it.
 BackgroundTask = Callable[[], object]
+
+
+def unless_locked(step: Callable[[], T]) -> T:
+    """`retry_while_down` for a background task. They keep their order through an outage."""
+    while True:
+        try:
+            return retry_while_down(step, patience=0)
+        except UNAVAILABLE as error:
+            if is_locked_out(error):
+                raise
+            time.sleep(0.25)
 
 
 class BackgroundTasks:
@@ -41,6 +54,9 @@ class BackgroundTasks:
                 if work() is True:
                     time.sleep(0.01)
                     self.queue.put(work)
+            except UNAVAILABLE:  # such as a locked row, which must not hold up the rest
+                time.sleep(0.1)
+                self.queue.put(work)
             except Exception as error:
                 logger.warning("Leaving this to the sweeper: %r", error, exc_info=True)
         close_djangos()

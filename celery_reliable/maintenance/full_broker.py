@@ -2,17 +2,17 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from kombu.utils import json
 
 from ..broker.link import Link
 from ..broker.message import MARK
 from ..broker.publisher import BrokerFull, publisher
-from ..broker.room import SWEEPERS_STOP, read_memory
-from ..db.naming import ledger_name
+from ..broker.room import SWEEPERS_STOP
 from ..integrations import redis
 from ..integrations.protocols import App
 from ..ledger import dispatch, lost
@@ -32,50 +32,55 @@ def make_room(app: App) -> Iterator[float]:
     broker = publisher(app)
 
     def share() -> float:
-        used, limit, evicts = broker.use(read_memory)
-        return 0 if evicts and not broker.room.has_refused else used / limit
+        try:  # a policy that evicts only some keys refuses too, once those are gone
+            broker.use(lambda link: link.probe(threading.Event()))
+        except BrokerFull:
+            broker.room.was_refused()
+            return 1
+        used, limit, *_ = broker.room.read()
+        return used / limit
 
-    if broker.kind != "redis":
-        return
-    try:  # a policy that evicts only some keys refuses too, once those are gone
-        broker.use(lambda link: link.probe(threading.Event()))
-    except BrokerFull:
-        broker.room.has_refused = True
-    if share() < _FULL:
+    if broker.kind != "redis" or share() < _FULL:
         return
     #: For each route, how many of its newest messages are not ours to take.
     passed, total = dict.fromkeys(lost.routes([Job]), 0), 0
     while passed and (used := share()) > SWEEPERS_STOP:
         yield used
         for route in list(passed):
-            seen, ids = broker.use(partial(_take_newest, route, passed[route]))
-            dispatch.recall(ids)
-            passed[route], total = passed[route] + seen - len(ids), total + len(ids)
+            seen = broker.use(partial(_newest, route, passed[route]))
+            jobs = {raw: job_id for raw in seen if (job_id := _job_of(raw))}
+            ours = set(Job.objects.filter(id__in=jobs.values()).values_list("id", flat=True))
+            taken = {raw: job_id for raw, job_id in jobs.items() if job_id in ours}
+            broker.use(partial(_remove, route, taken))
+            dispatch.recall(ours)
+            passed[route], total = passed[route] + len(seen) - len(taken), total + len(taken)
             if not seen:
                 del passed[route]
     if total:
         logger.warning("Redis is at its maxmemory, so %d jobs wait in the database instead", total)
 
 
-def _take_newest(route: Route, skip: int, link: Link) -> tuple[int, list[str]]:
-    """Returns how many messages it has looked at, and the jobs of those that it has removed."""
-    client = redis.unprefixed(link.client)
+def _list_of(route: Route, link: Link) -> tuple[Any, str]:
     name = link.channel.global_keyprefix + redis.list_name(link.channel, *route)
-    if (count := min(client.llen(name) - _KEPT - skip, _STEP)) <= 0:
-        return 0, []
-    found = client.lrange(name, skip, skip + count - 1)
-    ours = {raw: job_id for raw in found if (job_id := _job_of(raw))}
+    return redis.unprefixed(link.client), name
+
+
+def _newest(route: Route, skip: int, link: Link) -> list[bytes]:
+    client, name = _list_of(route, link)
+    count = min(client.llen(name) - _KEPT - skip, _STEP)
+    return list(client.lrange(name, skip, skip + count - 1)) if count > 0 else []
+
+
+def _remove(route: Route, messages: Iterable[bytes], link: Link) -> None:
+    client, name = _list_of(route, link)
     with client.pipeline(transaction=False) as pipeline:
-        for raw in ours:
+        for raw in messages:
             pipeline.lrem(name, 1, raw)
-        removed = pipeline.execute()
-    return len(found), [job_id for job_id, gone in zip(ours.values(), removed, strict=True) if gone]
+        pipeline.execute()
 
 
 def _job_of(raw: bytes) -> str | None:
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         headers = json.loads(raw)["headers"]
-        mark = headers[MARK]
-        if mark.get("ledger", ledger_name()) == ledger_name() and not mark.get("follow_up"):
-            return str(headers["id"])
+        return None if headers[MARK].get("follow_up") else str(headers["id"])
     return None

@@ -13,16 +13,16 @@ class Death(NamedTuple):
     maybe_unstarted: bool
     #: Its worker stops the body when it loses touch with the ledger, and so may well be alive.
     stopped_if_cut_off: bool
-    #: No attempt would be left, if this one counted.
-    was_last_attempt: bool
+    #: The job has one attempt, and so would rather give up than run twice.
+    at_most_once: bool
 
     @property
     def is_charged(self) -> bool:
         """All but the first are, so that a job which kills its workers comes to an end."""
         is_excused = self.maybe_unstarted or self.stopped_if_cut_off
-        return self.number > 1 or self.was_last_attempt or not is_excused
+        return self.number > 1 or self.at_most_once or not is_excused
 
     @property
     def may_earn_run_apart(self) -> bool:
-        """It would give up just before the run that tells the guilty job from its neighbours."""
-        return self.was_last_attempt and self.number == APART_AFTER
+        """If it has no attempt left. Only such a run tells the guilty job from its neighbours."""
+        return self.number <= APART_AFTER and not self.at_most_once

@@ -1,5 +1,6 @@
 """How far a worker claims ahead. Times are from a monotonic clock."""
 
+import math
 from collections import defaultdict, deque
 
 #: Seconds over which a worker's rate is measured, and the work for which it claims ahead.
@@ -15,11 +16,14 @@ LINGER = 0.01
 class Pace:
     def __init__(self) -> None:
         self.starts: deque[float] = deque()
+        self.latest = -math.inf
         self.streaks: dict[str, int] = defaultdict(int)
 
     def started(self, now: float) -> None:
         self.starts.append(now)
-        self.allowance(now)
+        self.latest = max(self.latest, now)
+        while self.starts and self.starts[0] < self.latest - WINDOW:
+            self.starts.popleft()
 
     def ended(self, task: str, seconds: float, *, succeeded: bool) -> None:
         self.streaks[task] = self.streaks[task] + 1 if succeeded and seconds < SHORT else 0
@@ -29,6 +33,4 @@ class Pace:
 
     def allowance(self, now: float) -> int:
         """At the present rate, so many claims will all have started within `HORIZON`."""
-        while self.starts and self.starts[0] < now - WINDOW:
-            self.starts.popleft()
-        return int(len(self.starts) * HORIZON / WINDOW)
+        return int(len(self.starts) * HORIZON / WINDOW) if now - self.latest < WINDOW else 0

@@ -13,6 +13,7 @@ from ..ledger.gates.original import original_of
 from ..ledger.rows import rules_or_safest
 from ..ledger.states import CLAIMED, PENDING
 from ..models import Attempt, Hook, Job, Key, Kind, Outcome, Phase, Reason, State
+from ..policy.deaths import APART_AFTER
 from ..policy.keys import digest
 from . import arguments
 from .words import HIDDEN, counted, error_text, relative, when
@@ -116,6 +117,11 @@ def _why_waiting(job: Job, now: datetime, show_data: bool) -> Why:
         return Why(f"Not deliverable yet{cause}. It is offered again {_next_offer(job, now)}.")
     if job.sends:
         return Why(_why_sent_again(job, now))
+    if job.deaths >= APART_AFTER and job.due_at <= now < job.wake_at:
+        return Why(
+            "Its worker has died under it more than once, so it waits for a worker "
+            "that is running no other such job."
+        )
     if job.wake_at <= now:
         return Why(
             f"Due since {when(job.due_at, now)}, and not yet sent. "

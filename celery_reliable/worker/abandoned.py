@@ -1,5 +1,6 @@
 """Recording the attempts that ended with no word from their bodies."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -8,16 +9,18 @@ from celery.exceptions import TimeLimitExceeded
 from ..broker.after_commit import dispatch_next
 from ..calls import redaction, secrets
 from ..calls.errors import describe
-from ..db.connections import retry_while_down
+from ..db.connections import UNAVAILABLE
 from ..execution.verdicts import judge
 from ..integrations import pools
 from ..integrations.protocols import App
 from ..ledger import recovery
-from ..maintenance.background import BackgroundTasks
+from ..maintenance.background import BackgroundTasks, unless_locked
 from ..models import Job
 from ..policy.text import Failure
 from .channel import Server
 from .holdings import Holding, Holdings
+
+logger = logging.getLogger("celery_reliable")
 
 
 class Stopped(Exception):
@@ -79,17 +82,23 @@ class Abandoned:
     def _record_when_over(self, holding: Holding, why: BaseException | Failure) -> bool:
         if self._may_go_on(holding, why):
             return True
+        self.holdings.read()
+        job = None
         try:
-            self.holdings.read()
-            # Its body may have got to its end after all.
-            job = None if holding.is_done else retry_while_down(partial(self._record, holding, why))
-        finally:
-            self.holdings.release(holding, is_abandoned=False, is_done=True)
+            if not holding.is_done:  # or its body has got to its end after all
+                job = unless_locked(partial(self._record, holding, why))
+        except UNAVAILABLE:
+            return True
+        except Exception:  # its lease will run out
+            logger.exception("The end of job %r cannot be recorded", holding.claim_request.job_id)
+        self.holdings.release(holding, is_abandoned=False, is_done=True)
         dispatch_next(self.app, job)
         self.crashed(job)
         return False
 
     def _may_go_on(self, holding: Holding, why: BaseException | Failure) -> bool:
+        if holding.is_finishing:
+            return True
         if self.server is None or holding.is_done or self.has_left(holding):
             return False
         is_killed = isinstance(why, Stopped | TimeLimitExceeded)

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..broker.after_commit import after_success, may_free_others
@@ -77,15 +77,19 @@ class Client:
         self.thread = threading.Thread(target=self._run, name="reliable-client", daemon=True)
         self.thread.start()
 
+    @cached_property
+    def connection(self) -> PrivateConnection:
+        return PrivateConnection(lock_wait=BRIEF_LOCK_WAIT)
+
     def queue(self, request: WorkerRequest, go_on: Callable[[], None]) -> None:
         """On the consumer's thread. `go_on` passes it to the pool."""
         holdings, can_wait = self.holdings, self.consumer.is_easily_woken
         if holdings.queue(request.holding, go_on if can_wait else None):
-            request.acknowledge()  # so that the broker sends more while this one is being claimed
+            request.release_message()  # so that the broker sends more while this one is being claimed
             if not holdings.has_stock():
                 self.consumer.after_this_batch(self.waker.wake)
             return
-        if self.is_idle and holdings.has_one_to_claim(time.monotonic()):
+        if self.is_idle and holdings.pace.allowance(time.monotonic()):
             self._wake_from_idle()
         if not can_wait:
             go_on()
@@ -135,10 +139,10 @@ class Client:
 
     def _run(self) -> None:
         self.app.set_current()
-        self.connection = PrivateConnection(lock_wait=BRIEF_LOCK_WAIT)
         self.heartbeat.wait_until_tried()
-        connect()
-        connect(self.connection)
+        with suppress(Exception):  # it is tried again, and reported, when there is work
+            connect()
+            connect(self.connection)
         while not self.is_closed:
             try:
                 self._work()
@@ -146,7 +150,8 @@ class Client:
             except Exception:
                 logger.exception("The worker's client of the ledger skips a turn")
                 time.sleep(0.1)
-        self.connection.discard()
+        if "connection" in vars(self):
+            self.connection.discard()
 
     def _work(self) -> None:
         now = time.monotonic()
@@ -172,7 +177,7 @@ class Client:
         if passed := _some(self.passed):
             self.alone.add(partial(self._look_at_gates, passed))
         if self.heartbeat.is_failing:
-            with suppress(*UNAVAILABLE), private(self.connection):
+            with suppress(Exception), private(self.connection):
                 self.heartbeat.beat()
 
     def _look_at_gates(self, passed: list[Claim]) -> None:
@@ -183,7 +188,7 @@ class Client:
         """On the consumer's thread."""
         for holding in ahead:
             if holding.claim and (request := holding.request()):
-                request.acknowledge()
+                request.release_message()
         self.holdings.let_go()
 
     def _commit(
@@ -246,10 +251,16 @@ class Client:
         if events:
             self.waker.clear()
 
-    def close(self, patience: Callable[[], bool]) -> None:
-        """Record what has finished and give back the rest, for as long as `patience` says."""
-        self.waker.wake()
-        while self._has_unrecorded() and patience():
+    def close(self, *, is_warm: Callable[[], bool], patience: float) -> None:
+        """Record what has finished and give back the rest. Leases cover what is left undone."""
+        give_up_at = time.monotonic() + patience
+        while True:
+            self.offers.give_back_unstarted(math.inf)
+            is_finishing = any(each.is_finishing for each in self.holdings.started())
+            has_more = is_finishing or self.holdings.in_hand() or self.passed
+            # A warm shutdown waits for its finishes, as it does for its bodies.
+            if not ((is_finishing and is_warm()) or (has_more and time.monotonic() < give_up_at)):
+                break
             time.sleep(0.01)
         self.is_closed = True
         self.waker.wake()
@@ -257,11 +268,6 @@ class Client:
         self.alone.finish(2)
         for closable in (self.urgent, self.any_news, self.waker):
             closable.close()
-
-    def _has_unrecorded(self) -> bool:
-        self.offers.give_back_unstarted(math.inf)
-        finishing = any(each.is_finishing for each in self.holdings.started())
-        return bool(finishing or self.holdings.in_hand() or self.passed)
 
 
 def _some(waiting: deque[T]) -> list[T]:

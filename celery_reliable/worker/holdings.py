@@ -30,7 +30,7 @@ class Notice(IntEnum):
 
     STARTED = auto()
     BODY_ENDED = auto()
-    #: Record this success, after which the slot has nothing left to do.
+    #: Record this success. Without a time limit to keep, it also stands for `DONE`.
     FINISHED = auto()
     #: The slot has recorded the success itself.
     SUCCEEDED = auto()
@@ -60,6 +60,7 @@ class Holding:
     is_lost = False
     #: Why we have ended its body, or would like to, and since when.
     stopped: tuple[BaseException, float] | None = None
+    is_timed = False
     soft_limit: float | None = None
     hard_limit: float | None = None
     #: Seconds that it has waited for the ledger, and since when it does so now.
@@ -112,19 +113,20 @@ class Holdings:
     def queue(self, holding: Holding, go_on: Callable[[], None] | None) -> bool:
         """Returns whether it is chosen to be claimed before `go_on` passes it to the pool.
 
-        A slot that got it without its claim would have to ask for that, and wait.
+        A slot that got it without its claim would have to ask for that, and wait. This takes no
+        lock, because Celery does a cold shutdown in a signal handler, on top of this thread.
         """
-        with self.lock:
-            is_next = not self.queued and holding.mark.get("ahead") and go_on
-            if is_next and self._room(time.monotonic()) and self.pace.is_short(holding.task.name):
-                self.chosen.append(holding)
-                holding.is_kept_back = True
-            else:
-                self.queued[holding.key] = holding
-            if go_on:
-                self.on_their_way.append((holding, go_on))
+        is_next = go_on and not self.queued and holding.mark.get("ahead")
+        is_soon = self._room(time.monotonic()) and self.pace.is_short(holding.task.name)
+        if is_chosen := bool(is_next and is_soon):
+            holding.is_kept_back = True
+            self.chosen.append(holding)
+        else:
+            self.queued[holding.key] = holding
+        if go_on:
+            self.on_their_way.append((holding, go_on))
         self.let_go()
-        return holding.is_kept_back
+        return is_chosen
 
     def let_go(self) -> None:
         """On the consumer's thread, pass on in their order those that are not kept back."""
@@ -175,7 +177,7 @@ class Holdings:
         room = self._room(now)
         if room < self.in_hand():  # several at a time make for fewer statements
             return []
-        first = islice(self.queued.values(), min(room, most))
+        first = list(islice(self.queued.values(), min(room, most)))  # in one step
         return list(takewhile(lambda each: self.pace.is_short(each.task.name), first))
 
     def has_stock(self) -> bool:
@@ -236,7 +238,8 @@ class Holdings:
                 self.pace.started(at)
         elif kind == Notice.FINISHED:
             self._end_body(holding, at, succeeded=True)
-            holding.is_finishing = holding.is_done = True
+            holding.is_finishing = True
+            holding.is_done = not holding.is_timed
             self.on_success(holding, more)
         elif kind == Notice.BODY_ENDED:
             self._end_body(holding, at, succeeded=more[0])

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from ..broker import sending
 from ..broker.after_commit import dispatch_next
 from ..broker.message import MARK
 from ..conf import settings
+from ..db.clock import database_now
 from ..db.connections import UNAVAILABLE, close_stale, is_locked_out, retry_while_down
 from ..enqueue import adoption
 from ..follow_ups.replay import replay
@@ -24,7 +26,7 @@ from ..integrations.protocols import Task
 from ..ledger import dispatch, follow_ups, openings
 from ..ledger.claims import ClaimRequest
 from ..ledger.dispatch import Outgoing
-from ..maintenance.background import BackgroundTasks
+from ..maintenance.background import BackgroundTasks, unless_locked
 from ..maintenance.sweeper import Sweeper
 from ..models import Reason
 from ..policy.text import Failure
@@ -35,6 +37,10 @@ logger = logging.getLogger("celery_reliable")
 _KILLER = Failure("WorkerLostError: workers kept dying while they read its message")
 #: Seconds until a message is tried again whose key is locked, and one that could not be stored.
 _LOCKED_WAIT, _ERROR_WAIT = 0.5, 30
+#: Seconds for which a message stays counted while the consumer has yet to read it.
+_CONSUMER_WAIT = 0.25
+#: A message that fails so often while the database answers makes way for the next.
+_OWN_FAILURES = 3
 
 
 class Arrival(NamedTuple):
@@ -45,6 +51,8 @@ class Arrival(NamedTuple):
     #: These two are for the consumer's thread. The first reads it, and passes it to the pool.
     proceed: Callable[[], None]
     acknowledge: Callable[[], None]
+    #: It has come before, and may be why that worker is gone.
+    is_suspect: bool
 
 
 class Intake:
@@ -68,24 +76,26 @@ class Intake:
         self.is_closed = True
         self.arrivals.finish(2)
 
-    def add(self, arrival: Arrival, *, is_repeat: bool) -> None:
-        """It has no job yet, or it has come before and may be why that worker is gone."""
-        self.arrivals.add(partial(self._take, arrival, self.consumer.qos, is_repeat))
+    def add(self, arrival: Arrival) -> None:
+        """It has no job yet, or it is suspect."""
+        self.arrivals.add(partial(self._take, arrival, self.consumer.qos))
 
-    def _take(self, arrival: Arrival, qos: Any, is_repeat: bool) -> None:
+    def _take(self, arrival: Arrival, qos: Any) -> None:
         """It stays unacknowledged, and so safe, for as long as this takes."""
+        failures = 0
         # With its connection, the broker has taken it back.
         while not self.is_closed and self.consumer.qos is qos:
             try:
-                self._open_counted(arrival) if is_repeat else self._open(arrival)
-            except UNAVAILABLE as error:
-                if not is_locked_out(error):
+                self._open_counted(arrival) if arrival.is_suspect else self._open(arrival)
+            except Exception as error:
+                is_outage = isinstance(error, UNAVAILABLE) and not is_locked_out(error)
+                if is_outage and failures < _OWN_FAILURES:
+                    failures += _database_answers()
                     time.sleep(0.25)
                     continue
-                self.on_consumer(partial(self._later, arrival, qos, _LOCKED_WAIT))
-            except Exception:
-                logger.exception("A message for %s cannot be stored yet", arrival.task.name)
-                self.on_consumer(partial(self._later, arrival, qos, _ERROR_WAIT))
+                if (wait := _LOCKED_WAIT if is_locked_out(error) else _ERROR_WAIT) > _LOCKED_WAIT:
+                    logger.exception("A message for %s cannot be stored yet", arrival.task.name)
+                self.on_consumer(partial(self._later, arrival, qos, wait))
             finally:
                 close_stale()
             return
@@ -93,7 +103,7 @@ class Intake:
     def _later(self, arrival: Arrival, qos: Any, seconds: float) -> None:
         def again() -> None:
             qos.decrement_eventually()
-            self.arrivals.add(partial(self._take, arrival, qos, False))
+            self.arrivals.add(partial(self._take, arrival, qos))
 
         qos.increment_eventually()  # as Celery does for an ETA, so that others still get in
         self.consumer.timer.call_after(seconds, again)
@@ -107,10 +117,12 @@ class Intake:
             return
         self.opening = arrival.message, (read := threading.Event())
         try:
+            with suppress(Exception):  # which the next reading reports
+                arrival.message.decode()
             self._open(arrival)
             self.on_consumer(read.set)
-            while not (read.wait(0.1) or self.is_closed):
-                pass
+            # A consumer that is busy with something else might die of that.
+            read.wait(_CONSUMER_WAIT if self.consumer.hub else 0)
         finally:
             retry_while_down(partial(openings.end, task_id))
 
@@ -122,7 +134,7 @@ class Intake:
     def _give_up(self, arrival: Arrival) -> None:
         if mark := mark_of(arrival.message):
             give_up = partial(openings.give_up, arrival.message.headers["id"], mark["revision"])
-            dispatch_next(self.app, retry_while_down(partial(give_up, _KILLER)))
+            dispatch_next(self.app, unless_locked(partial(give_up, _KILLER)))
         else:
             adoption.refuse(arrival.task, arrival.message, _KILLER)
             self.sweeper.wake()
@@ -156,7 +168,7 @@ class Intake:
         failure = Failure(f"{type(error).__name__}: a worker cannot pass its message to its pool")
 
         def give_up() -> None:
-            job = retry_while_down(partial(openings.give_up, job_id, mark["revision"], failure))
+            job = unless_locked(partial(openings.give_up, job_id, mark["revision"], failure))
             dispatch_next(self.app, job)
 
         self.background.add(give_up)
@@ -165,7 +177,7 @@ class Intake:
         job_id, mark = message.headers["id"], mark_of(message) or {}
 
         def later() -> None:
-            job = retry_while_down(partial(dispatch.postpone, job_id, Reason.UNKNOWN_TASK, why))
+            job = unless_locked(partial(dispatch.postpone, job_id, Reason.UNKNOWN_TASK, why))
             dispatch_next(self.app, job) if job else report_if_foreign(job_id, mark)
 
         if mark.get("follow_up"):
@@ -177,6 +189,12 @@ class Intake:
         request = ClaimRequest(job_id, 0, os.urandom(16).hex(), self.name, settings().lease)
         if job := retry_while_down(partial(follow_ups.claim, request)):
             replay(self.app, None, job)
+
+
+def _database_answers() -> bool:
+    with suppress(*UNAVAILABLE):
+        return bool(retry_while_down(database_now, patience=0))
+    return False
 
 
 def mark_of(message: Any) -> dict[str, Any] | None:

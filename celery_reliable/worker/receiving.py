@@ -30,7 +30,8 @@ _SUSPECT_AFTER = 3
 
 def strategy(task: Task, app: App, consumer: Any, **options: Any) -> Handler:
     """Celery's strategy for a reliable task."""
-    runtime = consumer.controller.reliable
+    if (runtime := consumer.controller.reliable) is None:  # `without_database` gets its messages
+        return lambda *_: None
     theirs = symbol_by_name(cast(Any, type(task)).Request)
     bases = (ReliableRequest,) if issubclass(ReliableRequest, theirs) else (ReliableRequest, theirs)
     task.Request = type("Request", bases, {"runtime": runtime})
@@ -67,7 +68,7 @@ def strategy(task: Task, app: App, consumer: Any, **options: Any) -> Handler:
             runtime.sweeper.lost.saw(adoption.queue_of(app, message), message)
         go_on = partial(proceed, message, body, ack, *rest)
         acknowledge = partial(ack, logger, consumer.connection_errors)
-        runtime.intake.add(Arrival(task, message, body, go_on, acknowledge), is_repeat=is_repeat)
+        runtime.intake.add(Arrival(task, message, body, go_on, acknowledge, is_repeat))
 
     return receive
 

@@ -1,5 +1,6 @@
 """Celery's request in the main process. Where Celery would store an outcome, the row decides."""
 
+import logging
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
@@ -9,9 +10,12 @@ from celery.worker import state
 from ..broker.message import MARK
 from ..integrations.request import RequestWithoutResults
 
+logger = logging.getLogger("celery_reliable")
+
 
 class ReliableRequest(RequestWithoutResults):
     runtime: Any
+    acknowledged: bool
 
     def __init__(self, message: Any, *args: Any, **options: Any) -> None:
         self.mark = message.headers[MARK]
@@ -19,6 +23,20 @@ class ReliableRequest(RequestWithoutResults):
             options.update(body=([], {}, {}), decoded=True)
         super().__init__(message, *args, **options)
         self.holding = self.runtime.hold(self, self.mark)
+
+    def release_message(self) -> None:
+        """Acknowledge it once, and without Celery's flag, which a cold shutdown goes by."""
+        if vars(self).setdefault("releaser", mine := object()) is mine:
+            self.on_ack(logger, self.connection_errors)
+
+    def acknowledge(self) -> None:
+        if not self.acknowledged:
+            self.release_message()
+            self.acknowledged = True
+
+    def reject(self, requeue: bool = False) -> None:
+        if "releaser" not in vars(self):
+            super().reject(requeue)
 
     def maybe_expire(self) -> bool:
         return False

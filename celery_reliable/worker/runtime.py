@@ -3,8 +3,6 @@
 import atexit
 import os
 import threading
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +12,10 @@ from celery.utils.functional import maybe_list
 from celery.worker import state
 
 from ..broker.message import MARK
-from ..broker.publisher import BrokerUnreachable, publisher
+from ..broker.publisher import publisher
 from ..calls.kinds import is_reliable
 from ..conf import settings
-from ..db.connections import UNAVAILABLE, close_djangos, close_private, private, retry_while_down
+from ..db.connections import close_djangos, close_private, private, retry_while_down
 from ..execution import revoking
 from ..execution.tracing import claim_request_for
 from ..follow_ups.chords import count_plain_members
@@ -25,7 +23,7 @@ from ..integrations import pools
 from ..integrations.consumer_thread import ConsumerThread
 from ..integrations.protocols import WorkerRequest
 from ..integrations.worker import before_revoke_is_handled
-from ..maintenance.background import BackgroundTasks
+from ..maintenance.background import BackgroundTasks, unless_locked
 from ..maintenance.sweeper import Sweeper
 from ..models.base import MAX_NAME
 from ..policy.text import Failure
@@ -86,7 +84,7 @@ class Runtime:
 
     def _make_room(self) -> None:
         """Enough to declare our queues, or Celery would exit. The sweeper makes the rest."""
-        with suppress(BrokerUnreachable, *UNAVAILABLE), private():
+        with suppress(Exception), private():  # the sweeper will come to the same error
             for share in self.sweeper.make_room():
                 if share < _ROOM_TO_START:
                     break
@@ -107,10 +105,12 @@ class Runtime:
         pool, request = self.worker.pool, options["callback"].__self__
         holding, events = request.holding, request.eventer
         limits = pools.time_limits(pool, options["soft_timeout"], options["timeout"])
-        holding.soft_limit, holding.hard_limit = limits
+        (holding.soft_limit, holding.hard_limit), holding.is_timed = limits, any(limits)
         is_watched = bool(events and events.enabled and request.task.send_events)
         line = None if self.server else self
-        slot = WorkerSlot(holding.key, holding.offer, any(limits), is_watched, line, self.is_green)
+        slot = WorkerSlot(
+            holding.key, holding.offer, holding.is_timed, is_watched, line, self.is_green
+        )
         # The slot reads the arguments from the message's body again.
         fields = args[2] | {MARK: slot, "args": None, "kwargs": None}
         try:
@@ -176,7 +176,7 @@ class Runtime:
             for holding in self.holdings.started():
                 self.abandoned.add(holding, Stopped())
             self.intake.close()
-            self.client.close(_patience())
+            self.client.close(is_warm=_is_warm_shutdown, patience=_SHUTDOWN_PATIENCE / 2)
             self.background.finish(_SHUTDOWN_PATIENCE)
             self.sweeper.stop()
             self.watchdog.stop()
@@ -203,7 +203,7 @@ class Runtime:
 
     def revoke(self, task_ids: Any, revision: int | None = None) -> None:
         self.background.add(
-            lambda: retry_while_down(lambda: revoking.revoke(self.app, task_ids, revision))
+            lambda: unless_locked(lambda: revoking.revoke(self.app, task_ids, revision))
         )
 
 
@@ -231,15 +231,8 @@ def _is_told_to(*flags: Any) -> bool:
     return any(flag is not None and flag is not False for flag in flags)
 
 
-def _patience() -> Callable[[], bool]:
-    """A warm shutdown waits for its finishes as it does for its bodies, and a cold one less."""
-    give_up_at = time.monotonic() + _SHUTDOWN_PATIENCE
-
-    def is_patient() -> bool:
-        is_warm = _is_told_to(state.should_stop) and not _is_told_to(state.should_terminate)
-        return is_warm or time.monotonic() < give_up_at
-
-    return is_patient
+def _is_warm_shutdown() -> bool:
+    return _is_told_to(state.should_stop) and not _is_told_to(state.should_terminate)
 
 
 def _hear_revoke(consumer: Any, task_ids: Any) -> None:

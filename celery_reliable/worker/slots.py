@@ -109,7 +109,7 @@ class WorkerSlot(Slot):
         return bool(self.own_line and self.own_line.ask("interrupted", self.key))
 
     def close(self) -> None:
-        if not self.is_finished:
+        if self.is_timed or not self.is_finished:
             self._tell(Notice.DONE)
 
 

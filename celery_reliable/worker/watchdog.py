@@ -63,8 +63,11 @@ class Watchdog:
                 self.abandoned.background.add(partial(request.on_timeout, True, limit))
 
     def _stop(self, holding: Holding, why: Exception, now: float) -> None:
-        holding.stopped, job_id = (why, now), holding.claim_request.job_id
         is_late = isinstance(why, TimeLimitExceeded)
+        self.holdings.read()  # or the signal might reach its process's next job
+        if holding.is_done or (holding.paused_at if is_late else not holding.in_body):
+            return
+        holding.stopped, job_id = (why, now), holding.claim_request.job_id
         if pools.is_prefork(self.pool):
             pools.end_process(holding.runner, at_once=False)
             self.abandoned.add(holding, why)

@@ -126,7 +126,7 @@ def test_beat_outlives_a_database_outage(site):
     assert_unbroken(schedule)
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql", "sqlite")
 def test_broken_rows_are_reported_once_and_stop_no_others(site):
     damage = {
         "cron": {"cron": "61 * * * *"},

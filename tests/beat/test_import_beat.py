@@ -64,7 +64,7 @@ app.add_periodic_task(solar("sunrise", 0, 0), app.signature("shop.echo"), name="
 """
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql")
 def test_import_beat(db):
     settings = {"INSTALLED_APPS": [*INSTALLED_APPS, "django_celery_beat"]}
     entry = {"task": "shop.echo", "schedule": 90, "args": [2], "options": {"overlap": "skip"}}

@@ -9,6 +9,7 @@ from celery_reliable.ledger import claims, openings, recovery, time_travel
 from celery_reliable.ledger.claims import Claim, ClaimRequest
 from celery_reliable.maintenance import duties
 from celery_reliable.models import Job, Opening, Phase
+from celery_reliable.reports.jobs import explain
 from tests.project.shop import tasks
 from tests.site import job, outcomes
 
@@ -85,6 +86,15 @@ def test_a_job_that_only_ever_died_in_company_gets_its_run_apart(count):
     assert {counts(each)[0] for each in results} == {"pending" if count > 1 else "gave_up"}
     list(map(claim, results)), worker_dies()
     assert {counts(each)[0] for each in results} == {"gave_up"}
+
+
+def test_a_neighbour_on_its_last_attempt_runs_apart_and_an_only_attempt_gives_up():
+    last, only = tasks.work.delay("a"), tasks.once.delay("b")
+    Job.objects.filter(id=last.id).update(attempts=2)
+    claim(last), claim(only), worker_dies()
+    assert (counts(last)[0], counts(only)[0]) == ("pending", "gave_up")
+    waiting = claim(last, may_run_apart=lambda: False)
+    assert "no other such job" in explain(waiting, waiting.now, show_data=False).text
 
 
 @pytest.mark.databases("postgresql", "mariadb")

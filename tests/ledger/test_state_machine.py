@@ -16,6 +16,7 @@ from celery_reliable.ledger.attempts import AttemptResult, Success
 from celery_reliable.ledger.claims import Claim, ClaimRequest
 from celery_reliable.maintenance import duties
 from celery_reliable.models import FollowUp, Job, Key, Kind, Outcome, Phase, State
+from celery_reliable.policy.deaths import APART_AFTER
 from celery_reliable.policy.text import Failure
 from tests.project.shop import tasks
 from tests.site import job
@@ -141,7 +142,8 @@ class Walk(duties.Sweep):
         for row in rows.values():
             assert row.kinds == kinds[row.number]
             assert (row.state == "succeeded") == self.successes[row.number] <= 1
-            assert 0 <= row.attempts <= row.rules.backoff.attempts
+            run_apart = row.deaths >= APART_AFTER and row.rules.backoff.attempts > 1
+            assert 0 <= row.attempts <= row.rules.backoff.attempts + run_apart
             if row.state == "succeeded":  # with the result of its own claim
                 assert bytes(row.result).decode() == row.token
 

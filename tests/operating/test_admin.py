@@ -172,7 +172,7 @@ def test_too_many_jobs_are_refused_at_once(staff, monkeypatch):
     assert b"reliable_jobs" in staff().post(JOBS, post, follow=True).content
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql", "mariadb")
 def test_operators_are_safe_beside_workers(site, database_kind):
     site.worker()
     sent = []

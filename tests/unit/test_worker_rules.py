@@ -20,9 +20,8 @@ def test_no_more_is_claimed_ahead_than_will_soon_start(seed):
     for _ in range(2000):
         now += rng.choice((0.0005, 0.002, 0.02, rng.random() ** 8))
         measured.started(now), starts.append(now)
-        later = now + rng.random() * 0.01
-        recent = sum(at >= later - pace.WINDOW for at in starts[-300:])
-        assert measured.allowance(later) <= recent / pace.WINDOW * pace.HORIZON + 1e-9
+        recent = sum(at >= now - pace.WINDOW for at in starts[-300:])
+        assert measured.allowance(now) == int(recent * pace.HORIZON / pace.WINDOW)
     assert measured.allowance(now + pace.WINDOW + 0.001) == 0
 
 
@@ -37,7 +36,7 @@ def test_one_slow_or_failed_body_makes_a_task_long():
         assert not measured.is_short("a")
 
 
-def test_only_a_first_death_that_leaves_an_attempt_is_ever_free():
+def test_only_the_first_death_of_a_job_that_may_run_twice_is_ever_free():
     flags = (False, True)
     free = [each for each in product((1, 2, 3), flags, flags, flags) if not Death(*each).is_charged]
     assert free == [(1, False, True, False), (1, True, False, False), (1, True, True, False)]

@@ -25,6 +25,7 @@ def is_open(host):
     return BreakerState.objects.filter(key=host, open_until__isnull=False).exists()
 
 
+@pytest.mark.databases("postgresql", "mariadb")
 def test_a_dead_host_gets_one_probe_per_cool_off(site):
     count = 40  # more than two looks let go
     tasks.guarded.delay_many([("dead", "needs:up", n, "dead") for n in range(count)])
@@ -59,6 +60,7 @@ def test_a_probe_with_no_verdict_does_not_jam_it(site, probe):
     assert all(ended(result).attempts == 1 for result in rest)
 
 
+@pytest.mark.databases("sqlite")
 def test_max_wait(site):
     site.worker()
     ended(tasks.impatient.delay("opener", "fail", host="h"), "gave_up")
@@ -73,6 +75,7 @@ def test_max_wait(site):
     ]
 
 
+@pytest.mark.databases("mariadb")
 def test_with_an_ordering_key(site):
     site.worker()
     for n in range(6):
@@ -115,6 +118,7 @@ def test_idle_breakers_are_purged(db):
     assert {state.key for state in BreakerState.objects.all()} == {"open", "recent"}
 
 
+@pytest.mark.databases("postgresql")
 def test_a_success_that_was_under_way_does_not_close_it(site):
     site.worker()
     slow = tasks.impatient.delay("slow", "wait", host="h")

@@ -36,6 +36,7 @@ def drop_messages(site, count, queue=None):
             wait_for(lambda: connection.default_channel.basic_get(queue or site.queue, no_ack=True))
 
 
+@pytest.mark.brokers("redis")
 def test_a_rolled_back_job_never_runs(site):
     site.worker(concurrency=1)
     with transaction.atomic():
@@ -51,6 +52,7 @@ def test_a_rolled_back_job_never_runs(site):
     assert Job.objects.count() == 2
 
 
+@pytest.mark.brokers("redis")
 def test_a_producer_that_dies_between_commit_and_publish_loses_nothing(site):
     site.worker()
     producer = site.script(
@@ -78,6 +80,7 @@ def test_delay_does_not_wait_for_a_broker_that_is_away(site, outage, warm):
     wait_for(lambda: publisher(site.app).usable)
 
 
+@pytest.mark.brokers("redis")
 @pytest.mark.parametrize("outage", ["down", "frozen"])
 def test_delay_does_not_wait_for_a_result_backend_that_is_away(site, results, outage):
     with getattr(results, outage)():
@@ -180,6 +183,7 @@ def test_a_worker_that_stops_returns_what_it_had_prefetched(site):
     started("job"), started("plain")
 
 
+@pytest.mark.brokers("redis")
 def test_duplicate_messages_change_nothing(site, results):
     site.configure(CELERY_TASK_TRACK_STARTED=True)
     site.worker(concurrency=1)
@@ -204,6 +208,7 @@ def test_duplicate_messages_change_nothing(site, results):
     assert len(notes("hook")) == 1
 
 
+@pytest.mark.brokers("redis")
 def test_a_duplicate_that_ends_does_not_take_the_lease_of_the_real_run(site):
     site.worker(concurrency=3)
     result = tasks.work.delay("a", f"sleep:{3 * LEASE}")
@@ -212,6 +217,7 @@ def test_a_duplicate_that_ends_does_not_take_the_lease_of_the_real_run(site):
     assert ended(result).attempts == 1
 
 
+@pytest.mark.brokers("redis")
 def test_a_long_wait_is_not_spent_on_the_broker(site):
     site.configure(CELERY_BROKER_TRANSPORT_OPTIONS={"visibility_timeout": 1})
     worker = site.worker()

@@ -1,5 +1,7 @@
 """Short jobs are claimed before a slot is free for them."""
 
+import signal
+
 import pytest
 
 from celery_reliable import operations
@@ -100,3 +102,21 @@ def test_plain_messages_and_other_priorities_are_not_fetched_with_the_jobs(site)
     wait_for(lambda: [runs(f"plain{n}") for n in range(10)] == [1] * 10)
     assert Job.objects.latest("started_at").started_at == job(last).started_at
     assert site.broker.client().info("commandstats")["cmdstat_rpop"]["calls"] > 0
+
+
+def test_threads_and_the_consumer_acknowledge_a_message_once(site):
+    tasks.echo.delay_many([()] * 1500)
+    worker = site.worker("-P", "threads", concurrency=8)
+    wait_for(lambda: not (worker.alive and Job.objects.unsettled().exists()), 60, interval=0.2)
+    assert worker.alive
+
+
+def test_a_cold_shutdown_stops_a_late_acknowledged_job_that_was_claimed_ahead(site):
+    worker = site.worker(concurrency=1, prelude=NO_GIVING_BACK)
+    for n in range(4):
+        ended(tasks.late_ack.delay(f"warm{n}"))
+    result = tasks.late_ack.delay("a", "wait")
+    started("a")
+    assert job(result).ahead
+    worker.stop(signal.SIGQUIT, timeout=20)
+    assert outcomes(result) == ["handed_back"]

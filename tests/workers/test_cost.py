@@ -39,6 +39,20 @@ def test_short_jobs_share_their_writes_and_only_the_main_process_connects(site):
     assert {note["pid"] for note in notes()} == {worker.pid}
 
 
+def test_a_pool_process_can_collect_the_metrics(site):
+    pushing = """
+from celery import shared_task
+from tests.project.shop.journal import note
+@shared_task(name="push")
+def push():
+    from celery_reliable.metrics import LedgerCollector
+    note("metrics", LedgerCollector().collect()[0].name)
+"""
+    site.worker(concurrency=1, prelude=pushing)
+    site.app.send_task("push")
+    assert wait_for(lambda: notes("metrics"))[0]["name"] == "celery_reliable_jobs"
+
+
 def test_an_atomic_task_keeps_its_connection_for_conn_max_age(site):
     database = site.settings["DATABASES"]["default"] | {"CONN_MAX_AGE": 600}
     worker = site.worker(concurrency=1, prelude=COUNTING, DATABASES={"default": database})

@@ -12,7 +12,7 @@ from celery_reliable.models import Job, Phase
 from tests.harness.servers import Redis
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
-from tests.site import all_ended, ended, runs, started, use_database
+from tests.site import all_ended, ended, job, runs, started, use_database
 
 LOAD = "x" * 4000
 
@@ -28,7 +28,11 @@ def used(client):
     return client.info("memory")["used_memory"]
 
 
-def test_a_backlog_that_outgrows_redis_drains_from_the_ledger(db, own_redis):
+@pytest.mark.parametrize("tells", [True, False], ids=["with INFO", "without"])
+def test_a_backlog_that_outgrows_redis_drains_from_the_ledger(db, own_redis, tells):
+    if not tells:
+        own_redis.execute_command("ACL SETUSER blind on >secret ~* &* +@all -info")
+        db.configure(CELERY_BROKER_URL=db.broker.url.replace("//", "//blind:secret@"))
     db.configure(CELERY_RELIABLE_LEASE=4)
     tasks.plain.apply_async(("plain",), queue="idle")
     tasks.echo.delay_many([(LOAD,)] * 800, queue="idle")
@@ -57,6 +61,14 @@ def test_callers_and_sweepers_leave_room(db, own_redis):
     ended(tasks.echo.apply_async(queue="other", countdown=1))
     assert used(own_redis) < 0.9 * limit
     assert own_redis.info("errorstats").get("errorstat_OOM") is None
+
+
+def test_plain_tasks_do_not_keep_jobs_off_a_redis_that_is_nearly_full(db, own_redis):
+    for n in range(100):
+        tasks.plain.delay(f"n{n}")
+    own_redis.config_set("maxmemory", used(own_redis) * 8 // 7)
+    results = [tasks.echo.delay(LOAD) for _ in range(20)]
+    assert [job(each).phase for each in (results[0], results[-1])] == [Phase.SENT, Phase.WAITING]
 
 
 @pytest.mark.brokers("rabbitmq")

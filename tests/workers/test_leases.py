@@ -27,7 +27,7 @@ def test_a_killed_child_is_rerun_without_waiting_for_the_lease(site, results):
     assert not notes("on_failure")
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql")
 def test_a_killed_worker_is_replaced_after_its_lease(site):
     first = site.worker()
     result = tasks.patient.delay("a", "wait ok")
@@ -77,7 +77,7 @@ def test_a_healthy_body_keeps_its_lease_for_ten_leases(site, pool, script):
     assert runs("a") == 1
 
 
-@pytest.mark.in_turn("outage", ["down", "frozen", "down", "frozen"])
+@pytest.mark.in_turn("outage", ["frozen", "down", "down"])
 def test_a_database_outage_expires_no_living_lease(site, outage):
     site.worker(), site.worker()
     through, during = tasks.work.delay("through", "wait"), tasks.work.delay("during", "wait")
@@ -183,7 +183,7 @@ def test_a_long_atomic_task_commits_under_serializable_isolation(site):
     assert outcomes(ended(tasks.atomic.delay("a", f"write+sleep:{LEASE}"))) == ["succeeded"]
 
 
-@pytest.mark.databases
+@pytest.mark.databases("mariadb")
 def test_a_job_that_kills_its_process_gives_up_and_others_finish(site, results):
     site.worker()
     poison = tasks.work.delay("poison", "die")

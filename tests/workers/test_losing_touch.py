@@ -1,10 +1,16 @@
 """A worker whose database is full, stalled, locked or out of its reach."""
 
 import time
+from contextlib import suppress
 
 import pytest
-from django.db import connection
+from django.db import OperationalError, connection
 
+from celery_reliable.db import connections
+from celery_reliable.db.clock import database_now
+from celery_reliable.db.statements import execute
+from celery_reliable.ledger import claims
+from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.models import Job
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
@@ -20,6 +26,7 @@ from tests.site import (
     outcomes,
     runs,
     started,
+    use_database,
 )
 
 
@@ -179,3 +186,53 @@ def test_a_warm_shutdown_waits_until_a_finish_is_recorded(site):
         time.sleep(LEASE)  # the length of the outage
     assert worker.popen.wait(30) == 0
     assert Job.objects.get().state == "succeeded"
+
+
+def test_a_warm_shutdown_does_not_wait_for_a_claim_that_got_no_answer(site):
+    worker = site.worker_behind_link()
+    site.links.pop().close()
+    tasks.work.delay("a")
+    wait_for(lambda: "could not be claimed" in worker.output)
+    assert (worker.stop(timeout=40), runs("a")) == (0, 0)
+
+
+def test_a_time_limit_covers_the_handlers_after_the_body(site):
+    hanging = """
+import time
+from celery import signals
+signals.task_postrun.connect(lambda args, **_: time.sleep(60 * (args == ["a"])), weak=False)
+"""
+    site.worker(concurrency=1, prelude=hanging)
+    results = [tasks.limited.delay(name) for name in "ab"]
+    assert [outcomes(ended(result)) for result in results] == [["succeeded"]] * 2
+
+
+def test_work_that_is_slower_than_the_deadline_gets_more_time(db, monkeypatch):
+    monkeypatch.setattr(connections, "usual_deadline", lambda: 0.2)
+    monkeypatch.setattr(connections, "_pool", connections._Pool())
+
+    def slow():
+        return execute("SELECT 7 FROM pg_sleep(0.7)").fetchall()
+
+    def with_quick_work_between():
+        with suppress(OperationalError):
+            return connections.retry_while_down(slow, patience=0)
+        return connections.retry_while_down(database_now) and None
+
+    try:
+        assert wait_for(with_quick_work_between, 20) == [(7,)]
+        assert connections._scope.misses >= 2
+    finally:
+        connections._scope.misses = 0
+        connections.close_private()
+
+
+def test_behind_a_pooler_a_claim_does_not_outlive_its_wait_for_a_lock(db, servers):
+    result, direct = tasks.work.delay("a"), db.settings["DATABASES"]["default"]
+    request = ClaimRequest(result.id, job(result).revision, "token", "w", 10)
+    with locked_elsewhere(result):
+        use_database(direct | {"PORT": servers("pgbouncer").port})
+        with pytest.raises(OperationalError, match="lock timeout"), connections.private():
+            claims.claim_if_open([request])
+        use_database(direct)
+    assert job(result).state == "pending"

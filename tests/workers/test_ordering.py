@@ -54,6 +54,7 @@ def test_each_key_keeps_its_order_under_failures_and_kills(site):
             assert numbers == sorted(numbers)
 
 
+@pytest.mark.databases("postgresql")
 def test_waiting_jobs_stay_off_the_broker_and_other_keys_go_on(site):
     site.worker()
     sent = [tasks.ordered.delay("head", "needs:go " * 3 + "wait:go", key=1)]
@@ -67,6 +68,7 @@ def test_waiting_jobs_stay_off_the_broker_and_other_keys_go_on(site):
     assert order()[5:] == [f"n{n}" for n in range(10)]
 
 
+@pytest.mark.databases("postgresql", "mariadb")
 def test_the_hand_over_does_not_wait_for_a_sweep(site):
     asleep = "import celery_reliable.hooks\nfrom celery import signals\n" + (
         "@signals.worker_ready.connect(weak=False)\n"
@@ -115,6 +117,7 @@ def test_transactions_that_commit_in_the_other_order(site, database_kind, later_
     assert order() == (["late", "early"] if later_has_started else ["early", "late"])
 
 
+@pytest.mark.databases("sqlite")
 def test_a_head_that_is_cancelled_or_retried(site):
     site.worker()
     delayed = tasks.ordered.apply_async(("delayed",), {"key": 1}, countdown=3600)

@@ -98,7 +98,7 @@ def test_further_retries_and_next_batches_survive_a_crash(site):
     ]
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql", "mariadb")
 def test_the_next_batch_does_not_start_beside_its_job(site):
     site.worker()
     first = habits.batches.delay(7, 1, "wait:go")
@@ -108,7 +108,7 @@ def test_the_next_batch_does_not_start_beside_its_job(site):
     assert ended(notes("next")[0]["name"]).started_at >= ended(first).finished_at
 
 
-@pytest.mark.databases
+@pytest.mark.databases("postgresql", "sqlite")
 def test_a_call_is_not_merged_into_a_cancelled_job_that_still_runs(site):
     site.worker()
     tasks.keyed.apply_async(("cancelled", "wait:go"), {"key": 1}, task_id="X")

@@ -252,7 +252,10 @@ def unserialisable():
 def stubborn():
     """Outlives SIGTERM, so its process lasts until the pool's SIGKILL."""
     earlier = [run["pid"] for run in notes("start", "stubborn")]
-    note("start", "stubborn", overlaps=any(map(psutil.pid_exists, earlier)))
+    alive = [
+        each.pid for each in psutil.process_iter(["status"]) if each.info["status"] != "zombie"
+    ]
+    note("start", "stubborn", overlaps=not set(earlier).isdisjoint(alive))
     if not earlier:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         wait_at("never")
