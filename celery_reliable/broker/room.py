@@ -34,7 +34,7 @@ class Memory(NamedTuple):
 
 
 #: Of one that has refused a write and tells nothing: as if there were room only for a few jobs.
-_UNKNOWN = Memory(2**26 * 7 // 8, 2**26, is_hidden=True)
+_UNKNOWN = Memory(2**23 - 1, 2**23, is_hidden=True)
 
 
 def read_memory(link: Link) -> Memory:
@@ -69,7 +69,7 @@ class Room:
 
     def read(self) -> Memory:
         """As far as it matters to us. Without a limit, it has room until it has refused."""
-        memory = self.use(read_memory)
+        memory: Memory = self.use(read_memory)
         if time.monotonic() - self.refused_at > _REFUSAL_COUNTS_FOR:
             memory = Memory() if memory.evicts else memory
         elif memory.is_hidden:

@@ -23,8 +23,10 @@ logger = logging.getLogger("celery_reliable")
 
 #: From this share of its limit, Redis is as good as refusing writes.
 _FULL = 0.95
-#: Messages that are looked at in one step, and the oldest of a queue, which stay.
-_STEP, _KEPT = 100, 10
+#: Messages that are looked at in one step.
+_STEP = 100
+#: The oldest of a queue stay. If nothing tells how full Redis is, as many as `Room` lets in.
+_KEPT_AT_LEAST, _KEPT = 10, 150
 
 
 def make_room(app: App) -> Iterator[float]:
@@ -47,7 +49,8 @@ def make_room(app: App) -> Iterator[float]:
     while passed and (used := share()) > SWEEPERS_STOP:
         yield used
         for route in list(passed):
-            seen = broker.use(partial(_newest, route, passed[route]))
+            kept = _KEPT if used < 1 and broker.room.memory.is_hidden else _KEPT_AT_LEAST
+            seen = broker.use(partial(_newest, route, passed[route], kept))
             jobs = {raw: job_id for raw in seen if (job_id := _job_of(raw))}
             ours = set(Job.objects.filter(id__in=jobs.values()).values_list("id", flat=True))
             taken = {raw: job_id for raw, job_id in jobs.items() if job_id in ours}
@@ -65,9 +68,9 @@ def _list_of(route: Route, link: Link) -> tuple[Any, str]:
     return redis.unprefixed(link.client), name
 
 
-def _newest(route: Route, skip: int, link: Link) -> list[bytes]:
+def _newest(route: Route, skip: int, kept: int, link: Link) -> list[bytes]:
     client, name = _list_of(route, link)
-    count = min(client.llen(name) - _KEPT - skip, _STEP)
+    count = min(client.llen(name) - kept - skip, _STEP)
     return list(client.lrange(name, skip, skip + count - 1)) if count > 0 else []
 
 

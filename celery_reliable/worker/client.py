@@ -85,7 +85,7 @@ class Client:
         """On the consumer's thread. `go_on` passes it to the pool."""
         holdings, can_wait = self.holdings, self.consumer.is_easily_woken
         if holdings.queue(request.holding, go_on if can_wait else None):
-            request.release_message()  # so that the broker sends more while this one is being claimed
+            request.release_message()  # so that the broker sends more during the claim
             if not holdings.has_stock():
                 self.consumer.after_this_batch(self.waker.wake)
             return

@@ -19,6 +19,8 @@ class ReliableRequest(RequestWithoutResults):
 
     def __init__(self, message: Any, *args: Any, **options: Any) -> None:
         self.mark = message.headers[MARK]
+        #: Of threads that race to acknowledge it, the one that gets in here first does.
+        self.releasers: dict[int, object] = {}
         if self.mark.get("follow_up"):
             options.update(body=([], {}, {}), decoded=True)
         super().__init__(message, *args, **options)
@@ -26,7 +28,7 @@ class ReliableRequest(RequestWithoutResults):
 
     def release_message(self) -> None:
         """Acknowledge it once, and without Celery's flag, which a cold shutdown goes by."""
-        if vars(self).setdefault("releaser", mine := object()) is mine:
+        if self.releasers.setdefault(0, mine := object()) is mine:
             self.on_ack(logger, self.connection_errors)
 
     def acknowledge(self) -> None:
@@ -35,7 +37,7 @@ class ReliableRequest(RequestWithoutResults):
             self.acknowledged = True
 
     def reject(self, requeue: bool = False) -> None:
-        if "releaser" not in vars(self):
+        if not self.releasers:
             super().reject(requeue)
 
     def maybe_expire(self) -> bool:

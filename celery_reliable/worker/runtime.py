@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -38,7 +39,8 @@ from .slots import WorkerSlot
 from .watchdog import Watchdog
 
 _SHUTDOWN_PATIENCE = 10
-_ROOM_TO_START = 0.9
+#: The share of its memory that Redis may use when a worker starts, and seconds to get there.
+_ROOM_TO_START, _TIME_FOR_ROOM = 0.9, 3
 
 
 class Runtime:
@@ -85,8 +87,9 @@ class Runtime:
     def _make_room(self) -> None:
         """Enough to declare our queues, or Celery would exit. The sweeper makes the rest."""
         with suppress(Exception), private():  # the sweeper will come to the same error
+            give_up_at = time.monotonic() + _TIME_FOR_ROOM
             for share in self.sweeper.make_room():
-                if share < _ROOM_TO_START:
+                if share < _ROOM_TO_START or (share < 1 and time.monotonic() > give_up_at):
                     break
 
     def register_with_event_loop(self, hub: Any) -> None:
