@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+from uuid import uuid4
 
 from celery import canvas
 from celery.app.task import Context
@@ -87,6 +88,8 @@ def fail_callback(app: App, callback: Any, error: BaseException) -> Any:
     """
     is_group = isinstance(callback, canvas.group)  # whose members each have their own errbacks
     errbacks = None if is_group else callback.options.pop("link_error", None)
+    if not (is_group or callback.id):  # a chain. Before 5.7, Celery would raise for want of one.
+        callback.options["task_id"] = str(uuid4())
     with overriding(app.control, revoke=ignore):
         app.backend.chord_error_from_stack(callback, error)
     return Context(callback, id=callback.id, errbacks=maybe_list(errbacks), delivery_info={})

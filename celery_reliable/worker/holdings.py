@@ -248,10 +248,8 @@ class Holdings:
         elif kind == Notice.PAUSED:
             holding.paused_at = at
         elif kind == Notice.RESUMED:
-            holding.waited, holding.paused_at = (
-                holding.waited + at - (holding.paused_at or at),
-                None,
-            )
+            holding.waited += at - (holding.paused_at or at)
+            holding.paused_at = None
         else:
             holding.is_done = True
             self._release_if_over(holding)
