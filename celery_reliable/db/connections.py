@@ -371,7 +371,7 @@ def _retry(step: Callable[[], T], patience: float) -> T:
     while True:
         try:
             with private():
-                return step()
+                result = step()
         except (*UNAVAILABLE, SoftTimeLimitExceeded) as error:
             # The first failure may be only that of a connection which has gone stale.
             if (failures or is_locked_out(error)) and time.monotonic() > give_up_at:
@@ -380,3 +380,7 @@ def _retry(step: Callable[[], T], patience: float) -> T:
                 logger.warning("Waiting for the database: %r", error)
             time.sleep(min(0.02 * failures, 0.25))
             failures += 1
+        else:
+            if failures > POOL_SIZE:
+                logger.info("The database is back")
+            return result

@@ -15,7 +15,7 @@ from ..integrations import pools
 from ..integrations.protocols import App
 from ..ledger import recovery
 from ..maintenance.background import BackgroundTasks, unless_locked
-from ..models import Job
+from ..models import Job, State
 from ..policy.text import Failure
 from .channel import Server
 from .holdings import Holding, Holdings
@@ -92,6 +92,8 @@ class Abandoned:
         except Exception:  # its lease will run out
             logger.exception("The end of job %r cannot be recorded", holding.claim_request.job_id)
         self.holdings.release(holding, is_abandoned=False, is_done=True)
+        if job and job.state == State.PENDING and isinstance(why, Stopped):
+            logger.warning("Job %r is handed back, with no attempt used, because %s", job.id, why)
         dispatch_next(self.app, job)
         self.crashed(job)
         return False

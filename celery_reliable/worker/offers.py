@@ -105,6 +105,8 @@ class Offers:
             logger.exception("The claim of job %r cannot be undone", holding.claim_request.job_id)
             self.holdings.set_offer(holding, None)
         holding.turn.release()
+        if job:
+            logger.info("Job %r did not get a slot in time, and is offered to all workers", job.id)
         dispatch_next(self.app, job)
         return False
 

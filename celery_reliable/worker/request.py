@@ -8,6 +8,7 @@ from celery.exceptions import Terminated
 from celery.worker import state
 
 from ..broker.message import MARK
+from ..integrations import pools
 from ..integrations.request import RequestWithoutResults
 
 logger = logging.getLogger("celery_reliable")
@@ -39,6 +40,11 @@ class ReliableRequest(RequestWithoutResults):
     def reject(self, requeue: bool = False) -> None:
         if not self.releasers:
             super().reject(requeue)
+
+    def cancel(self, pool: Any, *args: Any, **options: Any) -> None:
+        """On a pool that cannot stop it, Celery would raise, and on the solo pool into the body."""
+        if pools.is_prefork(pool) or pools.is_gevent(pool):
+            super().cancel(pool, *args, **options)
 
     def maybe_expire(self) -> bool:
         return False

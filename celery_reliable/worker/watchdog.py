@@ -46,7 +46,7 @@ class Watchdog:
         used = holding.time_used(now)
         if holding.key in self.gone:
             if now - self.gone[holding.key] > _FOR_CELERY:
-                self.abandoned.add(holding, WorkerLostError("Worker exited prematurely."))
+                self.abandoned.add(holding, WorkerLostError("its pool process has ended"))
         elif holding.stopped:
             if pools.is_prefork(self.pool) and now - holding.stopped[1] >= pools.TERM_GRACE:
                 pools.end_process(holding.runner, at_once=True)

@@ -142,6 +142,19 @@ def test_a_worker_that_abandons_a_job_hands_it_back_unspent(site, pool, how):
     first.popen.wait(60)
     wait_for(lambda: job(result).state == "pending")
     assert (job(result).attempts, outcomes(result)) == (0, ["handed_back"])
+    assert "is handed back" in first.output
+
+
+@pytest.mark.parametrize("pool", ["threads", "solo"])
+def test_a_cold_shutdown_lets_a_body_finish_that_it_cannot_stop(site, pool):
+    worker = site.worker("-P", pool)
+    result = tasks.once.delay("a", "wait")
+    started("a")
+    worker.popen.send_signal(signal.SIGQUIT)
+    wait_for(lambda: "Ctrl+C again" in worker.output)
+    site.open_gate("a")
+    worker.popen.wait(30)
+    assert (outcomes(result), "NotImplementedError" in worker.output) == (["succeeded"], False)
 
 
 @pytest.mark.in_turn("ending", ["ok", "fail", "give_up"])
