@@ -73,13 +73,14 @@ def test_a_link_that_stalls_is_replaced_in_time(site):
 def test_waiting_for_the_ledger_is_not_the_bodys_time(site, results, pool):
     site.configure(CELERY_RELIABLE_LEASE=15)
     worker = site.worker("-P", pool, "--soft-time-limit", 0.9, concurrency=3)
+    claiming = tasks.limited.apply_async(("claiming",), queue=f"{site.queue}-later")
     finishing = [task.delay(task.name, "wait:go") for task in (tasks.limited, tasks.limited_atomic)]
     wait_for(lambda: len(notes("start")) == 2, interval=0.005)
     with elsewhere(lambda: sql("LOCK celery_reliable_job")):
         site.open_gate("go")
-        site.app.send_task("shop.limited", ("claiming",), task_id="C")
+        site.app.control.add_consumer(f"{site.queue}-later")
         time.sleep(2.5)  # the length of the outage
-    for result in (*finishing, "C"):
+    for result in (*finishing, claiming):
         assert outcomes(ended(result)) == ["succeeded"], worker.output
 
 
