@@ -8,7 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from .db.clock import database_now
-from .db.connections import retry_while_down, shared
+from .db.connections import shared
+from .db.retries import retry_while_down
 from .models import BreakerState, Process, Tally
 from .reports import overview, schedules
 

@@ -1,6 +1,7 @@
 """Threads that keep running under gevent, where a busy body would starve a greenlet."""
 
 import _thread
+import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -10,6 +11,11 @@ from typing import Any
 def _unpatched(name: str) -> Any:
     monkey = sys.modules.get("gevent.monkey")
     return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
+
+
+def is_green() -> bool:
+    """Whether sockets have been patched to switch greenlets."""
+    return socket.socket.__module__ != "socket"
 
 
 def real_lock() -> Any:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..db.connections import retry_while_down
+from ..db.retries import retry_while_down
 from ..integrations.protocols import App
 from ..ledger import gates
 from ..ledger.claims import Claim

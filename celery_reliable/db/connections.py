@@ -1,23 +1,19 @@
 """Which connection the ledger uses.
 
 Callers use their own, so that a job joins their transaction. Workers and beats borrow private
-ones: Celery closes Django's connections around every task, and forks break Django's pool. A
-worker's pool processes have none, and pass the ledger's work to the main process.
+ones: Celery closes Django's connections around every task, and forks break Django's pool.
 """
 
 import copy
-import logging
 import math
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from billiard.exceptions import SoftTimeLimitExceeded
 from django import db
 from django.db import connections
 
@@ -25,9 +21,6 @@ from ..conf import settings
 from .base import LOCK_WAIT, Dialect
 from .deadlines import Deadline, stop_watching
 from .support import dialect_of, require_supported_vendor
-
-T = TypeVar("T")
-logger = logging.getLogger("celery_reliable")
 
 PRIVATE_ALIAS = "celery_reliable_private"
 POOL_SIZE = 3
@@ -43,19 +36,11 @@ class _Scope(threading.local):
     registered: "PrivateConnection | None" = None
     #: Tests run workers' code inside their own transaction.
     shared = False
-    #: While this thread works for another process: what is to be called there.
-    for_caller: list[Callable[[], object]] | None = None
     #: Deadlines that this thread's work has missed, and when it last did.
     misses, missed_at = 0, -math.inf
 
 
 _scope = _Scope()
-#: In a pool process: has the main process do what `retry_while_down` is asked to.
-delegates: list[Callable[[Callable[[], Any], float], Any]] = []
-#: Makes a block that is put around each wait for the ledger, to stop a time limit's clock.
-while_waiting: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar(
-    "while_waiting", default=nullcontext
-)
 
 
 def alias() -> str:
@@ -230,7 +215,6 @@ def _after_fork_in_child() -> None:
     global _pool
     _inherited.append(_pool)  # collecting them would close the parent's sessions
     _pool = _Pool()
-    delegates.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -263,10 +247,8 @@ class private:
         if used := self.used:
             deferred, used.deferred = used.deferred, []
             try:
-                if (
-                    used.deadline.was_missed and used.is_pooled
-                ):  # their links have most likely stalled too
-                    self.pool.close_idle()
+                if used.deadline.was_missed and used.is_pooled:
+                    self.pool.close_idle()  # their links have most likely stalled too
                 used.__exit__(kind, error, traceback)
             finally:
                 self._give_back(used)
@@ -329,58 +311,3 @@ def after_commit(callback: Callable[[], object]) -> None:
         connection().on_commit(lambda: borrowed.deferred.append(callback))
     else:
         connection().on_commit(callback)
-
-
-def in_caller(callback: Callable[[], object]) -> None:
-    """Call it in the process that asked for the work at hand. It must be fit for pickling."""
-    if _scope.for_caller is None:
-        callback()
-    else:
-        _scope.for_caller.append(callback)
-
-
-@contextmanager
-def for_another_process() -> Iterator[list[Callable[[], object]]]:
-    """Collects what this block passes to `in_caller`."""
-    _scope.for_caller = []
-    try:
-        yield _scope.for_caller
-    finally:
-        _scope.for_caller = None
-
-
-def is_locked_out(error: BaseException) -> bool:
-    return dialect_of(_djangos_connection()).is_locked_out(error)
-
-
-def retry_while_down(step: Callable[[], T], patience: float = math.inf) -> T:
-    """Run `step` on a private connection, again and again while the database is away.
-
-    In a pool process, `step` and what it returns are pickled. So make it a ``partial``.
-    """
-    if _scope.shared or _scope.private:
-        return step()
-    with while_waiting.get()():
-        result: T = (delegates[0] if delegates else _retry)(step, patience)
-    return result
-
-
-def _retry(step: Callable[[], T], patience: float) -> T:
-    give_up_at = time.monotonic() + patience
-    failures = 0
-    while True:
-        try:
-            with private():
-                result = step()
-        except (*UNAVAILABLE, SoftTimeLimitExceeded) as error:
-            # The first failure may be only that of a connection which has gone stale.
-            if (failures or is_locked_out(error)) and time.monotonic() > give_up_at:
-                raise
-            if failures == POOL_SIZE:
-                logger.warning("Waiting for the database: %r", error)
-            time.sleep(min(0.02 * failures, 0.25))
-            failures += 1
-        else:
-            if failures > POOL_SIZE:
-                logger.info("The database is back")
-            return result

@@ -1,6 +1,6 @@
 """Prepared statements straight on libpq, for those that every attempt runs.
 
-Through Django's and psycopg's cursors, they cost more than the rest of an empty job.
+A batch has many parameters, for which Django's and psycopg's cursors take long, with the GIL held.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,3 @@
-import socket
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
@@ -7,6 +6,7 @@ from typing import Any
 
 from django.db import models
 
+from ..threads import is_green
 from . import libpq
 from .base import IDLE_TIMEOUT, Dialect, run
 from .libpq import Statements, numbered
@@ -167,8 +167,8 @@ class PostgreSQL(Dialect):
 
 
 def _can_use_libpq(connection: Any) -> bool:
-    is_green = socket.socket.__module__ != "socket"  # libpq would block every greenlet
-    return hasattr(connection.connection, "pgconn") and not is_green
+    # libpq would block every greenlet.
+    return hasattr(connection.connection, "pgconn") and not is_green()
 
 
 def _code(error: BaseException) -> str | None:

@@ -10,7 +10,8 @@ from ..broker.recording import destination
 from ..calls import redaction, secrets
 from ..calls.canvas import derived_id
 from ..db.base import BRIEF_LOCK_WAIT
-from ..db.connections import UNAVAILABLE, is_private, retry_while_down
+from ..db.connections import UNAVAILABLE, is_private
+from ..db.retries import retry_while_down
 from ..db.statements import require_room
 from ..db.transactions import limit_lock_wait, transaction
 from ..integrations.protocols import App, Task

@@ -24,15 +24,8 @@ from ..calls import redaction
 from ..calls.collector import Collector
 from ..conf import settings
 from ..db import missing_tables
-from ..db.connections import (
-    UNAVAILABLE,
-    after_commit,
-    connection,
-    in_caller,
-    is_private,
-    private,
-    retry_while_down,
-)
+from ..db.connections import UNAVAILABLE, after_commit, connection, is_private, private
+from ..db.retries import in_caller, retry_while_down
 from ..db.transactions import transaction
 from ..integrations.config import settled_config
 from ..integrations.protocols import App, Task

@@ -1,6 +1,5 @@
 """The transaction of an `AtomicTask`, which is on Django's own connection."""
 
-import socket
 import time
 from contextlib import ExitStack, suppress
 from typing import Any, Self
@@ -14,6 +13,7 @@ from ..db import deadlines
 from ..db.connections import UNAVAILABLE, alias, connection, is_shared, usual_deadline
 from ..db.transactions import lift_idle_limit, lock_for_writing, named_for
 from ..integrations.state import get_current_task
+from ..threads import is_green
 from .slot import Slot
 
 #: Seconds for each statement after the body. A commit may have deferred constraints to check.
@@ -69,7 +69,7 @@ def keep_connections_by_age() -> bool:
     """Around an `AtomicTask`, close connections as Django does around a request. False if not."""
     is_atomic = getattr(get_current_task(), "runs_atomically", False)
     # Under gevent each task has connections of its own, which no later one would use.
-    if not is_atomic or socket.socket.__module__ != "socket":
+    if not is_atomic or is_green():
         return False
     if connections[settings().database].settings_dict["CONN_MAX_AGE"] == 0:
         return False

@@ -17,7 +17,8 @@ from django.db.transaction import atomic
 from ..broker.after_commit import dispatch_next
 from ..calls.canvas import as_data, heir_mark, mark_heir
 from ..calls.user_code import guarded
-from ..db.connections import UNAVAILABLE, alias, is_shared, retry_while_down
+from ..db.connections import UNAVAILABLE, alias, is_shared
+from ..db.retries import retry_while_down
 from ..enqueue import calls
 from ..enqueue.enqueuing import Batch
 from ..exceptions import GiveUp

@@ -11,7 +11,7 @@ from ..broker.after_commit import dispatch_next
 from ..broker.message import Message
 from ..calls.canvas import step_with_id
 from ..calls.kinds import is_reliable
-from ..db.connections import retry_while_down
+from ..db.retries import retry_while_down
 from ..enqueue import calls
 from ..follow_ups.chords import note_ignored
 from ..follow_ups.replay import replay

@@ -7,7 +7,7 @@ from celery.canvas import Signature
 
 from ..calls.canvas import keep_place, with_ids
 from ..calls.chords import ACCUMULATE
-from ..db.connections import retry_while_down
+from ..db.retries import retry_while_down
 from ..enqueue import calls
 from ..integrations.chords import append_to_groups
 from ..integrations.protocols import Task

@@ -12,7 +12,7 @@ from celery.exceptions import MaxRetriesExceededError, Reject, Retry
 from ..broker.message import SCHEDULED_FOR
 from ..calls.collector import Collector
 from ..calls.errors import describe
-from ..db.connections import retry_while_down
+from ..db.retries import retry_while_down
 from ..enqueue.calls import Call, moment, new_id
 from ..exceptions import GiveUp
 from ..integrations.protocols import Task

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from ..broker.after_commit import after_success, dispatch_next
-from ..db.connections import retry_while_down
+from ..db.retries import retry_while_down
 from ..integrations.protocols import App
 from ..ledger import attempts, claims, follow_ups
 from ..ledger.attempts import Success

@@ -11,7 +11,7 @@ from celery.exceptions import Ignore
 from ..broker.message import ETA, HEIR, MARK, PLACE, SCHEDULED_FOR
 from ..calls import redaction, secrets
 from ..calls.user_code import leave_earlier_tasks_blocks
-from ..db.connections import while_waiting
+from ..db.retries import while_waiting
 from ..enqueue.next_steps import running_attempt
 from ..follow_ups.replay import replay
 from ..integrations.protocols import Task

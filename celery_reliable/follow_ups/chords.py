@@ -15,7 +15,7 @@ from ..broker.message import MEMBER
 from ..calls.canvas import copied, steps
 from ..calls.chords import COUNTED, counted_in, outer_chords, outer_members, waiting_for
 from ..calls.errors import describe
-from ..db.connections import retry_while_down
+from ..db.retries import retry_while_down
 from ..enqueue import next_steps
 from ..enqueue.enqueuing import Batch
 from ..exceptions import MessageTooLarge

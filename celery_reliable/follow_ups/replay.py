@@ -16,7 +16,8 @@ from ..broker.message import SCHEDULED_FOR, Message, NewerFormat, blank
 from ..calls import redaction, secrets
 from ..calls.chords import counted_in
 from ..calls.project_class import override
-from ..db.connections import UNAVAILABLE, close_stale, retry_while_down
+from ..db.connections import UNAVAILABLE, close_stale
+from ..db.retries import retry_while_down
 from ..enqueue import next_steps
 from ..exceptions import GiveUp
 from ..integrations.protocols import App, Request, Task

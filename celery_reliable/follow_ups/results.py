@@ -8,7 +8,7 @@ from kombu import serialization
 from ..broker.message import encode
 from ..calls.canvas import step_with_id
 from ..conf import settings
-from ..db.connections import retry_while_down
+from ..db.retries import retry_while_down
 from ..db.statements import LARGE, require_room
 from ..exceptions import MessageTooLarge
 from ..integrations.protocols import App

@@ -17,7 +17,8 @@ from ..calls.chords import counted_in
 from ..calls.errors import describe
 from ..calls.give_up_hook import run_hook
 from ..calls.user_code import autocommitting, guarded
-from ..db.connections import alias, retry_while_down
+from ..db.connections import alias
+from ..db.retries import retry_while_down
 from ..db.transactions import lock_for_writing
 from ..enqueue import calls, next_steps
 from ..exceptions import GiveUp

@@ -10,7 +10,8 @@ from django.db import Error
 from django.db.models import F
 
 from .. import signals
-from ..db.connections import after_commit, close_stale, connection, in_caller, is_private
+from ..db.connections import after_commit, close_stale, connection, is_private
+from ..db.retries import in_caller
 from ..models import Job, Schedule, Tally
 from ..policy.text import printable
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TypeVar
 
-from ..db.connections import UNAVAILABLE, close_djangos, is_locked_out, retry_while_down
+from ..db.connections import UNAVAILABLE, close_djangos
+from ..db.retries import is_locked_out, retry_while_down
 from ..integrations.protocols import App
 
 T = TypeVar("T")

@@ -24,7 +24,8 @@ from weakref import WeakSet
 from billiard.process import current_process
 from celery.exceptions import WorkerTerminate
 
-from ..db.connections import close_djangos, delegates, for_another_process
+from ..db.connections import close_djangos
+from ..db.retries import delegates, for_another_process
 from ..integrations.protocols import App
 from ..integrations.state import get_current_app
 

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from ..db.connections import retry_while_down
 from ..db.naming import ledger_name
+from ..db.retries import retry_while_down
 from ..models import Job
 from ..policy.text import printable
 

@@ -18,7 +18,8 @@ from ..broker.after_commit import dispatch_next
 from ..broker.message import MARK
 from ..conf import settings
 from ..db.clock import database_now
-from ..db.connections import UNAVAILABLE, close_stale, is_locked_out, retry_while_down
+from ..db.connections import UNAVAILABLE, close_stale
+from ..db.retries import is_locked_out, retry_while_down
 from ..enqueue import adoption
 from ..follow_ups.replay import replay
 from ..integrations.consumer_thread import ConsumerThread

@@ -12,7 +12,8 @@ from functools import partial
 from django.db import Error
 
 from ..broker.after_commit import dispatch_next
-from ..db.connections import UNAVAILABLE, retry_while_down
+from ..db.connections import UNAVAILABLE
+from ..db.retries import retry_while_down
 from ..execution.slot import Claimed, claim_alone
 from ..integrations.protocols import App
 from ..ledger import recovery

@@ -16,7 +16,8 @@ from ..broker.message import MARK
 from ..broker.publisher import publisher
 from ..calls.kinds import is_reliable
 from ..conf import settings
-from ..db.connections import close_djangos, close_private, private, retry_while_down
+from ..db.connections import close_djangos, close_private, private
+from ..db.retries import retry_while_down
 from ..execution import revoking
 from ..execution.tracing import claim_request_for
 from ..follow_ups.chords import count_plain_members

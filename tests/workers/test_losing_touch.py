@@ -8,6 +8,7 @@ from django.db import OperationalError, connection
 
 from celery_reliable.db import connections
 from celery_reliable.db.clock import database_now
+from celery_reliable.db.retries import retry_while_down
 from celery_reliable.db.statements import execute
 from celery_reliable.ledger import claims
 from celery_reliable.ledger.claims import ClaimRequest
@@ -217,8 +218,8 @@ def test_work_that_is_slower_than_the_deadline_gets_more_time(db, monkeypatch):
 
     def with_quick_work_between():
         with suppress(OperationalError):
-            return connections.retry_while_down(slow, patience=0)
-        return connections.retry_while_down(database_now) and None
+            return retry_while_down(slow, patience=0)
+        return retry_while_down(database_now) and None
 
     try:
         assert wait_for(with_quick_work_between, 20) == [(7,)]
