@@ -80,6 +80,10 @@ class Room:
     def _left(self, share: float) -> float:
         return self.memory.limit * share - self.memory.used
 
+    def always_fit(self, size: int) -> int:
+        """How many messages of this size a queue may have, however full the memory is."""
+        return int(min(max(self.memory.limit * _FEW_SHARE / size, 1), _FEW))
+
     def choose(self, messages: Sequence[Message], *, patient: bool) -> list[int]:
         """The indexes of those that fit."""
         share = SWEEPERS_STOP if patient else CALLERS_STOP
@@ -95,7 +99,7 @@ class Room:
         for index, message in enumerate(messages):
             route, size = _route(message), _size(message)
             if self.added + size > self._left(share):
-                few = int(min(max(self.memory.limit * _FEW_SHARE / size, 1), _FEW))
+                few = self.always_fit(size)
                 if route not in waiting:
                     waiting[route] = self._waiting(route, few, offered.get(route))
                 if waiting[route] + taken[route] >= few:

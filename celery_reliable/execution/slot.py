@@ -72,11 +72,17 @@ def claim_alone(
     *,
     follow_up: bool,
     may_run_apart: Callable[[], bool] = lambda: True,
+    before_try: Callable[[], None] = lambda: None,
 ) -> Claimed | None:
     """For one job, whatever has to be asked or waited for. Raises if that takes over a lease."""
     if follow_up:
         return retry_while_down(partial(follow_ups.claim, request), request.lease)
-    (found,) = retry_while_down(partial(claims.claim, [request], may_run_apart), request.lease)
+
+    def claim() -> list[Claim | Job | None]:
+        before_try()
+        return claims.claim([request], may_run_apart)
+
+    (found,) = retry_while_down(claim, request.lease)
     if isinstance(found, Claim):
         return found
     dispatch_next(app, found)

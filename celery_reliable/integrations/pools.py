@@ -9,6 +9,7 @@ from typing import Any
 
 from billiard.pool import SIG_SOFT_TIMEOUT
 from celery.concurrency.prefork import TaskPool as PreforkPool
+from celery.concurrency.solo import TaskPool as SoloPool
 from celery.worker import strategy
 
 from .protocols import App, Task
@@ -19,6 +20,10 @@ TERM_GRACE = 0.1
 
 def is_prefork(pool: Any) -> bool:
     return isinstance(pool, PreforkPool)
+
+
+def is_solo(pool: Any) -> bool:
+    return isinstance(pool, SoloPool)
 
 
 def is_gevent(pool: Any) -> bool:

@@ -28,6 +28,7 @@ ATTRIBUTES = {
     "celery.local:Proxy": "_get_current_object",
     "celery.utils.dispatch:Signal": "_live_receivers",
     "celery.utils.functional": "_regen",
+    "celery.utils.log": "_in_sighandler",
     "celery.worker.consumer.consumer:Consumer": (
         "on_connection_error_after_connected on_unknown_task update_strategies"
     ),

@@ -118,8 +118,7 @@ def _ask(
 ) -> Claim | Job | None:
     job = without_payload().filter(id=request.job_id).first()
     if job and job.token == request.token and job.phase == Phase.RUNNING:
-        # It is ours, but the answer was lost.
-        return _read(request, [getattr(job, name) for name in _RETURNED], asked=True)
+        return _claim_again(request, job)
     if not (job and _is_offered(job, request)):
         return None
     try:
@@ -137,6 +136,15 @@ def _ask(
     except IntegrityError:
         return _ask(request, may_run_apart, again=False) if again else None
     return _read(request, rows[0], asked=True) if rows else None
+
+
+def _claim_again(request: ClaimRequest, job: Job) -> Claim | Job | None:
+    """It is ours, but the answer was lost. The worker counts on a whole lease from this try."""
+    ours = "number = %s AND token = %s AND phase = %s"
+    sql = f"UPDATE celery_reliable_job SET started_at = {{now}}, wake_at = {{later}} WHERE {ours}"
+    if execute(sql, [float(request.lease), job.number, job.token, int(job.phase)]).rowcount:
+        return _read(request, [getattr(job, name) for name in _RETURNED], asked=True)
+    return None
 
 
 def _wait_for_place_apart(job: Job) -> Job:

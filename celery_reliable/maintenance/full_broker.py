@@ -12,7 +12,7 @@ from kombu.utils import json
 from ..broker.link import Link
 from ..broker.message import MARK
 from ..broker.publisher import BrokerFull, publisher
-from ..broker.room import SWEEPERS_STOP
+from ..broker.room import SWEEPERS_STOP, Room
 from ..integrations import redis
 from ..integrations.protocols import App
 from ..ledger import dispatch, lost
@@ -25,8 +25,8 @@ logger = logging.getLogger("celery_reliable")
 _FULL = 0.95
 #: Messages that are looked at in one step.
 _STEP = 100
-#: The oldest of a queue stay. If nothing tells how full Redis is, as many as `Room` lets in.
-_KEPT_AT_LEAST, _KEPT = 10, 150
+#: The oldest messages of a queue stay, even while Redis refuses writes.
+_KEPT = 10
 
 
 def make_room(app: App) -> Iterator[float]:
@@ -49,8 +49,8 @@ def make_room(app: App) -> Iterator[float]:
     while passed and (used := share()) > SWEEPERS_STOP:
         yield used
         for route in list(passed):
-            kept = _KEPT if used < 1 and broker.room.memory.is_hidden else _KEPT_AT_LEAST
-            seen = broker.use(partial(_newest, route, passed[route], kept))
+            room = broker.room if used < 1 else None
+            seen = broker.use(partial(_newest, route, passed[route], room))
             jobs = {raw: job_id for raw in seen if (job_id := _job_of(raw))}
             ours = set(Job.objects.filter(id__in=jobs.values()).values_list("id", flat=True))
             taken = {raw: job_id for raw, job_id in jobs.items() if job_id in ours}
@@ -68,8 +68,11 @@ def _list_of(route: Route, link: Link) -> tuple[Any, str]:
     return redis.unprefixed(link.client), name
 
 
-def _newest(route: Route, skip: int, kept: int, link: Link) -> list[bytes]:
+def _newest(route: Route, skip: int, room: Room | None, link: Link) -> list[bytes]:
+    """It spares those that `room` would let in again, and as many more, as that guesses sizes."""
     client, name = _list_of(route, link)
+    newest = room and client.lindex(name, skip)
+    kept = max(2 * room.always_fit(len(newest)), _KEPT) if room and newest else _KEPT
     count = min(client.llen(name) - kept - skip, _STEP)
     return list(client.lrange(name, skip, skip + count - 1)) if count > 0 else []
 

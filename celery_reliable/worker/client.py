@@ -23,6 +23,7 @@ from ..db.transactions import transaction
 from ..execution.slot import succeed_alone
 from ..integrations.consumer_thread import ConsumerThread, Waker
 from ..integrations.protocols import App, WorkerRequest
+from ..integrations.shutdown import is_cold_shutdown
 from ..ledger import attempts, claims
 from ..ledger.attempts import Success
 from ..ledger.claims import Claim
@@ -251,7 +252,7 @@ class Client:
         if events:
             self.waker.clear()
 
-    def close(self, *, is_warm: Callable[[], bool], patience: float) -> None:
+    def close(self, *, patience: float) -> None:
         """Record what has finished and give back the rest. Leases cover what is left undone."""
         give_up_at = time.monotonic() + patience
         while True:
@@ -259,7 +260,8 @@ class Client:
             is_finishing = any(each.is_finishing for each in self.holdings.started())
             has_more = is_finishing or self.holdings.in_hand() or self.passed
             # A warm shutdown waits for its finishes, as it does for its bodies.
-            if not ((is_finishing and is_warm()) or (has_more and time.monotonic() < give_up_at)):
+            must_wait = is_finishing and not is_cold_shutdown()
+            if not (must_wait or (has_more and time.monotonic() < give_up_at)):
                 break
             time.sleep(0.01)
         self.is_closed = True

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..execution.slot import Claimed
 from ..integrations.protocols import Task, WorkerRequest
+from ..integrations.shutdown import is_shutting_down
 from ..ledger.claims import Claim, ClaimRequest
 from ..policy.pace import Pace
 from ..threads import real_lock
@@ -131,6 +132,8 @@ class Holdings:
     def let_go(self) -> None:
         """On the consumer's thread, pass on in their order those that are not kept back."""
         while self.on_their_way and not self.on_their_way[0][0].is_kept_back:
+            if is_shutting_down():  # the solo pool runs each at once, outside Celery's own check
+                return
             self.on_their_way.popleft()[1]()
 
     def in_hand(self) -> int:
@@ -229,7 +232,8 @@ class Holdings:
     def _note(self, holding: Holding, kind: int, at: float, more: list[Any]) -> None:
         if kind == Notice.STARTED:
             offer, (token, runner) = holding.offer, more
-            if offer and offer.claimed and offer.token == token and not holding.started_at:
+            is_in_time = offer and offer.claimed and offer.token == token and at < offer.start_by
+            if is_in_time and not holding.started_at:
                 request = holding.request()
                 holding.request = lambda: request
                 holding.started_at, holding.runner = at, runner

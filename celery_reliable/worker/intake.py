@@ -22,6 +22,7 @@ from ..db.connections import UNAVAILABLE, close_stale
 from ..db.retries import is_locked_out, retry_while_down
 from ..enqueue import adoption
 from ..follow_ups.replay import replay
+from ..integrations import pools
 from ..integrations.consumer_thread import ConsumerThread
 from ..integrations.protocols import Task
 from ..ledger import dispatch, follow_ups, openings
@@ -69,8 +70,6 @@ class Intake:
         self.on_consumer, self.background, self.sweeper = consumer_thread.call, background, sweeper
         #: One at a time, so that messages keep their order and a death points at one of them.
         self.arrivals = BackgroundTasks("reliable-intake", self.app)
-        #: The message that is being counted while the consumer reads it.
-        self.opening: tuple[Any, threading.Event] | None = None
         self.is_closed = False
 
     def close(self) -> None:
@@ -116,21 +115,17 @@ class Intake:
             self.on_consumer(arrival.acknowledge)
             retry_while_down(partial(openings.end, task_id))
             return
-        self.opening = arrival.message, (read := threading.Event())
+        read = threading.Event()
         try:
             with suppress(Exception):  # which the next reading reports
                 arrival.message.decode()
             self._open(arrival)
             self.on_consumer(read.set)
-            # A consumer that is busy with something else might die of that.
-            read.wait(_CONSUMER_WAIT if self.consumer.hub else 0)
+            # A consumer that is busy with something else might die of that, as of a solo's body.
+            if self.consumer.hub and not pools.is_solo(self.consumer.pool):
+                read.wait(_CONSUMER_WAIT)
         finally:
             retry_while_down(partial(openings.end, task_id))
-
-    def was_read(self, message: Any) -> None:
-        """On the solo pool, the consumer goes straight on to run it."""
-        if (opening := self.opening) and opening[0] is message:
-            opening[1].set()
 
     def _give_up(self, arrival: Arrival) -> None:
         if mark := mark_of(arrival.message):

@@ -61,10 +61,15 @@ class Offers:
         if holding.claim:
             return holding.offer
         self.may_have_claimed(holding)
-        began, take_place = time.monotonic(), partial(self._take_place_apart, holding)
-        request = holding.claim_request
-        if found := claim_alone(self.app, request, follow_up=follow_up, may_run_apart=take_place):
-            self.claimed(holding, found, began, ahead=False)
+        request, tries = holding.claim_request, [time.monotonic()]
+        if found := claim_alone(
+            self.app,
+            request,
+            follow_up=follow_up,
+            may_run_apart=partial(self._take_place_apart, holding),
+            before_try=lambda: tries.append(time.monotonic()),  # its lease runs from the last
+        ):
+            self.claimed(holding, found, tries[-1], ahead=False)
         else:
             self.holdings.set_offer(holding, None)
             self.background.add(partial(report_if_foreign, request.job_id, holding.mark))

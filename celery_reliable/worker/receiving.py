@@ -37,7 +37,6 @@ def strategy(task: Task, app: App, consumer: Any, **options: Any) -> Handler:
     task.Request = type("Request", bases, {"runtime": runtime})
 
     def queued(request: ReliableRequest) -> None:
-        runtime.intake.was_read(request.message)
         runtime.client.queue(request, partial(consumer.on_task_request, request))
 
     handle = pools.strategy_with(task, app, consumer, queued, runtime.hand_to_pool, **options)

@@ -24,6 +24,7 @@ from ..follow_ups.chords import count_plain_members
 from ..integrations import pools
 from ..integrations.consumer_thread import ConsumerThread
 from ..integrations.protocols import WorkerRequest
+from ..integrations.shutdown import is_shutting_down
 from ..integrations.worker import before_revoke_is_handled
 from ..maintenance.background import BackgroundTasks, unless_locked
 from ..maintenance.sweeper import Sweeper
@@ -180,7 +181,7 @@ class Runtime:
             for holding in self.holdings.started():
                 self.abandoned.add(holding, Stopped())
             self.intake.close()
-            self.client.close(is_warm=_is_warm_shutdown, patience=_SHUTDOWN_PATIENCE / 2)
+            self.client.close(patience=_SHUTDOWN_PATIENCE / 2)
             self.background.finish(_SHUTDOWN_PATIENCE)
             self.sweeper.stop()
             self.watchdog.stop()
@@ -201,7 +202,7 @@ class Runtime:
 
     def abandon(self, holding: Holding, error: BaseException, *, told_to_stop: bool) -> None:
         """Celery says that an attempt ended with no word from its body."""
-        if told_to_stop or self.stopping or _is_told_to(state.should_stop, state.should_terminate):
+        if told_to_stop or self.stopping or is_shutting_down():
             error = Stopped()
         self.abandoned.add(holding, error)
 
@@ -229,14 +230,6 @@ class _Sweeper(Sweeper):
     def keep_leases(self) -> None:
         if self.heartbeat.is_failing:
             self.heartbeat.beat()
-
-
-def _is_told_to(*flags: Any) -> bool:
-    return any(flag is not None and flag is not False for flag in flags)
-
-
-def _is_warm_shutdown() -> bool:
-    return _is_told_to(state.should_stop) and not _is_told_to(state.should_terminate)
 
 
 def _hear_revoke(consumer: Any, task_ids: Any) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from ..integrations import pools
+from ..integrations.shutdown import is_shutting_down
 from ..ledger import recovery
 from ..threads import Ticker
-from .abandoned import Abandoned, CutOff, Lost
+from .abandoned import Abandoned, CutOff, Lost, Stopped
 from .holdings import Holding, Holdings
 
 logger = logging.getLogger("celery_reliable")
@@ -46,7 +47,8 @@ class Watchdog:
         used = holding.time_used(now)
         if holding.key in self.gone:
             if now - self.gone[holding.key] > _FOR_CELERY:
-                self.abandoned.add(holding, WorkerLostError("its pool process has ended"))
+                lost = WorkerLostError("its pool process has ended")
+                self.abandoned.add(holding, Stopped() if is_shutting_down() else lost)
         elif holding.stopped:
             if pools.is_prefork(self.pool) and now - holding.stopped[1] >= pools.TERM_GRACE:
                 pools.end_process(holding.runner, at_once=True)

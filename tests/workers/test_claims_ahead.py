@@ -1,13 +1,16 @@
 """Short jobs are claimed before a slot is free for them."""
 
 import signal
+import time
 
 import pytest
 
 from celery_reliable import operations
 from celery_reliable.models import Job
+from celery_reliable.policy import pace
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
+from tests.project.shop.journal import notes
 from tests.site import all_ended, ended, job, outcomes, runs, started
 
 #: However busy the machine is, every body counts as short and every start as recent.
@@ -120,3 +123,28 @@ def test_a_cold_shutdown_stops_a_late_acknowledged_job_that_was_claimed_ahead(si
     assert job(result).ahead
     worker.stop(signal.SIGQUIT, timeout=20)
     assert outcomes(result) == ["handed_back"]
+
+
+def test_the_solo_pool_starts_nothing_more_once_it_is_told_to_stop(site):
+    tasks.brief.delay_many([()] * 30 + [(f"n{n}",) for n in range(20)])
+    worker = site.worker("-P", "solo", concurrency=1, prelude=NO_GIVING_BACK)
+    started("n0")
+    worker.popen.terminate()
+    wait_for(lambda: "Warm shutdown" in worker.output)
+    for n in range(20):
+        site.open_gate(f"n{n}")
+    assert (worker.popen.wait(30), len(notes("start"))) == (0, 1)
+    assert Job.objects.filter(state="pending", attempts=0).count() == 19
+
+
+def test_a_slot_does_not_start_on_a_claim_that_is_over_but_not_yet_given_back(site):
+    held_up = """
+import django; django.setup()
+from celery_reliable.worker.offers import Offers
+Offers.give_back_unstarted = lambda *_: None  # as while the client waits on a stalled link
+"""
+    _, _, (cancelled,) = behind_a_long_body(site, count=1, prelude=EAGER + held_up)
+    operations.cancel(cancelled.id)
+    time.sleep(pace.LIFE)
+    site.open_gate("long")
+    assert (ended(cancelled, "cancelled").attempts, runs("n0")) == (0, 0)

@@ -8,6 +8,7 @@ import redis
 from django.core.management import call_command
 
 from celery_reliable.broker.publisher import publisher
+from celery_reliable.maintenance.full_broker import make_room
 from celery_reliable.models import Job, Phase
 from tests.harness.servers import Redis
 from tests.harness.waiting import wait_for
@@ -69,6 +70,15 @@ def test_plain_tasks_do_not_keep_jobs_off_a_redis_that_is_nearly_full(db, own_re
     own_redis.config_set("maxmemory", used(own_redis) * 8 // 7)
     results = [tasks.echo.delay(LOAD) for _ in range(20)]
     assert [job(each).phase for each in (results[0], results[-1])] == [Phase.SENT, Phase.WAITING]
+
+
+def test_what_is_let_into_a_redis_that_others_fill_is_not_taken_back(db, own_redis):
+    own_redis.setrange("cache", 30_000_000, "x")
+    own_redis.config_set("maxmemory", int(used(own_redis) / 0.96))
+    tasks.echo.delay_many([()] * 300)
+    depth = db.depth()
+    assert (len(list(make_room(db.app))) > 0, depth > 100) == (True, True)
+    assert db.depth() == depth
 
 
 @pytest.mark.brokers("rabbitmq")

@@ -126,17 +126,18 @@ def test_a_warm_shutdown_keeps_the_lease_while_it_drains(site, pool):
 
 @pytest.mark.parametrize(
     ("pool", "how"),
-    [("prefork", "cold"), ("prefork", "soft"), ("prefork", "group"), ("gevent", "cold")],
+    [*(("prefork", how) for how in ("cold", "soft", "group", "soft group")), ("gevent", "cold")],
 )
 def test_a_worker_that_abandons_a_job_hands_it_back_unspent(site, pool, how):
-    site.configure(
-        CELERY_RELIABLE_LEASE="1h", CELERY_WORKER_SOFT_SHUTDOWN_TIMEOUT=float(how == "soft")
-    )
+    patience = {"soft": 1.0, "soft group": 3.0}.get(how, 0.0)
+    site.configure(CELERY_RELIABLE_LEASE="1h", CELERY_WORKER_SOFT_SHUTDOWN_TIMEOUT=patience)
     first = site.worker("-P", pool)
     result = tasks.once.delay("a", "wait ok")
     started("a")
     if how == "group":  # as systemd does by default
         first.signal_all(signal.SIGTERM)
+    elif how == "soft group":
+        first.signal_all(signal.SIGQUIT)
     else:
         first.popen.send_signal(signal.SIGQUIT)
     first.popen.wait(60)

@@ -7,10 +7,10 @@ import pytest
 from django.db import OperationalError, connection
 
 from celery_reliable.db import connections
-from celery_reliable.db.clock import database_now
+from celery_reliable.db.clock import Now, database_now
 from celery_reliable.db.retries import retry_while_down
 from celery_reliable.db.statements import execute
-from celery_reliable.ledger import claims
+from celery_reliable.ledger import claims, recovery
 from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.models import Job
 from tests.harness.waiting import wait_for
@@ -29,6 +29,8 @@ from tests.site import (
     started,
     use_database,
 )
+
+SET_UP = "import django; django.setup()\n"
 
 
 def sql(statement):
@@ -122,6 +124,25 @@ def test_an_ordered_job_on_its_last_attempt_is_not_charged_for_an_outage(site):
     assert outcomes(ended(result)) == ["handed_back", "succeeded"]
 
 
+def test_a_claim_that_took_long_has_a_whole_lease(site):
+    site.configure(CELERY_RELIABLE_LEASE=5)
+    result = tasks.ordered_once.delay("a", "sleep:0.5", key=1)
+    with locked_elsewhere(result):
+        worker = site.worker(concurrency=1)
+        wait_for(lambda: f"{result.id}] received" in worker.output)
+        time.sleep(4.3)  # the length of the outage
+    assert (outcomes(ended(result)), runs("a")) == (["succeeded"], 1)
+
+
+def test_a_claim_whose_answer_was_lost_has_a_whole_lease(db):
+    result = tasks.work.delay("a")
+    request = ClaimRequest(result.id, job(result).revision, "token", "w", 10)
+    claims.claim([request])
+    Job.objects.update(started_at=Now(-11), wake_at=Now(-1))
+    assert claims.claim([request])[0].attempts == 1
+    assert (recovery.expired().count(), job(result).lease) == (0, 10)
+
+
 def test_a_pool_that_cannot_stop_a_body_says_so(site):
     worker = site.worker_behind_link("-P", "threads")
     result = tasks.ordered.delay("a", "wait", key=1)
@@ -176,16 +197,18 @@ def test_a_locked_job_holds_up_no_other_and_shows_nothing_until_it_is_recorded(s
     assert outcomes(ended(unwatched)) == ["succeeded"]
 
 
-def test_a_warm_shutdown_waits_until_a_finish_is_recorded(site):
-    worker = site.worker()
+@pytest.mark.parametrize("how", ["signal", "command"])
+def test_a_warm_shutdown_waits_until_a_finish_is_recorded(site, how):
+    impatient = "from celery_reliable.worker import runtime; runtime._SHUTDOWN_PATIENCE = 0.1"
+    worker = site.worker(prelude=SET_UP + impatient)
     result = tasks.work.delay("a", "wait")
     started("a")
     with locked_elsewhere(result):
         site.open_gate("a")
         wait_for(lambda: notes("end"))
-        worker.popen.terminate()
-        wait_for(lambda: len(worker.family()) == 1)
-        time.sleep(LEASE)  # the length of the outage
+        worker.popen.terminate() if how == "signal" else site.app.control.shutdown()
+        wait_for(lambda: len(worker.family()) <= 1)
+        time.sleep(2 * LEASE)  # the length of the outage
     assert worker.popen.wait(30) == 0
     assert Job.objects.get().state == "succeeded"
 
@@ -238,3 +261,12 @@ def test_behind_a_pooler_a_claim_does_not_outlive_its_wait_for_a_lock(db, server
             claims.claim_if_open([request])
         use_database(direct)
     assert job(result).state == "pending"
+
+
+def test_a_revoke_of_a_locked_job_holds_up_no_other(site):
+    locked, other = (tasks.echo.apply_async(countdown=3600) for _ in range(2))
+    site.worker(concurrency=1)
+    with locked_elsewhere(locked):
+        foreign(site, f"app.control.revoke({locked.id!r}); app.control.revoke({other.id!r})")
+        ended(other, "cancelled")
+    ended(locked, "cancelled")

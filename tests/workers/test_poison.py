@@ -1,9 +1,12 @@
 """Jobs and messages that kill a whole worker."""
 
+import time
+
 import pytest
 
 from celery_reliable.broker.message import Message
 from celery_reliable.models import Job, Opening
+from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
 from tests.site import ended, foreign, job, outcomes, runs
@@ -82,3 +85,22 @@ def test_a_message_that_kills_whoever_reads_it_gives_up(site, has_job):
     assert (len(notes("hook")), runs("fatal")) == (1, 0)
     ended(before), ended(after)
     assert not Opening.objects.filter(count__gt=1).exists()
+
+
+@pytest.mark.brokers("rabbitmq")
+def test_a_message_is_not_counted_while_the_solo_pool_runs_another(site):
+    healthy = tasks.work.delay("healthy")
+    with site.app.connection_for_read() as link:  # a worker had prefetched it, and has stopped
+        wait_for(lambda: link.default_channel.basic_get(site.queue))
+    tasks.work.delay("busy", "wait")
+    patient = """
+import django; django.setup()
+from celery_reliable.worker import intake
+intake._CONSUMER_WAIT = 60
+"""
+    site.worker("-P", "solo", prelude=patient)
+    wait_for(lambda: runs("busy"))
+    time.sleep(0.5)  # or the count might not have begun
+    wait_for(lambda: not Opening.objects.exists(), 10)
+    site.open_gate("busy")
+    ended(healthy)
