@@ -75,6 +75,10 @@ class Dialect:
         cases = (f"WHEN {n} THEN {column} = '{word}'" for n, word in enumerate(words, 1))
         return f"(CASE {place} {' '.join(cases)} ELSE 1 = 0 END)"
 
+    def as_text(self, sql: str) -> str:
+        """One side of a comparison of texts."""
+        return sql
+
     def can_return(self, connection: Any) -> bool:
         return bool(connection.features.can_return_columns_from_insert)
 

@@ -48,7 +48,7 @@ class PostgreSQL(Dialect):
         return f'character varying({length}) COLLATE "C"'
 
     def snapshot(self, columns: Sequence[tuple[str, Any]]) -> str:
-        def as_text(sql: str, field: Any) -> str:
+        def written(sql: str, field: Any) -> str:
             # A generated column may not depend on the session's time zone or styles.
             if isinstance(field, models.DateTimeField):
                 sql = f"extract(epoch from {sql} - '1970-01-01 00:00+00'::timestamptz)"
@@ -56,10 +56,14 @@ class PostgreSQL(Dialect):
                 sql = f"extract(epoch from {sql})"
             return f"({sql})::text"
 
-        return super().snapshot([(as_text(*column), None) for column in columns])
+        return super().snapshot([(written(*column), None) for column in columns])
 
     def is_nth(self, column: str, place: str, words: Sequence[str]) -> str:
         return f"(({column} = ('{{{','.join(words)}}}'::text[])[{place}]) IS TRUE)"
+
+    def as_text(self, sql: str) -> str:
+        # A new session would read all its operators to find the one for "varchar".
+        return f"({sql})::text"
 
     def first_of_each(self, table: str, where: str, group: str, column: str) -> str:
         # It hops along the index, where GROUP BY would read every row.
@@ -160,7 +164,8 @@ class PostgreSQL(Dialect):
             run(connection, f"{limits}; SET LOCAL {_lock_timeout(connection.reliable_lock_wait)}")
 
     def limiting_idle_time(self, connection: Any) -> str:
-        return f"set_config('idle_in_transaction_session_timeout', '{IDLE_TIMEOUT}s', true) <> ''"
+        limit = f"set_config('idle_in_transaction_session_timeout', '{IDLE_TIMEOUT}s', true)"
+        return f"{limit} IS NOT NULL"
 
     def is_missing_table(self, error: Exception) -> bool:
         return _code(error) == _NO_TABLE

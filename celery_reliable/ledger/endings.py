@@ -76,7 +76,8 @@ def _write(group: Sequence[Ending]) -> list[int]:
         where = all_of(where, first.condition)
     if first.token:
         tokens = states.each("token", {each.number: each.token for each in group})
-        where = all_of(where, equals("token", tokens))
+        text = dialect().as_text
+        where = all_of(where, equals(text("token"), tokens._replace(sql=text(tokens.sql))))
     then = [each for gate in gates.among(first.kinds) for each in gate.on_end(first.key_ttl)]
     then += [_owe(each, each.follow_up) for each in group if each.follow_up]
     ending = states.statement(first.event, columns, where)
