@@ -1,6 +1,5 @@
 """Pure rules of the worker, on seeded inputs."""
 
-import math
 import random
 from itertools import product
 from types import SimpleNamespace
@@ -59,16 +58,18 @@ def test_a_cycle_is_left_to_the_serializer():
     assert require_shallow("t", (cycle,), {}) is None
 
 
+@pytest.mark.parametrize("start_by", [2.0, 0.5], ids=["in time", "too late"])
 @pytest.mark.parametrize("told_first", [True, False])
-def test_an_offer_is_either_started_or_withdrawn(told_first):
+def test_an_offer_is_either_started_or_withdrawn(told_first, start_by):
     class Request(SimpleNamespace): ...
 
     request, holdings, pipe = Request(task=SimpleNamespace(name="t")), Holdings(), []
     holdings.unread = lambda: [pipe.pop() for _ in pipe[:]]
     holdings.add(holding := Holding(request, ClaimRequest("id", 0, "token", "w", 1), {}))
-    holdings.set_offer(holding, Offer(object(), "token", -math.inf))
+    holdings.set_offer(holding, Offer(object(), "token", start_by))
     started = (Notice.STARTED, "token", 1.0, "token", 7)
     pipe += [started] * told_first
     withdrawn = holdings.withdraw(holding)
     pipe.append(started)
-    assert (withdrawn, holdings.started()) == ((False, [holding]) if told_first else (True, []))
+    starts = told_first and start_by > started[2]
+    assert (withdrawn, holdings.started()) == ((False, [holding]) if starts else (True, []))
