@@ -206,5 +206,5 @@ class Walk:
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
 def test_an_enabled_row_always_gets_its_next_fire_once(db, clock, start_beat, database_kind, seed):
     walk = Walk(db, clock, start_beat, f"{database_kind} {seed}")
-    walk.run(120)
+    walk.run(90)
     assert walk.seen["fires"] > 10

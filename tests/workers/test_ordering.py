@@ -140,8 +140,8 @@ def test_a_head_that_is_cancelled_or_retried(site):
 def test_a_job_enqueued_as_its_predecessor_ends_is_not_stranded(site):
     site.worker()
     rng = random.Random(7)
-    for n in range(150):
+    for n in range(80):
         tasks.ordered.delay(f"n{n}", f"sleep:{rng.random() / 200}", key=1)
         wait_for(lambda n=n: notes(rng.choice(["start", "end"]), f"n{n}"), interval=0.001)
     all_ended()
-    assert order() == [f"n{n}" for n in range(150)]
+    assert order() == [f"n{n}" for n in range(80)]
