@@ -26,7 +26,7 @@ def parse():
     parser.add_argument("--faults", type=int, default=200, help="at least this many")
     parser.add_argument("--rate", type=float, default=130, help="calls a second")
     parser.add_argument("--minutes", type=float, default=30, help="fail if the faults take longer")
-    parser.add_argument("--settle", type=float, default=600, help="seconds for all jobs to end")
+    parser.add_argument("--settle", type=float, default=120, help="seconds without progress")
     parser.add_argument("--database", choices=["postgresql", "mariadb"], default="postgresql")
     parser.add_argument("--broker", choices=["redis", "rabbitmq"], default="redis")
     parser.add_argument(
@@ -83,14 +83,16 @@ def run(options, folder, database, broker, stack):
     last = database_now().replace(microsecond=0) + timedelta(seconds=8)
     Schedule.objects.update(ends_at=last)
 
-    def settled():
+    def left():
         cluster.restart_the_dead()
-        firing = Schedule.objects.filter(next_fire_at__isnull=False)
-        return not firing.exists() and not Job.objects.unsettled().exists()
+        firing = Schedule.objects.filter(next_fire_at__isnull=False).count()
+        return firing + Job.objects.unsettled().count()
 
     calm = time.monotonic()
     with suppress(AssertionError):  # the checker names what is stuck
-        wait_for(settled, options.settle, interval=0.5)
+        while before := left():  # a slow machine may take its time over the backlog
+            wait_for(lambda before=before: left() < before, options.settle, interval=0.5)
+            time.sleep(0.5)  # counting takes the workers' CPU
     print(f"{time.monotonic() - calm:5.0f} s  of calm")
     cluster.stop(*ROLES)
 
