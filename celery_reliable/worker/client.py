@@ -92,7 +92,7 @@ class Client:
             return
         if self.is_idle and holdings.pace.allowance(time.monotonic()):
             self._wake_from_idle()
-        if not can_wait:
+        if not can_wait and not is_cold_shutdown():  # or its message goes back to the broker
             go_on()
 
     def claim(self, key: str) -> Offer | None:

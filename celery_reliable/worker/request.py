@@ -10,6 +10,7 @@ from celery.worker import state
 from ..broker.message import MARK
 from ..integrations import pools
 from ..integrations.request import RequestWithoutResults
+from ..integrations.shutdown import mark_cold_shutdown
 
 logger = logging.getLogger("celery_reliable")
 
@@ -43,6 +44,8 @@ class ReliableRequest(RequestWithoutResults):
 
     def cancel(self, pool: Any, *args: Any, **options: Any) -> None:
         """On a pool that cannot stop it, Celery would raise, and on the solo pool into the body."""
+        if pools.is_gevent(pool):
+            mark_cold_shutdown()
         if pools.is_prefork(pool) or pools.is_gevent(pool):
             super().cancel(pool, *args, **options)
 

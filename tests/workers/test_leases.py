@@ -126,13 +126,15 @@ def test_a_warm_shutdown_keeps_the_lease_while_it_drains(site, pool):
 
 @pytest.mark.parametrize(
     ("pool", "how"),
-    [*(("prefork", how) for how in ("cold", "soft", "group", "soft group")), ("gevent", "cold")],
+    [("prefork", how) for how in ("cold", "soft", "group", "soft group")]
+    + [("gevent", how) for how in ("cold", "in the body")],
 )
 def test_a_worker_that_abandons_a_job_hands_it_back_unspent(site, pool, how):
     patience = {"soft": 1.0, "soft group": 3.0}.get(how, 0.0)
     site.configure(CELERY_RELIABLE_LEASE="1h", CELERY_WORKER_SOFT_SHUTDOWN_TIMEOUT=patience)
     first = site.worker("-P", pool)
-    result = tasks.once.delay("a", "wait ok")
+    # Under gevent, a signal's handler runs in whichever greenlet has the CPU.
+    result = tasks.once.delay("a", "spin:60 wait" if how == "in the body" else "wait ok")
     started("a")
     if how == "group":  # as systemd does by default
         first.signal_all(signal.SIGTERM)
