@@ -5,6 +5,8 @@ from .calls.give_up_hook import GivenUpJob
 from .exceptions import GiveUp, IdempotencyConflict, MessageTooLarge, RetryAfter, Snooze
 from .policy.backoff import Backoff
 from .policy.breaker import Breaker
+from .policy.debounce import Debounce
+from .policy.limits import Concurrency, Rate
 from .tasks.base import AtomicTask, IdempotentTask, ReliableTask
 from .tasks.decorator import reliable_task
 
@@ -12,11 +14,14 @@ __all__ = [
     "AtomicTask",
     "Backoff",
     "Breaker",
+    "Concurrency",
+    "Debounce",
     "GiveUp",
     "GivenUpJob",
     "IdempotencyConflict",
     "IdempotentTask",
     "MessageTooLarge",
+    "Rate",
     "ReliableTask",
     "RetryAfter",
     "Snooze",

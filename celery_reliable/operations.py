@@ -19,12 +19,15 @@ from .db.clock import database_now
 from .db.connections import alias, connection
 from .db.transactions import transaction
 from .enqueue import old_results
+from .enqueue.calls import is_usable
 from .integrations.state import get_current_app
-from .ledger import interventions
+from .ledger import interventions, pauses
 from .ledger.gates import breaker
 from .ledger.interventions import Refused
-from .models import Job, Schedule, State
+from .models import Job, Pause, Schedule, State
+from .models.base import MAX_NAME
 from .policy.keys import digest
+from .policy.values import plain_text
 from .scheduling import checking, fires, switching
 
 __all__ = [
@@ -33,7 +36,9 @@ __all__ = [
     "cancel",
     "delete",
     "for_each",
+    "pause",
     "reset_breaker",
+    "resume",
     "retry",
     "run_now",
     "run_schedule",
@@ -152,6 +157,41 @@ def reset_breaker(key: str) -> None:
     """Close an open breaker, which releases its jobs."""
     if not breaker.reset(digest(key)):
         raise Refused(f"no breaker with the key {key} is open")
+
+
+def pause(
+    *,
+    task: Any = None,
+    queue: str | None = None,
+    key: object = None,
+    reason: str = "",
+    by: str = "",
+) -> Pause:
+    """Start no more jobs of a task, queue or key. Calls are accepted, and running bodies finish."""
+    return pauses.add(_target(task, queue, key), reason.strip(), by)
+
+
+def resume(*, task: Any = None, queue: str | None = None, key: object = None) -> Pause:
+    """End a pause. Its jobs are sent in the order in which they fell due."""
+    target = _target(task, queue, key)
+    if (ended := pauses.remove(target.id)) is None:
+        raise Refused(f"the {target.kind} {target.name} is not paused")
+    return ended
+
+
+def _target(task: Any, queue: str | None, key: object) -> pauses.Target:
+    named = {"task": getattr(task, "name", task), "queue": queue, "key": key}
+    given = [(kind, name) for kind, name in named.items() if name is not None]
+    if len(given) != 1:
+        raise TypeError("Give exactly one of task, queue and key")
+    ((kind, name),) = given
+    if kind == "key":
+        if not (text := plain_text(name)).strip():
+            raise Refused("the key is empty")
+        return pauses.Target(kind, text)
+    if not (isinstance(name, str) and is_usable(name.strip(), MAX_NAME)):
+        raise Refused(f"the name of a {kind} is 1 to {MAX_NAME} characters, not {name!r:.80}")
+    return pauses.Target(kind, name.strip())
 
 
 def set_enabled(schedules: QuerySet[Schedule], enabled: bool) -> int:

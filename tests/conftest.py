@@ -17,7 +17,7 @@ from django.core.management import call_command  # noqa: E402
 from django.db import connection  # noqa: E402
 
 from .harness.servers import KINDS, NotInstalled, PgBouncer, Server  # noqa: E402
-from .project.shop import habits, tasks  # noqa: E402, F401
+from .project.shop import flow, habits, tasks  # noqa: E402, F401
 from .site import ROOT, Site, use_database  # noqa: E402
 
 RELEASE = "1e16b74"

@@ -28,7 +28,7 @@ def after_success(app: App, claims: Sequence[Claim]) -> bool:
     """Returns whether any job was waiting for these."""
     if not (keyed := [claim for claim in claims if may_free_others(claim)]):
         return False
-    known = not any(claim.asked for claim in keyed)
+    known = not any(claim.asked or gates.is_shared(claim.kinds) for claim in keyed)
     marks = sum(gates.marks_left(claim.kinds) for claim in keyed) if known else None
     return _best_effort(partial(sending.after_end, app, [claim.number for claim in keyed], marks))
 

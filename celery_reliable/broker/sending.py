@@ -8,7 +8,7 @@ from typing import Any
 from ..db.connections import is_private
 from ..db.naming import ledger_name
 from ..integrations.protocols import App
-from ..ledger import dispatch, follow_ups, looks
+from ..ledger import dispatch, follow_ups, gates, looks
 from ..ledger.dispatch import Outgoing
 from ..models import Job, Phase, Reason
 from .message import FORMAT, MARK, Message, NewerFormat, blank
@@ -33,11 +33,11 @@ def after_change(app: App, job: Job) -> None:
     """Do at once what a committed change calls for. The sweeper would, a little later."""
     if job.phase == Phase.WAITING and job.wake_at <= job.now:
         send_due(app, [job.number])
-    elif job.phase >= Phase.SUCCEEDED:
-        if job.kinds:
-            after_end(app, [job.number])
-        if job.owed and job.owed.phase == Phase.WAITING and publisher(app).usable:
-            publish(app, dispatch.take_follow_ups([job.number])[1])
+    has_ended = job.phase >= Phase.SUCCEEDED
+    if job.kinds and (has_ended or gates.is_shared(job.kinds)):
+        after_end(app, [job.number])
+    if has_ended and job.owed and job.owed.phase == Phase.WAITING and publisher(app).usable:
+        publish(app, dispatch.take_follow_ups([job.number])[1])
 
 
 def publish(app: App, jobs: Sequence[Outgoing], built: Sequence[Message] | None = None) -> None:
@@ -78,6 +78,8 @@ def mark(job: Outgoing) -> dict[str, Any]:
         found["ahead"] = True
     if job.sends > 1 and not job.follow_up:
         found["sends"] = job.sends
+    if job.offers:
+        found["offers"] = job.offers
     if job.sent_at:
         found["sent_at"] = job.sent_at.isoformat()
     if job.follow_up:

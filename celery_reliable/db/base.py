@@ -45,6 +45,8 @@ class Dialect:
     can_be_broken_off = False
     #: Ends a ``SELECT`` that locks the rows which it can have at once.
     skip_locked = "FOR UPDATE SKIP LOCKED"
+    #: Ends one that waits for them.
+    for_update = "FOR UPDATE"
     #: A true condition. A statement that has it may commit without waiting for the disk.
     may_be_lost = "1 = 1"
 
@@ -140,6 +142,9 @@ class Dialect:
 
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
         """Called first in each of the ledger's transactions."""
+
+    def commit_without_waiting(self, connection: Any) -> None:
+        """For the transaction that has just begun."""
 
     def lock_for_writing(self, connection: Any) -> None:
         pass

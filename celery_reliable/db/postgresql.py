@@ -114,8 +114,7 @@ class PostgreSQL(Dialect):
     def named_transaction(self, connection: Any, name: str) -> AbstractContextManager[None]:
         # It ends with the transaction, also behind a pooler. Unlike an advisory lock it takes no
         # snapshot, so a body can still choose its isolation level.
-        send = libpq.run if _can_use_libpq(connection) else run
-        send(connection, f"SET LOCAL application_name = '{name}'")
+        self._set_local(connection, f"application_name = '{name}'")
         return nullcontext()
 
     def end_named_transaction(self, connection: Any, name: str) -> bool:
@@ -155,6 +154,12 @@ class PostgreSQL(Dialect):
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
         if outermost:
             self.limit_idle_time(connection)
+
+    def commit_without_waiting(self, connection: Any) -> None:
+        self._set_local(connection, "synchronous_commit = off")
+
+    def _set_local(self, connection: Any, setting: str) -> None:
+        (libpq.run if _can_use_libpq(connection) else run)(connection, f"SET LOCAL {setting}")
 
     def limit_idle_time(self, connection: Any) -> None:
         limits = f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}"

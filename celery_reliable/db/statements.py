@@ -71,11 +71,16 @@ def write(
         else:
             cursor = execute(*first)
             rows = read_back(cursor) if cursor.rowcount else []
-        numbers = [str(int(row[0])) for row in rows]
-        table = " UNION ALL ".join(f"SELECT {number} AS number" for number in numbers)
-        for sql, values in then if rows else ():
-            execute(_filled(sql, ", ".join(numbers), f"({table}) changed"), values)
+        for_jobs([row[0] for row in rows], then)
     return rows
+
+
+def for_jobs(numbers: Sequence[int], statements: Sequence[Statement]) -> None:
+    """Run statements that have ``{numbers}`` or ``{changed}`` in them, as for `write`."""
+    texts = [str(int(number)) for number in numbers]
+    table = " UNION ALL ".join(f"SELECT {number} AS number" for number in texts)
+    for sql, values in statements if numbers else ():
+        execute(_filled(sql, ", ".join(texts), f"({table}) changed"), values)
 
 
 @lru_cache(maxsize=512)

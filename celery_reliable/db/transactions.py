@@ -11,12 +11,19 @@ from .support import dialect_of
 
 
 @contextmanager
-def transaction(*, savepoint: bool = False) -> Iterator[None]:
+def transaction(*, savepoint: bool = False, may_be_lost: bool = False) -> Iterator[None]:
+    """With `may_be_lost` it need not wait for the disk, unless it is part of another.
+
+    That is for work which is found and done again if a crash undoes it. Any later commit that does
+    wait, such as a claim's, takes it to the disk too.
+    """
     current = connection()
     outermost, private = not in_transaction(), current.alias == PRIVATE_ALIAS
     try:
         with atomic(using=alias(), savepoint=savepoint):
             dialect_of(current).begin(current, outermost=outermost, private=private)
+            if may_be_lost and outermost:
+                dialect_of(current).commit_without_waiting(current)
             yield
     except BaseException:
         if outermost and private:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from celery.backends.base import DisabledBackend
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -26,12 +26,14 @@ from ..ledger.new_job import NewJob
 from ..models.base import MAX_ID, MAX_NAME
 from ..policy.durations import to_seconds
 from ..policy.ids import first_revision, job_id
-from ..policy.keys import Renderer, digest, typed_text
+from ..policy.keys import digest, typed_text
 from ..policy.nesting import require_shallow
 from ..policy.rules import Rules
 from ..policy.text import Failure, storable
 from ..policy.values import plain_text
 from . import scopes
+
+T = TypeVar("T")
 
 _CANVAS = ("link", "link_error", "chain", "chord", "group_id")
 _PLAIN = Rules(plain=True)
@@ -208,7 +210,7 @@ def set_keys(
     call = options.bind(args, kwargs)
     as_sent = partial(round_trip, serializer=registry.type_to_name[message.content_type])
 
-    def render(option: str, renderer: Renderer | None) -> str | None:
+    def render(option: str, renderer: Callable[..., T] | None) -> T | None:
         try:
             return renderer(call, as_sent) if renderer else None
         except Exception as error:
@@ -217,12 +219,16 @@ def set_keys(
 
     if literal is None:
         job.idempotency_key = render("idempotency_key", options.idempotency_key)
+    elif options.debounce:
+        raise TypeError(f"{task.name} is debounced, so a call of it takes no idempotency_key")
     elif not (text := plain_text(literal)).strip():
         raise ValueError(f"The idempotency_key of this call of {task.name} is empty")
     else:
         job.idempotency_key = text
     job.ordering_key = render("ordering_key", options.ordering_key)
     job.breaker_key = render("breaker", options.breaker_key)
+    job.debounce_key, job.debounce = render("debounce", options.debounce_key), options.debounce
+    job.limits = render("limits", options.limits.of_call) or ()
     if job.idempotency_key is not None or compare:
         job.arguments_digest = digest(typed_text(call, as_sent))
 

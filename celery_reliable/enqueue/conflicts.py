@@ -17,7 +17,7 @@ from ..ledger.new_job import NewJob
 from ..ledger.rows import lock, rules_or_safest
 from ..models import Job, Reason, State
 from ..policy.text import printable
-from . import old_results, repeats
+from . import debouncing, old_results, repeats
 from .calls import Call, stores
 from .next_steps import running_attempt
 
@@ -62,14 +62,24 @@ def _settle(app: App, call: Call, found: Existing | None) -> str | None:
 
 
 def _merge(app: App, call: Call, found: Existing | None) -> str | None:
+    if call.job.debounce_key is not None:
+        return _debounce(app, call, found)
     if found and found.key and _waits_for(found.job, call):
         replacements.yield_key(found.key)
         found = add(call)
     if found and found.key and _runs_after(found.job, call):
         call.job.inherits_key, call.job.sent = True, False
         found = add(call)
-    if found is None:
-        return None
+    return found and _merge_into(app, call, found)
+
+
+def _debounce(app: App, call: Call, found: Existing | None) -> str | None:
+    with transaction(savepoint=True):  # so that the job cannot end before its duplicate is stored
+        found = debouncing.merge(call, found)
+        return found and _merge_into(app, call, found)
+
+
+def _merge_into(app: App, call: Call, found: Existing) -> str:
     call.job.sent = False
     return _merge_by_key(call, found.job) if found.key else _merge_by_id(app, call, found.job)
 
@@ -110,7 +120,7 @@ def _merge_by_key(call: Call, existing: Job) -> str:
     job, first = call.job, existing.former_id or existing.id
     if call.literal_key and _has_other_arguments(job, existing):
         _refuse(call, f"idempotency key {job.idempotency_key!r}", first, "with other arguments")
-    elif call.in_canvas or call.unattended:  # its canvas or its sender is waiting on this id
+    elif call.in_canvas or call.unattended or job.schedule_id:  # something counts on this very id
         call.job = as_follower(job, existing)
         add(call)
     return first
@@ -169,7 +179,8 @@ def _rename(call: Call, *seed: str) -> None:
 
 def without_keys(job: NewJob) -> NewJob:
     """For a job that runs no body."""
-    unkeyed: dict[str, Any] = dict.fromkeys(("idempotency_key", "ordering_key", "breaker_key"))
+    names = ("idempotency_key", "ordering_key", "breaker_key", "debounce_key")
+    unkeyed: dict[str, Any] = dict.fromkeys(names) | {"limits": ()}
     rules = replace(job.rules, breaker=None)
     return replace(job, rules=rules, inherits_key=False, sent=False, **unkeyed)
 

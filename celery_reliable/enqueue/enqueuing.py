@@ -262,7 +262,9 @@ def _publish_batch(app: App, calls: Sequence[Call], started: float) -> None:
     late = time.monotonic() - started > settings().lease / 4
     outgoing = dispatch.before_first_publish(outgoing, late=late)
     sending.publish(app, outgoing, [messages[job.id] for job in outgoing])
-    if gated := [call.job.id for call in calls if not call.job.sent and _looks_due(call.job.due)]:
+    if gated := [
+        call.job.id for call in calls if not call.job.sent and _looks_due(call.job.first_due)
+    ]:
         sending.send_due(app, gated)
 
 

@@ -102,6 +102,7 @@ class Attempt:
     def _run_body(self, body: Callable[[], Any]) -> _Success:
         if self.early_error:
             raise self.early_error
+        self.slot.body_begins(self.claim)
         try:
             value = guarded(body)
         except Ignore:

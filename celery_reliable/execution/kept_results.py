@@ -11,6 +11,7 @@ from ..exceptions import MessageTooLarge
 from ..follow_ups.results import dump_result
 from ..follow_ups.successors import takes_value
 from ..integrations.protocols import Request, Task
+from ..ledger import gates
 from ..ledger.claims import Claim
 from ..models import Reason
 from .verdicts import mark_final
@@ -25,7 +26,8 @@ class Kept(NamedTuple):
 def keep(task: Task, request: Request, claim: Claim, value: Any, *, wanted: bool) -> Kept:
     """It is `wanted` if the result backend is to have it."""
     followed = bool(request.callbacks or request.chain or request.chord)
-    if not (wanted or followed or claim.holds_key):
+    is_awaited = gates.has_duplicates(claim.kinds)
+    if not (wanted or followed or is_awaited):
         return Kept()
     backend = task.backend
     try:
@@ -37,7 +39,7 @@ def keep(task: Task, request: Request, claim: Claim, value: Any, *, wanted: bool
             mark_final(error, Reason.NOT_RETRYABLE)
             raise
         return Kept()
-    if claim.holds_key and calls.ignores(task, request.ignore_result):
+    if is_awaited and calls.ignores(task, request.ignore_result):
         return Kept(stored, brief=value is not None)
     if not (claim.rules.secrets and secrets.is_in(redaction.hidden(), prepared)):
         return Kept(stored)

@@ -129,7 +129,8 @@ class Retries:
         if isinstance(wait, datetime):
             wait = max(wait.timestamp() - time.time(), 0)
         failure = describe(error.exc or error)
-        moves = self.claim.rules.breaker and self.asked[0].has_new_arguments
+        options = self.task.reliable
+        moves = (self.claim.rules.breaker or options.limits) and self.asked[0].has_new_arguments
         new_call = self.asked[0].call.job if moves else None
         return AttemptResult(
             Outcome.FAILED, failure, wait or 0, Reason.EXHAUSTED, True, self._revised(), new_call
@@ -163,6 +164,7 @@ class Retries:
             message = message.with_payload(args, kwargs, canvas | {"chain": None, "chord": None})
         fresh = {"id": message.headers["id"], "message": message.dump(), "revision": 0}
         job = replace(call.job, **fresh, idempotency_key=None, arguments_digest=None)
+        job.debounce_key = None
         job.rules = replace(job.rules, is_retry=True)
         job.error = describe(cause or Retry()).error
         return Call(job, message, call.result, [])

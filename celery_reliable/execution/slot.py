@@ -9,9 +9,11 @@ from functools import partial
 from ..broker.after_commit import after_success, dispatch_next
 from ..db.retries import retry_while_down
 from ..integrations.protocols import App
-from ..ledger import attempts, claims, follow_ups
+from ..ledger import attempts, claims, follow_ups, gates
 from ..ledger.attempts import Success
 from ..ledger.claims import Claim, ClaimRequest
+from ..ledger.limits import starts
+from ..ledger.limits.starts import Start
 from ..models import Job, State
 
 logger = logging.getLogger("celery_reliable")
@@ -35,6 +37,9 @@ class Slot:
         """The attempt has recorded its own success."""
         raise NotImplementedError
 
+    def body_begins(self, claim: Claim) -> None:
+        """Comes just before the body."""
+
     def body_ended(self, *, succeeded: bool) -> None:
         """Comes before any write of the attempt's own that ends the claim."""
 
@@ -57,7 +62,10 @@ class SoleSlot(Slot):
         self.app, self.request, self.follow_up = app, request, follow_up
 
     def claim(self) -> Claimed | None:
-        return claim_alone(self.app, self.request, follow_up=self.follow_up)
+        claimed = claim_alone(self.app, self.request, follow_up=self.follow_up)
+        if isinstance(claimed, Claim) and gates.counts_starts(claimed.kinds):
+            retry_while_down(partial(starts.record, [Start(claimed.number, claimed.token, 0)]))
+        return claimed
 
     def succeed(self, success: Success, *, wait: bool) -> bool:
         return succeed_alone(self.app, success)

@@ -90,6 +90,7 @@ class WorkerRequest(Protocol):
     args: Any
     kwargs: Any
     request_dict: dict[str, Any]
+    delivery_info: dict[str, Any]
     time_start: float | None
     worker_pid: int | None
     acknowledged: bool

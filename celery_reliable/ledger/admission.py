@@ -2,70 +2,92 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import reduce
+from operator import or_
 
 from ..db.clock import Now
 from ..db.statements import execute, marks
 from ..models import Job, Key, Kind
 from ..policy.text import Failure
-from . import endings, gates, states
+from . import endings, gates, rekeying, states
 from .gates.base import Wait, Why, Words
 from .states import Event
 
-#: The other gates are closed only to a job that knows it when it is stored.
-ASKED_AT_CALL = Kind.ORDERING | Kind.BREAKER
+#: Any other gate is closed only to a job that knows it when it is stored, or is seldom closed.
+ASKED_AT_CALL = Kind.ORDERING | Kind.BREAKER | Kind.LIMITS
 
 
-def maybe_closed(numbers: Collection[int], kinds: int) -> set[int]:
-    """Those of these jobs that must go through `admit`. It takes no lock."""
+def maybe_closed(numbers: Collection[int], kinds: Collection[int]) -> set[int]:
+    """Those of these jobs, which have these `kinds`, whose gates must be asked. Takes no lock."""
+    if not numbers:
+        return set()
     among = f"SELECT number FROM celery_reliable_job WHERE number IN ({marks(numbers)})"
-    rows = execute(f"{among} AND {gates.maybe_closed(kinds)}", list(numbers)).fetchall()
-    return {number for (number,) in rows}
+    sql = f"{among} AND ({gates.maybe_closed(reduce(or_, kinds))})"
+    return {number for (number,) in execute(sql, list(numbers), hot=True).fetchall()}
 
 
 def admit(jobs: Sequence[Job]) -> list[Job]:
-    """Of locked jobs that are due, those that may start. The others are held, or give up."""
+    """Of locked jobs that are due, those that may start, in order. Others are held or give up."""
+    jobs = sorted(jobs, key=lambda job: (job.due_at, job.number))
+    doubtful = maybe_closed([job.number for job in jobs], {job.kinds for job in jobs})
+    waiting = _ask([job for job in jobs if job.number in doubtful]) if doubtful else []
+    if waiting:
+        _hold(waiting)
+    held = {job.number for job, *_ in waiting}
+    return [job for job in jobs if job.number not in held]
+
+
+def _ask(jobs: Sequence[Job]) -> list[tuple[Job, Key, Wait]]:
     keys = _keys_of(jobs)
-    every = [key for own in keys.values() for key in own]
-    asked = {
-        kind.value: gates.GATES[kind](alike)
-        for kind in Kind
-        if (alike := [key for key in every if key.kind == kind])
-    }
-    waits: dict[int, tuple[Key, Wait]] = {}
-    for job in sorted(jobs, key=lambda job: (job.due_at, job.number)) if every else ():
+    asked = {}
+    for kind, gate in gates.GATES.items():
+        if alike := [key for own in keys.values() for key in own if key.kind == kind]:
+            numbers = {key.job_id for key in alike}
+            asked[kind.value] = gate([job for job in jobs if job.number in numbers], alike)
+    waiting = []
+    for job in jobs:
+        closed = None
         for key in keys[job.number]:
             if wait := asked[key.kind].wait(job, key):
-                waits[job.number] = key, wait
+                waiting.append((job, closed := key, wait))
                 break
-        closed = waits[job.number][0] if job.number in waits else None
         for key in keys[job.number]:
             asked[key.kind].decided(job, key, admitted=closed is None, held_here=key is closed)
-    for gate in asked.values():
-        gate.save()
-    if waits:
-        _hold([(job, *waits[job.number]) for job in jobs if job.number in waits])
-    return [job for job in jobs if job.number not in waits]
+    for each in asked.values():
+        each.save()
+    return waiting
 
 
 def _keys_of(jobs: Sequence[Job]) -> dict[int, list[Key]]:
+    """In the order of their gates. With one that is not stored yet for a gate of all jobs."""
     found = defaultdict(list)
     if numbers := [job.number for job in jobs if job.kinds]:
-        for key in sorted(Key.objects.filter(job__in=numbers), key=lambda key: key.kind):
+        for key in Key.objects.filter(job__in=numbers):
             found[key.job_id].append(key)
+    for job in jobs:
+        lacking = (gate.kind for gate in gates.OF_ALL_JOBS if not job.kinds & gate.kind)
+        found[job.number] += [Key(job_id=job.number, kind=kind) for kind in lacking]
+        found[job.number].sort(key=lambda key: gates.ORDER[key.kind])
     return found
 
 
 def _hold(waiting: list[tuple[Job, Key, Wait]]) -> None:
-    until, marked = {}, {}
+    until = {}
+    marked: dict[int, dict[str, int]] = defaultdict(dict)
     for job, key, wait in waiting:
         if wait.gives_up:
             endings.give_up(job, wait.gives_up[0], Failure(wait.gives_up[1]))
-        else:
-            until[job.number], marked[key.gate] = wait.until, key.pk
-            states.note(Event.HOLD, job, wake_at=wait.until, sends=0)
+            continue
+        if wait.supersedes:
+            rekeying.supersede(wait.supersedes, key, job)
+        if wait.needs_look:
+            marked[key.kind][key.gate] = job.number
+        until[job.number] = wait.until
+        states.note(Event.HOLD, job, wake_at=wait.until, sends=0)
     if until:
         states.move_all(Event.HOLD, until, wake_at=states.each("wake_at", until), sends=0)
-        Key.objects.filter(pk__in=marked.values()).update(look_at=Now())
+    for kind, numbers in marked.items():
+        Key.objects.filter(job__in=numbers.values(), kind=kind).update(look_at=Now())
 
 
 def why_waiting(job: Job, words: Words) -> Why | None:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from ..db.transactions import limiting_idle_time, transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
 from ..policy.text import Failure
-from . import endings, erasure, events, gates, states
+from . import endings, erasure, events, gates, rekeying, states
 from .claims import Claim
 from .endings import Ending
 from .gates import original
-from .gates.base import Verdict, call_for_look
+from .gates.base import Verdict
 from .new_job import NewJob
-from .new_rows import add_keys
 from .rows import lock, lock_claimed
 from .states import CLAIMED, Event
 
@@ -45,7 +44,7 @@ class AttemptResult:
     counts_against_breaker: bool = False
     #: Columns that `self.retry` or `Reject` changed.
     revised: dict[str, Any] = field(default_factory=dict)
-    #: The call of a `self.retry` whose new arguments decide its breaker.
+    #: The call of a `self.retry` whose new arguments decide its breaker and its limits.
     new_call: NewJob | None = None
     #: It uses no attempt, though its outcome would.
     is_free: bool = False
@@ -135,22 +134,13 @@ def record_locked(job: Job, result: AttemptResult, *, keep_claim: bool = False) 
         columns["attempts"] = job.attempts - 1
     if "message" in result.revised:
         columns["revision"] = job.revision + 1
+    gates.stand_aside(job)
     if result.new_call:
-        columns["kinds"] = _change_breaker(job, result.new_call)
+        rekeying.change_keys(job, Kind.BREAKER | rekeying.ALL_LIMITS, result.new_call.key_rows())
     states.move(Event.BACK_OFF, job, **columns, **result.revised)
     if result.outcome == Outcome.FAILED:
         events.retrying(job, result.wait)
     return job
-
-
-def _change_breaker(job: Job, call: NewJob) -> int:
-    """Returns the job's new `kinds`."""
-    if old := job.key(Kind.BREAKER):
-        old.delete()
-        call_for_look(old.gate)
-    keys = [key for key in call.key_rows() if key.kind == Kind.BREAKER]
-    add_keys([(job.number, key) for key in keys])
-    return int(job.kinds & ~Kind.BREAKER | (Kind.BREAKER if keys else 0))
 
 
 def _add_to_history(job: Job, outcome: Outcome, failure: Failure) -> None:

@@ -102,14 +102,13 @@ def _start(requests: Sequence[ClaimRequest], admitted: Job | None = None) -> Row
     where: list[Statement | str] = [ids, equals("revision", revisions), _DUE, f"kinds = {kinds}"]
     if not admitted:
         where.append("started_at IS NULL" if first.ahead else f"deaths < {APART_AFTER}")
-    if kinds and not admitted:
         where.append(f"NOT ({gates.maybe_closed(kinds)})")
 
     def read_back(_: object) -> Rows:
         rows = execute(f"SELECT {_COLUMNS} FROM celery_reliable_job WHERE {ids.sql}", ids.params)
         return [row for row in rows.fetchall() if row[1] in tokens.values()]
 
-    then = [statement for gate in gates.among(kinds) for statement in gate.on_start()]
+    then = [statement for gate in gates.among(kinds) for statement in gate.on_start(first.lease)]
     return write(states.statement(Event.CLAIM, columns, all_of(*where)), _COLUMNS, then, read_back)
 
 
@@ -149,6 +148,7 @@ def _claim_again(request: ClaimRequest, job: Job) -> Claim | Job | None:
 
 def _wait_for_place_apart(job: Job) -> Job:
     wait = min(max((job.now - job.due_at).total_seconds() / 10, _SOONEST_APART), _LATEST_APART)
+    gates.stand_aside(job)
     return states.move(Event.WAKE, job, wake_at=job.now + timedelta(seconds=wait), sends=0)
 
 

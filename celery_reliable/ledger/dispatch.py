@@ -17,7 +17,7 @@ from ..models import FollowUp, Job, Phase, Reason
 from ..policy.backoff import growing
 from ..policy.rules import NewerRules, Rules
 from ..policy.text import MAX_ERROR, Failure, storable
-from . import admission, endings, erasure, states
+from . import admission, endings, erasure, gates, states
 from .new_job import NewJob
 from .rows import lock, rules_or_safest, without_payload
 from .states import NOW, PENDING, Event, later
@@ -55,6 +55,8 @@ class Outgoing:
     sends: int = 1
     #: This is its first attempt, and not its last.
     may_be_claimed_ahead: bool = False
+    #: How many workers have had this message with no slot free for it.
+    offers: int = 0
 
     @classmethod
     def first(cls, job: NewJob) -> "Outgoing":
@@ -83,7 +85,7 @@ def take_due(phase: Phase, full_queues: Collection[str] = ()) -> tuple[int, list
 
 
 def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
-    """Those of these jobs, by id or by number, that are to be sent now."""
+    """Those of these jobs, by id or by number, that are to be sent now. At most a batch."""
     by = "id" if any(isinstance(job, str) for job in jobs) else "number"
     rows = Job.objects.defer("result").annotate(now=Now()) if len(jobs) == 1 else without_payload()
     return _take(rows.filter(**{f"{by}__in": jobs}))[1]
@@ -166,14 +168,11 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
     """
     doubtful = {job.id for job in jobs if late}
     if not late and (gated := [job for job in jobs if job.kinds & admission.ASKED_AT_CALL]):
-        kinds = 0
-        for job in gated:
-            kinds |= job.kinds
-        closed = admission.maybe_closed([job.number for job in gated], kinds)
+        closed = admission.maybe_closed([job.number for job in gated], {j.kinds for j in gated})
         doubtful = {job.id for job in gated if job.number in closed}
     if not doubtful:
         return list(jobs)
-    with transaction():
+    with transaction(may_be_lost=True):
         rows = without_payload().filter(id__in=doubtful).select_for_update(skip_locked=True)
         if not late:  # nobody else has sent one that is locked, and its claim asks the gates anyway
             doubtful = {job.id for job in rows}
@@ -186,6 +185,15 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
     for job in jobs:
         job.sent_at = stamps.get(job.id)
     return [job for job in jobs if job.sent_at or job.id not in doubtful]
+
+
+def copy_if_sent(job_id: str, revision: int, offers: int) -> list[Outgoing]:
+    """One more message for a job that is still waiting for a worker."""
+    rows = Job.objects.defer("result").annotate(now=Now()).filter(id=job_id)
+    jobs = [job for job in rows if (job.phase, job.revision) == (Phase.SENT, revision)]
+    outgoing = [Outgoing.of(job, sends=job.sends, offers=offers) for job in jobs]
+    _add_messages(outgoing, jobs)
+    return outgoing
 
 
 def unsent(jobs: Sequence[Outgoing]) -> None:
@@ -232,6 +240,7 @@ def postpone(job_id: str, reason: Reason, error: str) -> Job | None:
 
 def _postpone(job: Job, error: str, sends: int) -> Job:
     again = job.now + timedelta(seconds=growing(sends, first=1, cap=LONGEST_WAIT))
+    gates.stand_aside(job)
     return states.move(Event.POSTPONE, job, wake_at=again, error=error, sends=sends)
 
 

@@ -45,6 +45,11 @@ def add(jobs: Sequence[NewJob]) -> list[Existing | None]:
     return [found[index] for index in range(len(jobs))]
 
 
+def add_again(job: NewJob) -> Existing | None:
+    """Once the job that had its key has turned out to have let go of it."""
+    return _add_chunk([job], earlier_tries=2)[0]
+
+
 def _chunks(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:
     chunk: list[NewJob] = []
     size, taken = 0, set[str | None]()
@@ -63,12 +68,12 @@ def _chunks(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:
         yield chunk
 
 
-def _add_chunk(jobs: list[NewJob]) -> list[Existing | None]:
+def _add_chunk(jobs: list[NewJob], earlier_tries: int = 0) -> list[Existing | None]:
     found: dict[str, Existing] = {}
     left = jobs
     if in_transaction() and any(job.held_key for job in jobs):
         lock_for_writing()  # before the first look
-    for tries in range(100):
+    for tries in range(earlier_tries, 100):
         # A look comes first where a conflict would cost a job its place, or leave locks behind.
         by_id = tries or (left[0].revision and dialect().serialises_inserts)
         with transaction() if tries > 1 else nullcontext():

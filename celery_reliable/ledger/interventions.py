@@ -14,6 +14,7 @@ from ..db.transactions import transaction
 from ..models import FollowUp, Hook, Job, Key, Kind, Phase, Reason, State
 from . import chords, endings, follow_ups, gates, replacements, states
 from .follow_ups import HOOK_TRIES
+from .gates.pause import pauses_of
 from .rows import UNFINISHED, lock, rules_or_safest
 from .states import CLAIMED, Event
 
@@ -67,12 +68,16 @@ def check_run_now(job: Job) -> None:
     if job.state != State.PENDING:
         raise Refused(f"it is not pending ({job.status})")
     # None names the key, which is made from arguments that the reader may not be allowed to see.
+    if pauses_of([job.number]):
+        raise Refused("it is paused; resume its task, its queue or its key")
+    if job.phase == Phase.HELD and (key := job.key(Kind.LIMITS)) and key.position is not None:
+        raise Refused("it waits for a place in a concurrency or rate limit")
     if job.phase == Phase.HELD and job.wake_at:
         raise Refused("an open breaker holds it; reset the breaker")
     if job.phase == Phase.HELD and job.kinds & Kind.ORDERING:
         raise Refused("it waits behind another job with the same ordering key")
     if job.phase == Phase.HELD:
-        raise Refused("it waits for the end of another job with the same idempotency key or id")
+        raise Refused("it waits for the end of another job with the same key or id")
 
 
 def retry(job_id: str) -> Job:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from typing import NamedTuple
 
 from django.db.models import QuerySet
 
@@ -12,7 +11,7 @@ from ..db.statements import all_of, by_row, dialect, execute, marks, one_of
 from ..db.transactions import in_transaction, transaction
 from ..models import Key, Kind, Phase
 from . import gates, states
-from .gates.base import SOON, Look, call_for_look, mark
+from .gates.base import SOON, Look, Mark, call_for_look, mark
 from .states import Event
 
 BATCH = 100
@@ -24,13 +23,6 @@ _NOBODY_WAITS = """
          WHERE o.queued_gate = {own_gate} ORDER BY o.position LIMIT 1)
     ) IS NULL
 """
-
-
-class _Mark(NamedTuple):
-    key: int
-    job: int
-    kind: int
-    gate: str
 
 
 def marked() -> QuerySet[Key]:
@@ -69,25 +61,31 @@ def _may_be_lost() -> str:
 def _look(where: Statement) -> tuple[int, list[int]]:
     may_be_lost = _may_be_lost()
     with transaction():
-        columns = "id, job, kind, gate, CASE WHEN look_at IS NOT NULL THEN 1 END"
+        columns = "id, job, kind, gate, terms, CASE WHEN look_at IS NOT NULL THEN 1 END"
         sql = f"SELECT {columns} FROM celery_reliable_key WHERE {where.sql} {dialect().skip_locked}"
         rows = execute(sql, where.params, hot=True).fetchall()
-        if not (found := [_Mark(*row) for *row, is_marked in rows if is_marked]):
+        if not (found := [Mark(*row) for *row, is_marked in rows if is_marked]):
             return 0, []
-        by_gate = defaultdict(list)
+        by_kind = defaultdict(list)
         for each in found:
-            by_gate[each.kind, each.gate].append(each.key)
-            if each.kind == Kind.IDEMPOTENCY:  # its duplicates wait for its job
-                by_gate[Kind.ORIGINAL.value, str(each.job)].append(each.key)
-        looks = {(kind, gate): gates.GATES[Kind(kind)].look(gate) for kind, gate in sorted(by_gate)}
+            by_kind[each.kind].append(each)
+            if gates.has_duplicates(each.kind):  # they wait for its job
+                by_kind[Kind.ORIGINAL].append(each._replace(gate=str(each.job)))
+        looks = {
+            (kind, name): look
+            for kind, gate in gates.GATES.items()
+            if kind in by_kind
+            for name, look in gate.look_at_all(by_kind[kind]).items()
+        }
         woken, locked = _wake([number for look in looks.values() for number in look.wake])
+        woken += [number for look in looks.values() for number in look.woken]
         clear = f"UPDATE celery_reliable_key SET look_at = NULL WHERE id IN ({marks(found)})"
         execute(f"{clear} AND {may_be_lost}", [each.key for each in found], hot=True)
         for (kind, gate), look in looks.items():
             again = _again(look, locked)
             # On a job that waits if possible, as one that is marked cannot be deleted.
             if again is not None and not call_for_look(gate, again):
-                mark(by_gate[kind, gate][0], again)
+                mark(next(each.key for each in by_kind[kind] if each.gate == gate), again)
     return len(found), woken
 
 
@@ -96,7 +94,7 @@ def _wake(numbers: list[int]) -> tuple[list[int], set[int]]:
     # Only these are locked. One that is being held just now will leave a mark of its own.
     held = [number for number, phase in _phases(numbers).items() if phase == Phase.HELD]
     phases = _phases(held, dialect().skip_locked)
-    woken = [number for number, phase in phases.items() if phase == Phase.HELD]
+    woken = [number for number in dict.fromkeys(numbers) if phases.get(number) == Phase.HELD]
     states.move_all(Event.WAKE, woken, wake_at=states.NOW)
     return woken, set(held) - phases.keys()
 

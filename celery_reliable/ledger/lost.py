@@ -12,8 +12,9 @@ from ..db.statements import dialect
 from ..db.transactions import transaction
 from ..models import FollowUp, Job, Lease, Phase
 from ..policy.backoff import growing
-from . import states
+from . import gates, states
 from .dispatch import LONGEST_WAIT
+from .rows import without_payload
 from .states import Event, later
 
 #: Messages that a job may lose in a row before its resends slow down.
@@ -87,5 +88,8 @@ def resend(route: Route, before: datetime, limit: int, lease: float) -> int:
                 # For a prompt one `wake_at` stays, and with it their order.
                 slowed = {"wake_at": later(wait)} if sends > _PROMPT_RESENDS else {}
                 states.move_all(Event.WAKE, numbers, model, **slowed)
+                if slowed and model is Job:
+                    for job in without_payload().filter(number__in=numbers, kinds__gt=0):
+                        gates.stand_aside(job)
         total += len(lost)
     return total

@@ -1,11 +1,15 @@
 """A job that is ready to be stored, and its keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from ..models import Job, Kind
-from ..policy.keys import digest, held_key, next_key, ordering_gate
+from ..policy import quotas
+from ..policy.debounce import DebounceRules
+from ..policy.keys import debounce_gate, digest, held_key, next_key, open_key, ordering_gate
+from ..policy.quotas import Term
 from ..policy.rules import Rules
 from ..policy.secrets import Secrets
 from ..policy.text import storable
@@ -23,6 +27,7 @@ class NewKey(NamedTuple):
     gate: str
     held: str | None = None
     position: int | None = None
+    terms: str = ""
 
 
 @dataclass
@@ -48,6 +53,10 @@ class NewJob:
     #: The gate and the position of a job that it is part of the replacement of.
     ordering_place: tuple[str, int] | None = None
     breaker_key: str | None = None
+    debounce_key: str | None = None
+    debounce: DebounceRules | None = None
+    #: Each with its key.
+    limits: Sequence[tuple[str, Term]] = ()
     parent_id: str | None = None
     root_id: str | None = None
     schedule_id: int | None = None
@@ -65,10 +74,15 @@ class NewJob:
 
     @property
     def key_gate(self) -> str | None:
-        """Its idempotency key, among those of its task and its tenant."""
+        """The key by which calls merge into it, among those of its task and its tenant."""
+        if self.debounce_key is not None:
+            return open_key(self._debounce_gate(self.debounce_key))
         if self.idempotency_key is None:
             return None
         return held_key(self.task, digest(self.idempotency_key), self.rules.scope)
+
+    def _debounce_gate(self, key: str) -> str:
+        return debounce_gate(self.task, digest(key), self.rules.scope)
 
     @property
     def held_key(self) -> str | None:
@@ -78,12 +92,26 @@ class NewJob:
     @property
     def kinds(self) -> int:
         given = (self.original, self.ordering_key, self.idempotency_key, self.breaker_key)
-        return sum(kind for kind, key in zip(_KINDS, given, strict=True) if key is not None)
+        pairs = zip(_KINDS, (*given, self.debounce_key), strict=True)
+        kinds = sum(kind for kind, key in pairs if key is not None)
+        for _, term in self.limits:
+            kinds |= _kind_of(term) | Kind.LIMITS.value
+        return kinds
+
+    @property
+    def first_due(self) -> datetime | float | None:
+        """`due`, or the end of its debounce's wait if that is later."""
+        if self.debounce is None or self.debounce_key is None:
+            return self.due
+        due = self.due or 0
+        wait = (due - datetime.now(UTC)).total_seconds() if isinstance(due, datetime) else due
+        return self.due if wait > self.debounce.wait else self.debounce.wait
 
     @property
     def may_go_at_once(self) -> bool:
         """Its message can go out when it commits, unless a gate turns out to be closed."""
-        return self.due is None and not (self.rules.plain or self.inherits_key or self.original)
+        waits = self.rules.plain or self.inherits_key or self.original
+        return self.first_due is None and not waits
 
     def key_rows(self) -> list[NewKey]:
         def key(kind: Kind, text: str, gate: str, held: Any = None, position: Any = None) -> None:
@@ -92,22 +120,34 @@ class NewJob:
         keys: list[NewKey] = []
         if self.original:
             key(Kind.ORIGINAL, self.original.id, str(self.original.number), None, AT_THE_BACK)
+        turn = AT_THE_BACK
         if self.ordering_key is not None:
             gate = ordering_gate(digest(self.ordering_key))
-            its_gate, position = self.ordering_place or (None, None)
-            key(
-                Kind.ORDERING,
-                self.ordering_key,
-                gate,
-                None,
-                position if its_gate == gate else AT_THE_BACK,
-            )
+            if self.ordering_place and self.ordering_place[0] == gate:
+                turn = self.ordering_place[1]
+            key(Kind.ORDERING, self.ordering_key, gate, None, turn)
+        if (
+            text := self.debounce_key
+        ) is not None:  # in the same order, or each would wait for ever
+            key(Kind.DEBOUNCE, text, self._debounce_gate(text), self.held_key, turn)
         if self.idempotency_key is not None:
             place = AT_THE_BACK if self.inherits_key else None
             key(Kind.IDEMPOTENCY, self.idempotency_key, self.key_gate or "", self.held_key, place)
         if self.breaker_key is not None:
             key(Kind.BREAKER, self.breaker_key, digest(self.breaker_key))
+        for text, term in {term.limit: (text, term) for text, term in self.limits}.values():
+            key(Kind(_kind_of(term)), text, term.limit)
+        if terms := [term for _, term in self.limits]:
+            lane = quotas.lane_of(terms)
+            keys.append(NewKey(Kind.LIMITS.value, "", None, lane, terms=quotas.dump(terms)))
         return keys
 
 
-_KINDS = [kind.value for kind in (Kind.ORIGINAL, Kind.ORDERING, Kind.IDEMPOTENCY, Kind.BREAKER)]
+def _kind_of(term: Term) -> int:
+    return (Kind.RATE if term.quotas[0].period else Kind.CONCURRENCY).value
+
+
+_KINDS = [
+    kind.value
+    for kind in (Kind.ORIGINAL, Kind.ORDERING, Kind.IDEMPOTENCY, Kind.BREAKER, Kind.DEBOUNCE)
+]

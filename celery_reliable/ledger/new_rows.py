@@ -18,7 +18,7 @@ from ..models import Job, Key, Phase
 from .new_job import AT_THE_BACK, NewJob, NewKey
 
 _OPTIONAL = ("schedule_id", "revision", "error", "parent_id", "root_id")
-_INTO_KEYS = "INTO celery_reliable_key (kind, text, digest, gate, held, position, job)"
+_INTO_KEYS = "INTO celery_reliable_key (kind, text, digest, gate, held, terms, position, job)"
 
 
 def add_jobs(jobs: list[NewJob]) -> list[NewJob]:
@@ -37,7 +37,8 @@ def _insert_alone(job: NewJob) -> bool:
     if not job.kinds:
         return bool(execute(sql, params).rowcount)
     then = []
-    for *fields, position in job.key_rows():
+    for *head, position, terms in job.key_rows():
+        fields = [*head, terms]
         place = Statement("number") if position == AT_THE_BACK else Statement("%s", [position])
         select = f"SELECT {marks(fields)}, {place.sql}, number FROM {{changed}}"
         then.append(Statement(f"INSERT {_INTO_KEYS} {select}", [*fields, *place.params]))
@@ -96,8 +97,8 @@ def add_keys(keys: Sequence[tuple[int, NewKey]]) -> int:
         return 0
     # One order for everyone, so that two batches with the same keys are less likely to deadlock.
     rows = [
-        (*fields, number if position == AT_THE_BACK else position, number)
-        for number, (*fields, position) in sorted(keys, key=lambda pair: pair[1].held or "")
+        (*fields, terms, number if position == AT_THE_BACK else position, number)
+        for number, (*fields, position, terms) in sorted(keys, key=lambda pair: pair[1].held or "")
     ]
     values = ", ".join([f"({marks(rows[0])})"] * len(rows))
     sql = dialect().insert_ignoring(f"{_INTO_KEYS} VALUES {values}")
@@ -124,8 +125,8 @@ def _row(job: NewJob) -> tuple[tuple[str, str], list[Any]]:
             row[name] = value
     places = ["%s"] * len(row)
     for name, when in (
-        ("due_at", job.due),
-        ("wake_at", job.due),
+        ("due_at", due := job.first_due),
+        ("wake_at", due),
         ("expires_at", job.expires),
         ("scheduled_for", job.scheduled_for),
     ):

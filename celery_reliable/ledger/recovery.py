@@ -121,6 +121,7 @@ def give_back(job_id: str, token: str) -> Job | None:
         Job.objects.filter(number=job.number).update(attempts=job.attempts)
         if job.phase == Phase.STOPPING:
             return endings.cancel(job, Reason(job.reason))
+        gates.stand_aside(job)
         return states.move(Event.BACK_OFF, job, token=None, wake_at=job.due_at)
 
 

@@ -10,8 +10,22 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from ..conf import settings
 from ..db.clock import Now
 from ..db.transactions import transaction
-from ..models import BreakerState, Chord, FollowUp, Job, Key, Lease, Member, Phase, Process, Skip
+from ..models import (
+    BreakerState,
+    Chord,
+    FollowUp,
+    Job,
+    Key,
+    Lease,
+    Limit,
+    Member,
+    Phase,
+    Place,
+    Process,
+    Skip,
+)
 from ..models.follow_up import OWED
+from ..models.key import NO_JOB
 from .gates.original import awaited
 
 BATCH = 500
@@ -62,18 +76,23 @@ def _with_locked_keys(numbers: set[int]) -> set[int]:
 
 
 def purge_the_rest() -> Iterator[int]:
-    """Old leases, processes and skips, idle breakers, and chords that cannot complete."""
+    """Old leases, processes, skips and starts, idle breakers and limits, and hopeless chords."""
     retention = settings().retention
     idle = Now(-min(_DAY if retention is None else retention, _DAY))
     closed_or_cooled = Q(open_until=None) | Q(open_until__lt=idle)
     waiting = Key.objects.filter(queued_gate=OuterRef("pk"))
     kept = Job.objects.filter(number=OuterRef("failed_job"))
     failed = Member.objects.filter(Exists(kept), chord=OuterRef("pk"), state="gave_up")
+    in_use = Key.objects.filter(digest=OuterRef("digest"), job__phase__lt=Phase.SUCCEEDED)
+    places = Place.objects.filter(gate=OuterRef("pk"))
     stale: list[QuerySet[Any]] = [
         Lease.objects.filter(until__lt=Now(-60)),
         Process.objects.filter(seen_at__lt=Now(-7 * _DAY)),
         BreakerState.objects.filter(closed_or_cooled, ~Exists(waiting), changed_at__lt=idle),
         Chord.objects.filter(~Exists(failed), failed_at__lt=idle),
+        Key.objects.filter(job=NO_JOB, look_at=None),
+        *(Place.objects.filter(period=each, started_by__lt=Now(-each)) for each in _periods()),
+        Limit.objects.filter(~Exists(places), ~Exists(in_use), has_queue=False, used_at__lt=idle),
     ]
     if retention is not None:
         stale.append(Skip.objects.filter(recorded_at__lt=Now(-retention)))
@@ -89,6 +108,14 @@ def purge_the_rest() -> Iterator[int]:
             if not ids:
                 break
             yield len(ids)
+
+
+def _periods() -> Iterator[float]:
+    """Of the rates that have starts, by hopping along the index."""
+    started = Place.objects.filter(started_by__isnull=False).order_by("period")
+    period: float | None = 0
+    while period := started.filter(period__gt=period).values_list("period", flat=True).first():
+        yield period
 
 
 def _purge_ignored_chords(age: float) -> Iterator[int]:

@@ -15,12 +15,13 @@ from ..conf import settings
 from ..db.clock import Now, select_often
 from ..ledger import dispatch, looks, processes, recovery, retention
 from ..ledger.dispatch import Outgoing
+from ..ledger.limits import lanes
 from ..ledger.rows import earliest
 from ..ledger.states import CLAIMED
-from ..models import FollowUp, Job, Phase
+from ..models import FollowUp, Job, Pause, Phase
 
 BATCH = 100
-_PURGE_EVERY, _ROOM_EVERY = 300, 2
+_PURGE_EVERY, _ROOM_EVERY, _PAUSED_EVERY = 300, 2, 0.5
 
 
 class Sweep:
@@ -51,6 +52,9 @@ class Sweep:
     def search_for_lost(self) -> Iterator[object]:
         return iter(())
 
+    def hold_paused(self) -> Iterator[object]:
+        return iter(())
+
     def make_room(self) -> Iterator[object]:
         return iter(())
 
@@ -75,6 +79,7 @@ class Routine:
     steps: Callable[[Sweep], Iterator[object]]
     #: Else it begins at once, so that a process that lives for less than a period does it too.
     waits_first: bool = False
+    is_needed: Callable[["DueWork"], bool] = lambda _: True
 
 
 def _recover(model: Any, sweep: Sweep) -> int:
@@ -101,6 +106,14 @@ def _send(take: Callable[..., tuple[int, list[Outgoing]]], sweep: Sweep) -> int:
     return count
 
 
+def _wake(look: Callable[[], tuple[int, list[int]]], sweep: Sweep) -> int:
+    """Sends them itself, as only it knows their order."""
+    count, woken = look()
+    if woken and sweep.can_send and not sweep.full_queues():
+        sweep.send(dispatch.take(woken[: dispatch.BATCH]))
+    return count + len(woken)
+
+
 def _sending(name: str, model: Any, phase: Phase, take: Any) -> Duty:
     def rows() -> Any:
         return model.objects.filter(phase=phase, wake_at__isnull=False)
@@ -124,18 +137,30 @@ RECOVER_FOLLOW_UPS = Duty(
     "wake_at",
     partial(_recover, FollowUp),
 )
-SEARCH = Routine("search_for_lost", lambda: settings().lease / 2, lambda it: it.search_for_lost())
+SEARCH = Routine(
+    "search_for_lost",
+    lambda: settings().lease / 2,
+    lambda it: it.search_for_lost(),
+    is_needed=lambda work: work.any_sent,
+)
 DUTIES: tuple[Duty | Routine, ...] = (
     RECOVER_JOBS,
     RECOVER_FOLLOW_UPS,
     Duty("expire", dispatch.expiring, "expires_at", _expire),
-    Duty("look_at_gates", looks.marked, "look_at", lambda _: looks.look_at_due()[0]),
+    Duty("look_at_gates", looks.marked, "look_at", partial(_wake, looks.look_at_due)),
+    Duty("release_limits", lanes.timed, "look_at", partial(_wake, lanes.release_due)),
     *(
         _sending(f"send_{phase.name.lower()}", Job, phase, partial(dispatch.take_due, phase))
         for phase in (Phase.HELD, Phase.POSTPONED, Phase.WAITING)
     ),
     _sending("send_follow_ups", FollowUp, Phase.WAITING, dispatch.take_follow_ups),
     SEARCH,
+    Routine(
+        "hold_paused",
+        lambda: _PAUSED_EVERY,
+        lambda it: it.hold_paused(),
+        is_needed=lambda work: work.any_sent and work.any_paused,
+    ),
     Routine("make_room", lambda: _ROOM_EVERY, lambda it: it.make_room()),
     Routine("purge", lambda: max(min([_PURGE_EVERY, *_retentions().values()]), 1), _purge),
     Routine("remove_dead", processes.silence_limit, lambda _: processes.remove_dead(), True),
@@ -150,6 +175,7 @@ class DueWork(NamedTuple):
     times: dict[str, datetime]
     any_claimed: bool
     any_sent: bool
+    any_paused: bool
 
     def has(self, duty: Duty) -> bool:
         return duty.name in self.times and self.times[duty.name] <= self.now
@@ -161,6 +187,7 @@ class DueWork(NamedTuple):
 def _what_is_due() -> dict[str, Any]:
     return {
         "now": Now(),
+        "paused": earliest(Pause.objects.all(), "id"),
         **{duty.name: earliest(duty.rows(), duty.column) for duty in TIMED},
         **{
             f"{name}_{model.__name__}": earliest(model.objects.filter(phase__in=phases), "phase")
@@ -177,7 +204,7 @@ def read_due_work() -> DueWork:
     flags = (
         bool(found[f"{name}_Job"] or found[f"{name}_FollowUp"]) for name in ("claimed", "sent")
     )
-    return DueWork(found["now"], times, *flags)
+    return DueWork(found["now"], times, *flags, bool(found["paused"]))  # type: ignore[call-arg]
 
 
 def do_due(sweep: Sweep, work: DueWork) -> int:

@@ -20,6 +20,7 @@ from ..enqueue import calls
 from ..integrations.protocols import App, Task
 from ..ledger import processes
 from ..ledger.dispatch import Outgoing
+from ..ledger.pauses import SentSearch
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Process, State
 from ..policy.grace import Grace
@@ -69,6 +70,7 @@ class Sweeper(Sweep):
         self.app, self.name = app, name
         self.id = os.urandom(16).hex()
         self.lost = LostSearch(app)
+        self.paused = SentSearch()
         self.grace = Grace(time.monotonic())
         self.woken = threading.Event()
         self.stopped = False
@@ -129,7 +131,7 @@ class Sweeper(Sweep):
             unfinished = [
                 self.guarded(partial(each.advance, self))
                 for each in self.routines.values()
-                if searching or each is not self.search
+                if each.running or each.routine.is_needed(work)
             ]
         if done >= duties.BATCH or any(unfinished):
             return 0
@@ -167,6 +169,9 @@ class Sweeper(Sweep):
 
     def search_for_lost(self) -> Iterator[object]:
         return self.lost.search()
+
+    def hold_paused(self) -> Iterator[object]:
+        return self.paused.hold()
 
     def may_recover(self, lease: float) -> bool:
         return self.grace.allows(min(lease, settings().lease), time.monotonic())

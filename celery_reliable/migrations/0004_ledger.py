@@ -88,6 +88,7 @@ MODELS = [
             ("crashes", models.IntegerField(db_default=0)),
             ("deaths", models.SmallIntegerField(db_default=0)),
             ("ahead", models.BooleanField(db_default=False)),
+            ("has_places", models.BooleanField(db_default=False)),
             ("worker", ExactCharField(db_default="", max_length=255)),
             ("enqueued_at", InstantField(db_default=Now())),
             ("due_at", InstantField(db_default=Now())),
@@ -286,7 +287,17 @@ MODELS = [
             (
                 "kind",
                 models.SmallIntegerField(
-                    choices=[(1, "Original"), (2, "Ordering"), (4, "Idempotency"), (8, "Breaker")]
+                    choices=[
+                        (1, "Original"),
+                        (2, "Ordering"),
+                        (4, "Idempotency"),
+                        (8, "Breaker"),
+                        (16, "Pause"),
+                        (32, "Debounce"),
+                        (64, "Concurrency"),
+                        (128, "Rate"),
+                        (256, "Limits"),
+                    ]
                 ),
             ),
             ("text", AnyTextField(db_default="")),
@@ -305,6 +316,7 @@ MODELS = [
             ("held_until", InstantField(null=True)),
             ("waiting_since", InstantField(null=True)),
             ("look_at", InstantField(null=True)),
+            ("terms", AnyTextField(db_default="")),
         ],
         options={
             "abstract": False,

@@ -8,6 +8,8 @@ from .chord import Chord, Member
 from .follow_up import FollowUp
 from .job import Job, Overview
 from .key import FormerId, Key
+from .limit import DeclaredLimit, Lane, Limit, Place
+from .pause import Pause
 from .process import Lease, Opening, Process, Tally
 from .schedule import Schedule, Skip
 
@@ -15,18 +17,23 @@ __all__ = [
     "Attempt",
     "BreakerState",
     "Chord",
+    "DeclaredLimit",
     "FollowUp",
     "FormerId",
     "Hook",
     "Job",
     "Key",
     "Kind",
+    "Lane",
     "Lease",
+    "Limit",
     "Member",
     "Opening",
     "Outcome",
     "Overview",
+    "Pause",
     "Phase",
+    "Place",
     "Process",
     "Reason",
     "Schedule",

@@ -42,12 +42,17 @@ _STATES = {
 
 
 class Kind(models.IntegerChoices):
-    """Of a key, and of its gate. Gates are asked and locked in this order. Each is one bit."""
+    """Of a key, and of its gate. Each is one bit."""
 
     ORIGINAL = 1  # a duplicate waits for the job whose outcome it takes
     ORDERING = 2
     IDEMPOTENCY = 4
     BREAKER = 8
+    PAUSE = 16  # a pause holds the job, or has held it
+    DEBOUNCE = 32
+    CONCURRENCY = 64
+    RATE = 128
+    LIMITS = 256  # stands for all of a job's keys of those two kinds
 
 
 class Reason(models.TextChoices):

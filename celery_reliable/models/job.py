@@ -74,6 +74,8 @@ class Job(Delivery):
     deaths = models.SmallIntegerField(db_default=0)
     #: Its latest claim was made before a slot was free for it.
     ahead = models.BooleanField(db_default=False)
+    #: Until it ends: it has a `Place` in each of its limits.
+    has_places = models.BooleanField(db_default=False)
     worker = ExactCharField(max_length=MAX_NAME, db_default="")
 
     enqueued_at = InstantField(db_default=Now())
@@ -228,6 +230,15 @@ class Job(Delivery):
     @property
     def breaker_key(self) -> str:
         return str(self.key(Kind.BREAKER) or "")
+
+    @property
+    def debounce_key(self) -> str:
+        return str(self.key(Kind.DEBOUNCE) or "")
+
+    @property
+    def limit_keys(self) -> list[str]:
+        keys = Key.objects.filter(job=self.number) if self.kinds & Kind.LIMITS else ()
+        return sorted({key.text for key in keys if key.kind in (Kind.CONCURRENCY, Kind.RATE)})
 
     @property
     def history(self) -> list[Attempt]:

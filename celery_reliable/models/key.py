@@ -5,6 +5,9 @@ from ..db.columns import AnyTextField, ComputedField, ExactCharField, SparseInde
 from .base import MAX_ID, LedgerModel, digest_field
 from .choices import Kind
 
+#: As `Key.job`: its job has got other keys, and only its mark is still needed.
+NO_JOB = -1
+
 
 class Key(LedgerModel):
     """One key of one job, and the job's place at that key's gate."""
@@ -35,6 +38,8 @@ class Key(LedgerModel):
     waiting_since = InstantField(null=True)
     #: When to look at its gate for jobs that may go on.
     look_at = InstantField(null=True)
+    #: Of `Kind.LIMITS`, as JSON: each `Term` of the call.
+    terms = AnyTextField(db_default="")
 
     class Meta(LedgerModel.Meta):
         indexes = (

@@ -38,6 +38,15 @@ def ordering_gate(key_digest: str) -> str:
     return digest("ordering", key_digest)
 
 
+def debounce_gate(task: str, key_digest: str, scope: str | None) -> str:
+    return digest("debounce", held_key(task, key_digest, scope))
+
+
+def open_key(gate: str) -> str:
+    """What the one job of a debounce key holds that still takes calls."""
+    return digest("open", gate)
+
+
 def typed_text(call: inspect.BoundArguments, as_sent: AsSent = unchanged) -> str:
     """All of a call's arguments as text that keeps ``7`` and ``"7"`` apart."""
     arguments = sorted(call.arguments.items())
@@ -100,6 +109,21 @@ def _delimited(text: str, following: str) -> str:
 
 
 def _compile_callable(function: Callable[..., object], signature: inspect.Signature) -> Renderer:
+    ask = compile_call(function, signature)
+
+    def render(call: inspect.BoundArguments, as_sent: AsSent = unchanged) -> str | None:
+        value = ask(call)
+        if isinstance(value, list | tuple):  # its parts are text, as a format string's are
+            value = [plain_text(part) if isinstance(part, SCALARS) else part for part in value]
+        return None if value is None else plain_text(value, "", as_sent)
+
+    return render
+
+
+def compile_call(
+    function: Callable[..., object], signature: inspect.Signature
+) -> Callable[[inspect.BoundArguments], object]:
+    """Check a callable that is to get a task's arguments. Raises ``ValueError`` with the cause."""
     own = signature_of(function)
     parameters = signature.parameters.values()
     positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
@@ -112,16 +136,13 @@ def _compile_callable(function: Callable[..., object], signature: inspect.Signat
     if not (by_name or open_ended or _accepts(own, positional, named)):
         raise ValueError(f"the callable takes {own}, not the task's arguments {signature}")
 
-    def render(call: inspect.BoundArguments, as_sent: AsSent = unchanged) -> str | None:
+    def ask(call: inspect.BoundArguments) -> object:
         args, kwargs = _respelled(call.args), _respelled(call.kwargs)
         if by_name:
             args, kwargs = [], dict(zip(positional, args, strict=True)) | kwargs
-        value = function(*args, **kwargs)
-        if isinstance(value, list | tuple):  # its parts are text, as a format string's are
-            value = [plain_text(part) if isinstance(part, SCALARS) else part for part in value]
-        return None if value is None else plain_text(value, "", as_sent)
+        return function(*args, **kwargs)
 
-    return render
+    return ask
 
 
 def _accepts(signature: inspect.Signature, positional: list[str], named: list[str]) -> bool:

@@ -10,6 +10,7 @@ from django.db.models import QuerySet
 from ..ledger import admission, recovery
 from ..ledger.gates.base import Why, Words
 from ..ledger.gates.original import original_of
+from ..ledger.gates.pause import pauses_of
 from ..ledger.rows import rules_or_safest
 from ..ledger.states import CLAIMED, PENDING
 from ..models import Attempt, Hook, Job, Key, Kind, Outcome, Phase, Reason, State
@@ -103,9 +104,9 @@ def _why_claimed(job: Job, since: str) -> str:
 
 
 def _why_waiting(job: Job, now: datetime, show_data: bool) -> Why:
-    if job.phase == Phase.HELD:
+    if job.phase == Phase.HELD or (job.due_at <= now and pauses_of([job.number])):
         words = Words(show_data, partial(when, now=now), partial(relative, now=now))
-        released = Why("Its wait for another job is over. It is sent by the next sweep.")
+        released = Why("Its wait is over. It is sent by the next sweep.")
         return admission.why_waiting(job, words) or released
     if job.phase == Phase.SENT:
         return Why(

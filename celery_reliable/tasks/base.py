@@ -1,7 +1,7 @@
 """The task classes."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -22,7 +22,9 @@ from ..integrations import protocols
 from ..integrations.tasks import wrap_tracers
 from ..policy.backoff import DEFAULT_BACKOFF, Backoff
 from ..policy.breaker import Breaker
+from ..policy.debounce import Debounce
 from ..policy.durations import Duration
+from ..policy.limits import Concurrency, Rate
 from .options import STRATEGY, Options, read_options
 
 P = ParamSpec("P")
@@ -45,6 +47,8 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     idempotency_ttl: Duration = "24h"
     ordering_key: Any = None
     breaker: Breaker | None = None
+    limits: Sequence[Concurrency | Rate] | Concurrency | Rate = ()
+    debounce: Debounce | None = None
     lease: Duration | None = None
     secret_args: str | Collection[str] = ()
     public_args: str | Collection[str] = ()

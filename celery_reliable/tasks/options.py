@@ -16,18 +16,32 @@ from ..calls.project_class import OUR_RETRYING
 from ..conf import parse_lease, settings
 from ..policy.backoff import Backoff
 from ..policy.breaker import Breaker
+from ..policy.debounce import Debounce, DebounceRules
 from ..policy.durations import to_seconds
 from ..policy.keys import Renderer, arguments_key, compile_key
 from ..policy.parameters import signature_of
 from ..policy.rules import BreakerRules, Rules
+from .limits import Limits
 
 OURS = (
     *OUR_RETRYING,
     *("on_give_up", "idempotency_key", "idempotency_ttl", "ordering_key", "breaker", "lease"),
-    *("secret_args", "public_args"),
+    *("limits", "debounce", "secret_args", "public_args"),
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
-_SHORTENED = {"idempotency": ["idempotency_key"], "ordering": ["ordering_key"]}
+#: What people mean by names that are not options.
+_GUESSES = {
+    guess: [option]
+    for option, guesses in {
+        "idempotency_key": "idempotency",
+        "ordering_key": "ordering",
+        "limits=[Concurrency(key, n)]": "concurrency concurrency_limit concurrency_key "
+        "max_concurrency max_concurrent max_running",
+        'limits=[Rate(key, "10/s")]': "rate rates rate_limits ratelimit rate_key max_rate throttle",
+        "debounce=Debounce(key, wait)": "debounced debounce_key debounce_wait debounce_seconds",
+    }.items()
+    for guess in guesses.split()
+}
 STRATEGY = "celery_reliable.worker.receiving:strategy"
 
 Errors = tuple[type[BaseException], ...]
@@ -43,6 +57,9 @@ class Options:
     idempotency_key: Renderer | None
     ordering_key: Renderer | None
     breaker_key: Renderer | None
+    limits: Limits
+    debounce_key: Renderer | None
+    debounce: DebounceRules | None
     own_lease: float | None
     secret_args: frozenset[str]
     public_args: frozenset[str]
@@ -57,7 +74,9 @@ class Options:
 
     @cached_property
     def has_keys(self) -> bool:
-        return any((self.idempotency_key, self.ordering_key, self.breaker_key))
+        return any(
+            (self.idempotency_key, self.ordering_key, self.breaker_key, self.limits, self.debounce)
+        )
 
     @cached_property
     def watched_rules(self) -> Rules:
@@ -94,7 +113,7 @@ def read_options(cls: type[Any]) -> Options:
     # The app's class is written for plain tasks, so its retry options do not change a task's style.
     declared = own | (_declared(cls.borrowed_bases) & {*OURS})
     for key in own - {*OURS, *dir(Task), *_CELERYS}:
-        close = difflib.get_close_matches(key, OURS, 1, 0.9) or _SHORTENED.get(key)
+        close = difflib.get_close_matches(key, OURS, 1, 0.9) or _GUESSES.get(key)
         if close and not key.startswith("_"):
             raise ImproperlyConfigured(f"Task {name} has no option {key}. Did you mean {close[0]}?")
     signature = _signature(cls)
@@ -128,6 +147,15 @@ def read_options(cls: type[Any]) -> Options:
         if breaker is not None and not isinstance(breaker, Breaker):
             raise ValueError(f"expected a Breaker, not {breaker!r}")
         breaker_key = compile_key(breaker.key, signature) if breaker else None
+    with option("limits") as value:
+        limits = Limits(name, value, signature)
+    with option("debounce") as debounce:
+        if debounce is not None and not isinstance(debounce, Debounce):
+            raise ValueError(f'expected Debounce(key, wait="10s"), not {debounce!r}')
+        if debounce and idempotency_key:
+            raise ValueError("an idempotency key would drop the calls that it is to merge")
+        debounce_key = compile_key(debounce.key, signature) if debounce else None
+        debounce_rules = debounce.rules() if debounce else None
     with option("lease") as value:
         lease = None if value is None else parse_lease(value)
     with option("secret_args") as value:
@@ -136,16 +164,19 @@ def read_options(cls: type[Any]) -> Options:
         public_args = _parameter_names(value, signature)
         if both := public_args & secret_args:
             raise ValueError(f"{min(both)!r} is in secret_args too")
-    limits = BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait) if breaker else None
+    opens = BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait) if breaker else None
     return Options(
         signature=signature,
-        rules=Rules(backoff, ttl, limits, hook=hook is not None, celery_retries=celery_retries),
+        rules=Rules(backoff, ttl, opens, hook=hook is not None, celery_retries=celery_retries),
         retry_on=retry_on,
         give_up_on=give_up_on,
         hook=hook,
         idempotency_key=idempotency_key,
         ordering_key=ordering_key,
         breaker_key=breaker_key,
+        limits=limits,
+        debounce_key=debounce_key,
+        debounce=debounce_rules,
         own_lease=lease,
         secret_args=secret_args,
         public_args=public_args,

@@ -30,6 +30,8 @@ class Notice(IntEnum):
     """What a slot tells without waiting: a tuple of this, a holding's key, the time and more."""
 
     STARTED = auto()
+    #: Only of a job whose start counts against a rate.
+    BODY_BEGINS = auto()
     BODY_ENDED = auto()
     #: Record this success. Without a time limit to keep, it also stands for `DONE`.
     FINISHED = auto()
@@ -52,6 +54,9 @@ class Holding:
     #: The id of the process, or the greenlet, that runs it.
     runner: Any = None
     in_body = False
+    body_ended_at: float | None = None
+    #: When to see if other workers should get a copy of its message. Only once.
+    offer_again_at = 0.0
     #: Its success is on its way to the ledger.
     is_finishing = False
     #: Its slot has nothing more to say.
@@ -102,6 +107,8 @@ class Holdings:
         self.chosen: deque[Holding] = deque()
         #: Those that the pool has not been given yet, each with the call that does so.
         self.on_their_way: deque[tuple[Holding, Callable[[], None]]] = deque()
+        #: Bodies whose starts have yet to be recorded, each with its claim and when it began.
+        self.begun: deque[tuple[Holding, Claim, float]] = deque()
         self.pace = Pace()
         #: Gives the notices that pool processes have sent.
         self.unread: Callable[[], list[Any]] = list
@@ -245,6 +252,8 @@ class Holdings:
             holding.is_finishing = True
             holding.is_done = not holding.is_timed
             self.on_success(holding, more)
+        elif kind == Notice.BODY_BEGINS:
+            self.begun.extend((holding, claim, at) for claim in [holding.claim] if claim)
         elif kind == Notice.BODY_ENDED:
             self._end_body(holding, at, succeeded=more[0])
         elif kind == Notice.SUCCEEDED:
@@ -260,7 +269,7 @@ class Holdings:
 
     def _end_body(self, holding: Holding, at: float, *, succeeded: bool) -> None:
         if holding.in_body:
-            holding.in_body = False
+            holding.in_body, holding.body_ended_at = False, at
             self.pace.ended(holding.task.name, at - (holding.started_at or at), succeeded=succeeded)
 
 

@@ -36,6 +36,7 @@ from .client import Client
 from .heartbeat import Heartbeat
 from .holdings import Holding, Holdings
 from .intake import Intake
+from .limits import LimitWork
 from .receiving import intercept
 from .slots import WorkerSlot
 from .watchdog import Watchdog
@@ -77,6 +78,8 @@ class Runtime:
         self.intake = Intake(
             self.worker, self.name, self.consumer_thread, self.background, self.sweeper
         )
+        self.limits = LimitWork(app, holdings, self.sweeper)
+        self.limits.start(tasks)
         self._make_room()
         self.sweeper.start()
         if server:
@@ -183,6 +186,7 @@ class Runtime:
             self.intake.close()
             self.client.close(patience=_SHUTDOWN_PATIENCE / 2)
             self.background.finish(_SHUTDOWN_PATIENCE)
+            self.limits.stop()
             self.sweeper.stop()
             self.watchdog.stop()
             self.heartbeat.stop()

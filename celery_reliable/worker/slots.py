@@ -11,6 +11,7 @@ from ..broker.after_commit import may_free_others
 from ..calls.errors import describe
 from ..execution.slot import Claimed, Slot
 from ..integrations import pools
+from ..ledger import gates
 from ..ledger.attempts import Success
 from ..ledger.claims import Claim
 from ..policy.rules import load_rules
@@ -83,6 +84,10 @@ class WorkerSlot(Slot):
     def succeeded(self, claim: Claim) -> None:
         if may_free_others(claim):
             self._tell(Notice.SUCCEEDED)
+
+    def body_begins(self, claim: Claim) -> None:
+        if gates.counts_starts(claim.kinds):
+            self._tell(Notice.BODY_BEGINS)
 
     def body_ended(self, *, succeeded: bool) -> None:
         self._tell(Notice.BODY_ENDED, succeeded)

@@ -12,7 +12,6 @@ from celery_reliable import operations, testing
 from celery_reliable.ledger import (
     attempts,
     chords,
-    claims,
     dispatch,
     endings,
     looks,
@@ -21,7 +20,6 @@ from celery_reliable.ledger import (
     time_travel,
 )
 from celery_reliable.ledger.attempts import Success
-from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.maintenance import duties
 from celery_reliable.maintenance.lost import LostSearch
 from celery_reliable.models import FormerId, Job, Key, Phase, Reason
@@ -30,16 +28,9 @@ from tests.project.shop import habits, tasks
 from tests.project.shop.journal import notes
 from tests.site import job, locked_elsewhere, runs
 
+from .helpers import claim, order
+
 pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
-
-
-def order():
-    return [run["name"] for run in notes("start")]
-
-
-def claim(result):
-    row = job(result)
-    return claims.claim([ClaimRequest(row.id, row.revision, row.id[-12:], "w", 10, row.kinds)])[0]
 
 
 def test_delay_many_keeps_its_order_when_a_key_has_expired():

@@ -5,7 +5,7 @@ No job is stranded at a gate, because of one rule: a change that may let a job g
 job that starts to wait and a job that gets out of its way, the later look sees both.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from enum import Enum, auto
 from typing import ClassVar, NamedTuple
@@ -14,6 +14,7 @@ from django.db.models import QuerySet
 
 from ...db.base import Statement
 from ...db.clock import Now
+from ...db.statements import by_row, execute, one_of
 from ...models import Job, Key, Kind, Phase, Reason
 
 #: Jobs that one look lets go.
@@ -29,6 +30,18 @@ class Wait(NamedTuple):
     until: datetime | None = None
     #: It will never start, and gives up for this reason, with this error.
     gives_up: tuple[Reason, str] | None = None
+    #: The number of a job in its way, which is to take its outcome and run no more.
+    supersedes: int | None = None
+    #: False if the gate has a lock that does the work of a mark.
+    needs_look: bool = True
+
+
+class Mark(NamedTuple):
+    key: int
+    job: int
+    kind: int
+    gate: str
+    terms: str
 
 
 class Look(NamedTuple):
@@ -36,6 +49,8 @@ class Look(NamedTuple):
     wake: Sequence[int] = ()
     #: Seconds until the next look, if nothing else would call for one.
     again: float | None = None
+    #: The jobs that the gate has woken itself.
+    woken: Sequence[int] = ()
 
 
 class Verdict(Enum):
@@ -66,14 +81,27 @@ class Gate:
 
     kind: ClassVar[Kind]
     #: SQL that is false of a key `k` if its job may start without `wait` being asked.
-    maybe_closed: ClassVar[str]
+    maybe_closed: ClassVar[str] = ""
+    #: It may hold a job that has no key of its kind, and then stores one.
+    is_of_all_jobs: ClassVar[bool] = False
     #: Every end of a job leaves a mark on its key.
     marks_each_end: ClassVar[bool] = False
     #: It promises that bodies do not overlap, so one must stop before its lease can pass on.
     is_exclusive: ClassVar[bool] = False
+    #: A job takes a share of it when it is sent, for which jobs at other gates may wait too.
+    is_shared: ClassVar[bool] = False
+    #: It must be told when each body begins.
+    counts_starts: ClassVar[bool] = False
+    #: Calls merge by its key, so duplicates may wait for the job's end and its result.
+    has_duplicates: ClassVar[bool] = False
 
-    def __init__(self, keys: Sequence[Key]) -> None:
+    def __init__(self, jobs: Sequence[Job], keys: Sequence[Key]) -> None:
         pass
+
+    @classmethod
+    def maybe_closed_to_job(cls, kinds: int) -> str:
+        """As `maybe_closed`, but of the row of a job that has at most these kinds of key."""
+        return ""
 
     def wait(self, job: Job, key: Key) -> Wait | None:
         raise NotImplementedError
@@ -85,7 +113,7 @@ class Gate:
         """Called after the batch's last job."""
 
     @classmethod
-    def on_start(cls) -> list[Statement]:
+    def on_start(cls, lease: float) -> list[Statement]:
         """Run with a claim, for the jobs in ``{numbers}``."""
         return []
 
@@ -99,14 +127,23 @@ class Gate:
         """For a locked job. Not after the success of one that never had to ask."""
 
     @classmethod
+    def stand_aside(cls, job: Job) -> None:
+        """A locked job is not about to start after all, or again, and must keep nobody waiting."""
+
+    @classmethod
     def rejoin(cls, job: Job) -> bool:
         """A locked job that has ended is to run again. False if it cannot."""
         return True
 
     @classmethod
     def look(cls, gate: str) -> Look:
-        """In a transaction that must wait for no lock."""
+        """In a transaction that must wait for no lock of a job or a key."""
         raise NotImplementedError
+
+    @classmethod
+    def look_at_all(cls, marks: Sequence[Mark]) -> dict[str, Look]:
+        """By the gates of these marks."""
+        return {gate: cls.look(gate) for gate in sorted({each.gate for each in marks})}
 
     @classmethod
     def why(cls, job: Job, key: Key, words: Words) -> Why | None:
@@ -117,6 +154,22 @@ class Gate:
     def update(cls, assignments: str, *params: object) -> Statement:
         own = f"job IN ({{numbers}}) AND kind = {cls.kind.value}"
         return Statement(f"UPDATE celery_reliable_key SET {assignments} WHERE {own}", params)
+
+    @classmethod
+    def mark_key(cls, job: Job) -> None:
+        Key.objects.filter(job=job.number, kind=cls.kind).update(look_at=Now())
+
+    @staticmethod
+    def set_positions(by_key: Mapping[int, int | None]) -> None:
+        if by_key:
+            position, where = by_row("position", "id", by_key), one_of("id", by_key)
+            sql = f"UPDATE celery_reliable_key SET position = {position.sql} WHERE {where.sql}"
+            execute(sql, [*position.params, *where.params])
+
+
+def turn_of(job: Job) -> int:
+    """As a position: the job that has been due longest comes first."""
+    return max(round(job.due_at.timestamp() * 10**6), 0)
 
 
 def queue(gate: str) -> QuerySet[Key]:

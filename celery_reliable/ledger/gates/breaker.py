@@ -23,6 +23,7 @@ from .base import (
     first_held,
     held_at,
     queue,
+    turn_of,
 )
 
 #: Seconds between looks at a probe, which may end without an attempt.
@@ -35,10 +36,10 @@ _GATES_OF_JOBS = f"""
 
 class Breaker(Gate):
     kind = Kind.BREAKER
-    maybe_closed = """(
-        SELECT b.open_until FROM celery_reliable_breakerstate b WHERE b.id = k.gate) IS NOT NULL"""
+    maybe_closed = """(k.position IS NOT NULL OR (
+        SELECT b.open_until FROM celery_reliable_breakerstate b WHERE b.id = k.gate) IS NOT NULL)"""
 
-    def __init__(self, keys: Sequence[Key]) -> None:
+    def __init__(self, jobs: Sequence[Job], keys: Sequence[Key]) -> None:
         states = BreakerState.objects.filter(pk__in={key.gate for key in keys})
         opened = [pk for pk, until in states.values_list("pk", "open_until") if until]
         # In one order, so that two batches do not deadlock.
@@ -59,11 +60,11 @@ class Breaker(Gate):
     def _may_probe(self, job: Job, state: BreakerState) -> bool:
         if state.probe_job == job.number or state.pk in self.probing:
             return state.probe_job == job.number
-        return not held_at(state.pk).filter(position__lt=_place(job)).exclude(job=job.number)[:1]
+        return not held_at(state.pk).filter(position__lt=turn_of(job)).exclude(job=job.number)[:1]
 
     def decided(self, job: Job, key: Key, *, admitted: bool, held_here: bool) -> None:
         if held_here:
-            key.position, key.waiting_since = _place(job), _since(job, key)
+            key.position, key.waiting_since = turn_of(job), _since(job, key)
             self.changed.append(key)
         elif key.position is not None:
             key.position = None
@@ -166,11 +167,6 @@ def _is_probing(state: BreakerState) -> bool:
         due = phase == Phase.WAITING and wake_at <= now
         return bool(due or phase in (Phase.SENT, Phase.RUNNING, Phase.STOPPING))
     return False
-
-
-def _place(job: Job) -> int:
-    """The job that has been due longest comes first."""
-    return max(round(job.due_at.timestamp() * 10**6), 0)
 
 
 def _since(job: Job, key: Key) -> datetime:

@@ -15,7 +15,7 @@ from .base import SOON, Gate, Look, Wait, Why, Words, id_of, queue
 class Idempotency(Gate):
     kind = Kind.IDEMPOTENCY
     maybe_closed = "k.position IS NOT NULL"
-    marks_each_end = True
+    marks_each_end = has_duplicates = True
 
     def wait(self, job: Job, key: Key) -> Wait | None:
         return None if key.position is None or _inherit(key) else Wait()

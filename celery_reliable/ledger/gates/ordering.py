@@ -41,7 +41,7 @@ class Ordering(Gate):
     maybe_closed = f"k.job <> {_FRONT.format('k.gate')}"
     marks_each_end = is_exclusive = True
 
-    def __init__(self, keys: Sequence[Key]) -> None:
+    def __init__(self, jobs: Sequence[Job], keys: Sequence[Key]) -> None:
         ids = list({key.gate: key.id for key in keys}.values())
         fronts = f"SELECT k.gate, {_FRONT.format('k.gate')} FROM celery_reliable_key k"
         rows = execute(f"{fronts} WHERE k.id IN ({marks(ids)})", ids, hot=True).fetchall()
@@ -51,7 +51,7 @@ class Ordering(Gate):
         return None if self.fronts[key.gate] == job.number else Wait()
 
     @classmethod
-    def on_start(cls) -> list[Statement]:
+    def on_start(cls, lease: float) -> list[Statement]:
         # Its end will mark it again. A look that cleared the mark while an `AtomicTask` ran
         # would fail that under REPEATABLE READ.
         return [cls.update("held = gate, look_at = NULL")]

@@ -1,0 +1,64 @@
+"""Merging a debounced call into the job that has not started, in the caller's transaction.
+
+The job stays locked until that commits, so it cannot start with arguments that are not the last.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from ..models import Job, Key, Kind, Phase
+from . import gates, rekeying, states
+from .gates.base import queue
+from .new_job import NewJob
+from .rows import column_of, lock, rules_or_safest
+from .states import Event
+
+_FROM_ARGUMENTS = Kind.ORDERING | Kind.BREAKER | rekeying.ALL_LIMITS
+
+
+def merge(
+    number: int, new: NewJob, with_new_arguments: Callable[[bytes], bytes | None]
+) -> Job | None:
+    """Returns the job, or None if it takes no more calls and `new` needs a job of its own."""
+    assert new.debounce
+    job = lock(number)
+    own = Key.objects.filter(job=number, kind=Kind.DEBOUNCE).select_for_update()
+    key = next((key for key in own if key.held == new.held_key), None)
+    if job is None or key is None:
+        return None
+    due, is_late = job.now + timedelta(seconds=new.debounce.wait), False
+    if new.debounce.max_wait is not None:
+        latest = job.enqueued_at + timedelta(seconds=new.debounce.max_wait)
+        due, is_late = min(due, latest), latest <= job.now
+    # Or calls that never stop would keep it locked, and its message out of date.
+    must_go = is_late and _is_about_to_start(job, key)
+    if must_go or (message := with_new_arguments(column_of(number, "message"))) is None:
+        Key.objects.filter(pk=key.pk).update(held=None)
+        return None
+    due = max(due, _time(new.due, job.now) or due)
+    rules = rules_or_safest(job)
+    rules = replace(rules, secrets=rules.secrets or new.rules.secrets, arguments=None)
+    columns = {
+        "message": message,
+        "stored_rules": rules.stored,
+        "revision": job.revision + 1,
+        "expires_at": _time(new.expires, job.now),
+    }
+    has_new_keys = rekeying.change_keys(job, _FROM_ARGUMENTS, new.key_rows())
+    if job.phase == Phase.HELD and due <= job.now and not has_new_keys:
+        return states.move(Event.HOLD, job, **columns)
+    if job.phase != Phase.WAITING or job.wake_at <= job.now:
+        gates.stand_aside(job)
+    return states.move(Event.WAKE, job, **columns, due_at=due, wake_at=due, sends=0)
+
+
+def _is_about_to_start(job: Job, key: Key) -> bool:
+    if job.phase == Phase.HELD and job.kinds != Kind.DEBOUNCE:
+        return False
+    others = queue(key.gate).exclude(job=job.number).values_list("held", "job__phase")
+    return all(held == key.gate and phase in states.PENDING for held, phase in others)
+
+
+def _time(when: datetime | float | None, now: datetime) -> datetime | None:
+    return now + timedelta(seconds=when) if isinstance(when, int | float) else when

@@ -1,0 +1,70 @@
+"""Which quotas a limit's key follows, of all that calls and deploys have given it."""
+
+import json
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from .keys import digest
+from .limits import Quota
+
+#: Seconds after which a source that has fallen silent, as a renamed task's does, has no say.
+FORGET_AFTER = 7 * 86400
+
+
+class Term(NamedTuple):
+    """What one call asks of one limit."""
+
+    #: The id of the limit: of its kind and its key.
+    limit: str
+    #: Names the place in the code that declares it.
+    source: str
+    quotas: tuple[Quota, ...]
+
+
+class Given(NamedTuple):
+    #: A timestamp.
+    at: float
+    quotas: tuple[Quota, ...]
+
+
+def in_force(given: Mapping[str, Given]) -> tuple[Quota, ...]:
+    """For each period the newest quota, and of several that are as new the strictest."""
+    ranked = sorted((-at, quota) for at, quotas in given.values() for quota in quotas)
+    return tuple(sorted({quota.period: quota for _, quota in reversed(ranked)}.values()))
+
+
+def with_given(given: Mapping[str, Given], source: str, new: Given) -> dict[str, Given]:
+    """A source's newer quotas take the place of all of its older ones."""
+    if source in given and given[source].at > new.at:
+        return dict(given)
+    every = {**given, source: new}
+    newest = max(each.at for each in every.values())
+    return {name: each for name, each in every.items() if each.at >= newest - FORGET_AFTER}
+
+
+def lane_of(terms: Iterable[Term]) -> str:
+    """The same for all jobs that have the same limits, and so wait for the same thing."""
+    return digest("lane", *limits_of(terms))
+
+
+def limits_of(terms: Iterable[Term]) -> list[str]:
+    return sorted({term.limit for term in terms})
+
+
+def dump(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def as_quotas(pairs: Iterable[tuple[int, float]]) -> tuple[Quota, ...]:
+    return tuple(Quota(*pair) for pair in pairs)
+
+
+@lru_cache(maxsize=512)
+def load_terms(stored: str) -> tuple[Term, ...]:
+    return tuple(Term(id, source, as_quotas(pairs)) for id, source, pairs in json.loads(stored))
+
+
+def load_given(stored: str) -> dict[str, Given]:
+    every = json.loads(stored or "{}")
+    return {name: Given(at, as_quotas(pairs)) for name, (at, pairs) in every.items()}

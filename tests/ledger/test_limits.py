@@ -1,0 +1,231 @@
+"""Concurrency and rate limits, on the ledger itself."""
+
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from celery_reliable import operations, testing
+from celery_reliable.db.clock import database_now
+from celery_reliable.ledger import attempts, dispatch, recovery, retention, time_travel
+from celery_reliable.ledger.attempts import Success
+from celery_reliable.ledger.limits import declared
+from celery_reliable.maintenance import duties
+from celery_reliable.models import Job, Key, Lane, Limit, Phase, Place, Reason
+from celery_reliable.policy.limits import parse_concurrency, parse_rate
+from celery_reliable.reports.jobs import explain
+from tests.project.shop import flow
+from tests.site import job, locked_elsewhere
+
+from .helpers import claim, finish, order, sent, sweep
+
+pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
+
+
+def many(task, count, prefix="n", **keys):
+    return task.delay_many({"name": f"{prefix}{n}", **keys} for n in range(count))
+
+
+def deploy(task, *quotas):
+    declared.declare(dict.fromkeys(task.reliable.limits.fixed(), quotas))
+
+
+def test_only_jobs_with_a_place_are_sent_and_each_end_passes_one_on_in_order():
+    results = many(flow.capped, 8, key=1)
+    other = flow.capped.delay("other", key=2)
+    assert sent() == [*results[:3], other]
+    assert claim(results[5]) is None
+    why = explain(job(results[5]), database_now(), show_data=True).text
+    assert why == "Held by the concurrency limit tenant:1, which allows 3 at once."
+    assert "tenant" not in explain(job(results[5]), database_now(), show_data=False).text
+    with pytest.raises(operations.Refused, match="limit"):
+        operations.run_now(results[5].id)
+    finish(results[1])
+    assert sent() == [results[0], *results[2:4], other]
+    testing.drain()
+    assert [name for name in order() if name != "other"] == [f"n{n}" for n in (0, *range(2, 8))]
+    assert not (Place.objects.exists() or Lane.objects.exists())
+
+
+@pytest.mark.in_turn("how", ["cancel", "postpone", "give back", "expire"])
+def test_a_place_that_is_not_used_passes_on(how):
+    first = flow.single.apply_async(["first"], {"key": 1}, expires=3600)
+    second = flow.single.delay("second", key=1)
+    if how == "cancel":
+        operations.cancel(first.id)
+    elif how == "postpone":
+        dispatch.postpone(first.id, Reason.UNKNOWN_TASK, "nobody knows it")
+    elif how == "expire":
+        time_travel.let_pass(3601)
+    else:
+        recovery.give_back(first.id, claim(first).token), operations.cancel(first.id)
+    sweep()
+    assert sent() == [second]
+    assert claim(first) in (None, job(first))
+
+
+def test_a_rate_counts_a_message_until_a_period_after_its_start():
+    results = many(flow.hourly, 5, host="v")
+    time_travel.let_pass(5 * 3600), sweep()
+    assert sent() == results[:2]
+    testing.drain()
+    time_travel.let_pass(3590)
+    testing.drain()
+    assert order() == ["n0", "n1"]
+    time_travel.let_pass(11)
+    testing.drain()
+    assert order() == ["n0", "n1", "n2", "n3"]
+    testing.drain(skip_waits=True)
+    assert len(order()) == 5
+
+
+def test_a_start_that_nobody_tells_of_counts_from_the_end_of_its_lease():
+    first, second, third = many(flow.hourly, 3, host="v")
+    finish(first), finish(second)
+    time_travel.let_pass(3605), sweep()
+    assert sent() == []
+    time_travel.let_pass(6), sweep()
+    assert sent() == [third]
+
+
+def test_retries_count_and_a_claim_that_is_given_back_does_not():
+    result = flow.hourly.delay("a", "fail fail ok", host="v")
+    recovery.give_back(result.id, claim(result).token)
+    for _ in range(3):
+        testing.drain(), time_travel.let_pass(1)
+    assert (order(), job(result).phase) == (["a", "a"], Phase.HELD)
+
+
+def test_every_rate_of_a_key_holds_whichever_task_declares_it():
+    flow.hourly.delay("hourly", host="v")
+    many(flow.rated, 5, host="v")
+    testing.drain(), time_travel.let_pass(60), testing.drain()
+    assert order() == ["hourly", "n0"]
+
+
+def test_jobs_that_wait_for_their_tenant_are_in_nobodys_way_at_their_vendor():
+    busy = many(flow.export, 300, key="busy", host="v")
+    others = [flow.export.delay(f"t{n}", key=n, host="v") for n in range(9)]
+    assert sent() == [*busy[:3], *others[:7]]
+    [finish(each, tell=True) for each in others[:7]]
+    time_travel.let_pass(1.1)
+    with CaptureQueriesContext(connection) as queries:
+        sweep()
+    assert (sent(), len(queries) < 60) == ([*busy[:3], *others[7:]], True)
+
+
+def test_jobs_of_one_key_start_in_their_order_whatever_their_other_limits():
+    holder = flow.single.delay("holder", key="shared")
+    for n in range(30):
+        (flow.forwards, flow.backwards)[n % 2].delay(f"n{n}", key="shared", host=n % 13)
+    finish(holder)
+    testing.drain()
+    assert order() == [f"n{n}" for n in range(30)]
+
+
+def test_a_job_that_waits_for_one_limit_has_no_place_in_another():
+    blocker = flow.single.delay("blocker", key="b")
+    both = flow.forwards.delay("both", key="a", host="b")
+    free = flow.single.delay("free", key="a")
+    assert sent() == [blocker, free]
+    finish(blocker)
+    assert sent() == [free]
+    later = flow.single.delay("later", key="b")
+    assert sent() == [free, later]
+    finish(free), finish(later)
+    assert sent() == [both]
+
+
+def test_jobs_that_a_breaker_stops_leave_the_queue_of_their_limit_together():
+    flow.single_guarded.delay("opener", "fail", key=1, host="down")
+    many(flow.single_guarded, 200, key=1, host="down")
+    flow.single.delay("behind", key=1)
+    testing.drain(limit=15)
+    assert order() == ["opener", "behind"]
+    operations.reset_breaker("down")
+    sweep()
+    assert len(sent()) == 1
+
+
+def test_a_key_follows_the_newest_value_that_a_call_has_given_it():
+    old = many(flow.tiered, 6, key=1, host=2)
+    late = flow.tiered.apply_async(["late"], {"key": 1, "host": 1}, countdown=5)
+    flow.tiered.delay("raises", key=1, host=4), sweep()
+    assert sent() == old[:4]
+    time_travel.let_pass(6), sweep()
+    assert (sent(), job(late).phase) == (old[:4], Phase.HELD)
+    running = claim(old[2])
+    flow.tiered.delay("lowers", key=1, host=2), sweep()
+    assert sent() == old[:1]
+    attempts.succeed([Success(running)]), sweep()
+    assert sent() == old[:2]
+    assert job(flow.tiered.delay("unlimited", key=1, host=None)).phase == Phase.SENT
+
+
+def test_waiting_jobs_follow_a_deploy_with_no_further_call():
+    results = many(flow.deployed, 8)
+    later = flow.deployed.apply_async(["later"], countdown=60)
+    deploy(flow.deployed, parse_concurrency(5)), sweep()
+    assert sent() == results[:5]
+    deploy(flow.deployed, parse_concurrency(1)), sweep()
+    assert sent() == results[:1]
+    # A key that has been purged, or never used, follows it too.
+    Place.objects.all().delete(), Lane.objects.all().delete(), Limit.objects.all().delete()
+    Job.objects.exclude(id=later.id).delete()
+    time_travel.let_pass(61), sweep()
+    assert Limit.objects.get().quotas == (parse_concurrency(1),)
+
+
+def test_a_deploy_may_change_the_period_of_a_rate():
+    many(flow.deployed_rate, 8)
+    testing.drain()
+    deploy(flow.deployed_rate, parse_rate("5/m"))
+    testing.drain()
+    assert len(order()) == 5
+    time_travel.let_pass(61), testing.drain()
+    assert len(order()) == 8
+
+
+def test_a_retry_with_new_arguments_moves_to_their_limits():
+    blocker = flow.single.delay("blocker", key="b")
+    running = claim(blocker)
+    moving = flow.moving_tenant.delay("a", "b")
+    flow.single.delay("behind", key="a")
+    testing.drain()
+    assert (order(), job(moving).limit_keys) == (["at a", "behind"], ["one:b"])
+    attempts.succeed([Success(running)])
+    testing.drain()
+    assert order()[2:] == ["at b"]
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_job_that_is_locked_when_its_place_is_free_gets_it_later():
+    first, second, _ = many(flow.single, 3, key=1)
+    with locked_elsewhere(second):
+        finish(first)
+    assert sent() == []
+    testing.drain(skip_waits=True)
+    assert order() == ["n1", "n2"]
+
+
+def test_idle_keys_and_old_starts_are_purged():
+    def purge():
+        sum(retention.purge_the_rest())
+        return Place.objects.count(), sorted(Limit.objects.values_list("text", flat=True))
+
+    flow.hourly.delay("a", host="v"), flow.moving_tenant.delay("x", "y")
+    flow.single.delay("backs off", "fail", key=7)
+    testing.drain()
+    Job.objects.filter(state="pending").update(wake_at=database_now() + timedelta(days=9))
+    assert purge() == (1, ["one:7", "one:x", "one:y", "vendor:v"])
+    time_travel.let_pass(3601)
+    assert purge()[0] == 0
+    time_travel.let_pass(86400)
+    assert purge() == (0, ["one:7"])
+    assert Key.objects.count() == Key.objects.filter(job__in=Job.objects.all()).count()
+
+
+def test_jobs_that_wait_for_a_concurrency_limit_cost_the_sweeper_nothing():
+    many(flow.capped, 10, key=1), sweep()
+    assert duties.read_due_work().seconds_to_next() is None
