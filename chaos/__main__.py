@@ -1,5 +1,6 @@
 import argparse
 import json
+import math
 import os
 import random
 import shutil
@@ -7,7 +8,7 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,6 +16,8 @@ import django
 
 from tests.harness.servers import KINDS, NotInstalled
 from tests.harness.waiting import wait_for
+
+SAFEGUARDS = "token sweeper retries concurrency rate newest-arguments debounce-lock pause".split()
 
 
 def parse():
@@ -29,11 +32,20 @@ def parse():
     parser.add_argument("--settle", type=float, default=120, help="seconds without progress")
     parser.add_argument("--database", choices=["postgresql", "mariadb"], default="postgresql")
     parser.add_argument("--broker", choices=["redis", "rabbitmq"], default="redis")
-    parser.add_argument(
-        "--without", choices=["token", "sweeper", "retries"], help="take a safeguard out"
-    )
+    parser.add_argument("--without", choices=SAFEGUARDS, help="take a safeguard out")
     parser.add_argument("--only", help="one kind of fault, such as freeze_past_lease")
     return parser.parse_args()
+
+
+def wait_while_falling(count, patience):
+    """Until it is zero, or has reached no new low for `patience` seconds."""
+    lowest = deadline = math.inf
+    while now := count():
+        if now < lowest:
+            lowest, deadline = now, time.monotonic() + patience
+        elif time.monotonic() > deadline:
+            return
+        time.sleep(0.5)  # counting takes the workers' CPU
 
 
 def run(options, folder, database, broker, stack):
@@ -79,6 +91,7 @@ def run(options, folder, database, broker, stack):
             )
 
     cluster.thaw_all()
+    cluster.resume()
     cluster.stop("producer")
     last = database_now().replace(microsecond=0) + timedelta(seconds=8)
     Schedule.objects.update(ends_at=last)
@@ -89,20 +102,18 @@ def run(options, folder, database, broker, stack):
         return firing + Job.objects.unsettled().count()
 
     calm = time.monotonic()
-    with suppress(AssertionError):  # the checker names what is stuck
-        while before := left():  # a slow machine may take its time over the backlog
-            wait_for(lambda before=before: left() < before, options.settle, interval=0.5)
-            time.sleep(0.5)  # counting takes the workers' CPU
+    wait_while_falling(left, options.settle)  # the checker names what is stuck
     print(f"{time.monotonic() - calm:5.0f} s  of calm")
     cluster.stop(*ROLES)
 
     seconds = range(int(first.timestamp()), int(last.timestamp()) + 1)
-    report = check([f"{name}@{second}" for name in names for second in seconds])
+    report, pressure = check([f"{name}@{second}" for name in names for second in seconds])
     crashed, ahead = (
         Job.objects.filter(**it).count() for it in ({"crashes__gt": 0}, {"ahead": True})
     )
     print(f"\nSeed {options.seed}: {Job.objects.count()} jobs, {count} faults")
     print(f"{crashed} recovered from a crash, {ahead} claimed ahead")
+    print("Calls:", ", ".join(f"{number} {what}" for what, number in pressure.items()))
     print(", ".join(f"{fault}: {times}" for fault, times in sorted(cluster.done.items())))
     for promise, violations in report.items():
         print(

@@ -17,17 +17,39 @@ app.config_from_object("django.conf:settings", namespace="CELERY")
 @signals.import_modules.connect
 def sabotage(**_):
     """Take a safeguard out, to show that the checker notices."""
-    if os.environ.get("CHAOS_WITHOUT") == "token":
+    without = os.environ.get("CHAOS_WITHOUT")
+    if without == "token":
         from celery_reliable.ledger import endings, recovery
 
         recovery.lost = recovery.end_transaction_of = lambda _: []  # which would stop it first
         end = endings.end
         endings.end = lambda each: end([replace(ending, token=None) for ending in each])
-    elif os.environ.get("CHAOS_WITHOUT") == "sweeper":
+    elif without == "sweeper":
         from celery_reliable.maintenance.sweeper import Sweeper
 
         Sweeper.sweep = lambda self: 1
-    elif os.environ.get("CHAOS_WITHOUT") == "retries":
+    elif without == "retries":
         from celery_reliable.execution.retrying import Retries
 
         Retries.further = lambda self, **_: []
+    elif without in ("concurrency", "rate"):  # which then allows one too many
+        from celery_reliable.policy import quotas
+
+        in_force, is_rate = quotas.in_force, without == "rate"
+        quotas.in_force = lambda given: tuple(
+            quota._replace(size=quota.size + (bool(quota.period) == is_rate))
+            for quota in in_force(given)
+        )
+    elif without == "newest-arguments":
+        from celery_reliable.enqueue import debouncing
+
+        debouncing._with_arguments = lambda call, stored: stored
+    elif without == "debounce-lock":
+        from celery_reliable.ledger.gates.debounce import Debounce
+
+        Debounce.wait = lambda self, job, key: None
+        Debounce.on_start = classmethod(lambda cls, lease: [cls.update("held = NULL")])
+    elif without == "pause":
+        from celery_reliable.ledger.gates import pause
+
+        pause.pause_of_job = lambda **_: "NULL"

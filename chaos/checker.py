@@ -2,19 +2,27 @@
 
 from collections import Counter, defaultdict
 
-from celery_reliable.models import Job, Phase
+from celery_reliable.models import Job, Phase, Reason
 
 from . import journal
+from .flow_control import FlowControl
 from .models import Effect, Order
+
+_WITHOUT_EFFECT = ("plain", "brief", "failing", "limited", "metered", "debounced")
 
 
 def check(occurrences):
-    """Maps each promise to its violations. `occurrences` are the effects that schedules owe."""
+    """Returns each promise's violations, and how many calls each limit held back.
+
+    `occurrences` are the effects that schedules owe.
+    """
     jobs = {job.id: job for job in Job.objects.defer("message", "result", "stored_rules")}
     orders, effects = list(Order.objects.order_by("pk")), list(Effect.objects.order_by("pk"))
     notes = defaultdict(lambda: defaultdict(list))
-    for event, job_id, claim in journal.read():
-        notes[event][job_id].append(claim)
+    entries = journal.read()
+    for entry in entries:
+        notes[entry.event][entry.subject].append(entry.claim)
+    flow_control = FlowControl(entries, orders)
     made = Counter(effect.name for effect in effects)
     unsettled = set(Job.objects.unsettled().values_list("id", flat=True))
     fires = {job_id for job_id, job in jobs.items() if job.schedule_id}
@@ -25,12 +33,19 @@ def check(occurrences):
             led_to.update(f"{order.name}/{step}" for step in range(3))
         elif order.kind == "chord":
             led_to.update(f"{order.name}/{step}" for step in (0, 1, 2, "all"))
-        elif order.kind not in ("plain", "brief", "failing"):
+        elif order.kind not in _WITHOUT_EFFECT:
             owed.add(order.key if order.kind == "keyed" else order.name)
     owed |= led_to
     # Such an order names only one of its jobs.
     ordered_for = {order.job_id for order in orders} | {e.job_id for e in effects if e.name in owed}
     failing = {order.job_id for order in orders if order.kind == "failing"}
+    # Such a job may have crashed before its first line. Promise 9 checks the run in its place.
+    superseded = {
+        order.job_id
+        for order in orders
+        if order.kind == "debounced"
+        and getattr(jobs.get(order.job_id), "reason", "") == Reason.DUPLICATE
+    }
 
     winners = defaultdict(
         list, {job_id: list(found) for job_id, found in notes["accepted"].items()}
@@ -49,7 +64,7 @@ def check(occurrences):
     for effect in effects:
         happened[line_of.get(effect.name)].append(effect.name)
 
-    return {
+    promises = {
         "1. A job exists if and only if its transaction committed": [
             *(f"no job for {order.name}" for order in orders if order.job_id not in jobs),
             *(
@@ -73,7 +88,7 @@ def check(occurrences):
             *(
                 f"{j.id} never ran"
                 for j in jobs.values()
-                if j.state == "succeeded" and not notes["start"][j.id]
+                if j.state == "succeeded" and not notes["start"][j.id] and j.id not in superseded
             ),
             *(
                 f"{name} happened {made[name]} times"
@@ -95,7 +110,9 @@ def check(occurrences):
             * (len(fires) != len(occurrences)),
         ],
         "8. No call vanishes": [f"{name} never happened" for name in led_to if not made[name]],
+        "9. A limit holds": flow_control.violations(),
         "Ordered jobs kept their order": [
             key for key, names in lines.items() if happened[key] != names
         ],
     }
+    return promises, flow_control.pressure()

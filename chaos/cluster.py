@@ -13,6 +13,7 @@ from pathlib import Path
 
 from django.db import connection, transaction
 
+from celery_reliable import operations
 from celery_reliable.broker import sending
 from celery_reliable.broker.message import MARK
 from celery_reliable.broker.publisher import publisher
@@ -24,11 +25,25 @@ from tests.harness.waiting import wait_for
 
 from . import tasks
 from .celery import app
-from .journal import path
+from .flow_control import LEASE, PAUSE_DELAY
+from .journal import note, path
 from .models import Order
 
 ROLES = {"worker": 3, "beat": 3, "producer": 2}
-LEASE = 3
+PAUSED = {"task": "chaos.tasks.brief", "queue": "debounced", "key": "tenant-0"}
+
+
+def freeze(process):
+    """The journal has the time for which it was surely frozen."""
+    process.freeze()
+    for pid in process.family():
+        note("freeze", pid)
+
+
+def thaw(process):
+    for pid in process.family():
+        note("thaw", pid)
+    process.resume()
 
 
 class Cluster:
@@ -38,6 +53,7 @@ class Cluster:
         self.numbers = itertools.count()
         self.processes = {}
         self.thaws = {}
+        self.resume_at = None
         self.done = Counter()
         #: Between the last worker and the database.
         self.link = Link(database.port)
@@ -86,18 +102,18 @@ class Cluster:
     def thaw_all(self):
         for process, timer in self.thaws.items():
             timer.cancel()
-            process.resume()
+            thaw(process)
 
     def faults(self):
         """Each round does every kind of fault, in a seeded order."""
         deck = [
-            *[(self.kill_child,)] * 4,
+            *[(self.kill_child,)] * 3,
             *[(self.kill, role) for role in ROLES],
             *[(self.freeze, role) for role in ROLES],
             *[(self.flush_broker,), (self.double_messages,)] * 2,
             *[(self.freeze_past_lease,), (self.restart_broker,), (self.crash_database,)],
             *[(self.exhaust_connections,), (self.stall_link,), (self.cut_link,)],
-            *[(self.fill_broker,), (self.poison,)],
+            *[(self.fill_broker,), (self.poison,), (self.pause,)],
         ]
         while True:
             self.rng.shuffle(deck)
@@ -106,6 +122,8 @@ class Cluster:
     def inflict(self, fault, *arguments):
         fault(*arguments)
         self.done[" ".join([fault.__name__.replace("_", " "), *arguments])] += 1
+        if self.resume_at and self.resume_at < time.monotonic():
+            self.resume()
 
     def pick(self, role):
         return self.rng.randrange(ROLES[role])
@@ -128,9 +146,24 @@ class Cluster:
 
     def freeze(self, role):
         process, seconds = self.processes[role, self.pick(role)], self.rng.uniform(0.5, 2.5 * LEASE)
-        process.freeze()
-        self.thaws[process] = threading.Timer(seconds, process.resume)
+        freeze(process)
+        self.thaws[process] = threading.Timer(seconds, thaw, [process])
         self.thaws[process].start()
+
+    def pause(self):
+        """As an operator would. Other faults go on meanwhile."""
+        for kind, name in PAUSED.items():
+            operations.pause(**{kind: name}, reason="chaos")
+            note("pause", name)
+        self.resume_at = self.resume_at or time.monotonic() + PAUSE_DELAY + self.rng.uniform(1, 3)
+
+    def resume(self):
+        if self.resume_at:
+            time.sleep(max(self.resume_at - time.monotonic(), 0))
+            self.resume_at = None
+            for kind, name in PAUSED.items():
+                note("resume", name)
+                operations.resume(**{kind: name})
 
     def order(self, task, kind):
         name = f"{kind}-{next(self.numbers)}"
@@ -174,15 +207,15 @@ class Cluster:
             job = wait_for(row.filter(state="running").first, 10)
             wait_for(lambda: f"start {job_id}" in path().read_text()[-200_000:], 2)
             process = self.processes["worker", int(job.worker[len("worker")])]
-            process.freeze()
+            freeze(process)
             try:
                 wait_for(row.filter(attempts__gt=job.attempts).exists, 5 * LEASE)
             finally:
-                process.resume()
+                thaw(process)
             wait_for(row.filter(state="succeeded").exists, 5)
 
     def flush_broker(self):
-        self.broker.flush("celery")
+        self.broker.flush(*app.conf.task_queues)
 
     def restart_broker(self):
         with self.broker.down():

@@ -1,18 +1,37 @@
-"""One appended line for each thing that a body or hook did."""
+"""One appended line for each thing that a body or hook did, and for each freeze and pause."""
 
 import os
+import time
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    event: str
+    #: A job's id, a frozen process's id, or what is paused.
+    subject: str
+    claim: str
+    #: By `time.monotonic`, which all processes share, and which time_machine leaves alone.
+    at: float
+    pid: str
+    #: Of a start: its task, its queue, and its call's name and keys.
+    tags: tuple[str, ...] = ()
 
 
 def path():
     return Path(os.environ["CHAOS_FOLDER"]) / "journal"
 
 
-def note(event, job_id, claim="-"):
+def note(event, subject, claim="-", tags=()):
+    fields = (event, subject, claim, time.monotonic(), os.getpid(), *tags)
     with open(path(), "a") as journal:
-        journal.write(f"{event} {job_id} {claim}\n")
+        journal.write(" ".join(map(str, fields)) + "\n")
 
 
 def read():
     lines = path().read_text().splitlines() if path().exists() else []
-    return [line.split() for line in lines]
+    entries = (
+        Entry(event, subject, claim, float(at), pid, tuple(tags))
+        for event, subject, claim, at, pid, *tags in map(str.split, lines)
+    )
+    return sorted(entries, key=lambda entry: entry.at)

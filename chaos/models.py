@@ -1,5 +1,7 @@
 """The record that is kept outside the ledger. The rest of it is the journal file."""
 
+import time
+
 from django.db import models
 
 
@@ -10,6 +12,8 @@ class Order(models.Model):
     kind = models.CharField(max_length=10)
     key = models.CharField(max_length=60)
     job_id = models.CharField(max_length=40)
+    #: When the call had returned, by the journal's clock.
+    at = models.FloatField(default=time.monotonic)
 
 
 class Effect(models.Model):

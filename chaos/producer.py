@@ -9,16 +9,18 @@ import django
 from celery import chain, chord
 from django.db import Error, connection, transaction
 
-from .celery import app  # noqa: F401
+from .celery import sabotage
 
 django.setup()
+sabotage()
 
 from . import tasks  # noqa: E402
+from .flow_control import LEASE  # noqa: E402
 from .models import Order  # noqa: E402
 
 MIX = {
-    "plain": 24,
-    "brief": 24,
+    "plain": 19,
+    "brief": 20,
     "atomic": 14,
     "keyed": 12,
     "ordered": 10,
@@ -27,14 +29,37 @@ MIX = {
     "chord": 3,
     "mailing": 2,
     "batches": 2,
+    "debounced": 7,
+    "limited": 1,
+    "metered": 1,
 }
 #: One canvas for all calls.
 CHAIN = chain(tasks.relay.s(step) for step in range(3))
 BATCH = 5
+#: Calls for one limit's key come so many at once, so that it binds however slow the run is.
+BURST = 7
 
 
-def call(name, producer, rng):
+def calls(name, producer, rng):
     (kind,) = rng.choices(list(MIX), list(MIX.values()))
+    if kind in ("limited", "metered"):
+        shared = rng.randrange(3)
+        return [limited_call(kind, f"{name}/{n}", shared, rng) for n in range(BURST)]
+    return [call(kind, name, producer, rng)]
+
+
+def limited_call(kind, name, shared, rng):
+    flaky = rng.random() < 0.1
+    if kind == "limited":  # a few outlast a lease, so a worker that is cut off has to stop them
+        key, seconds = f"tenant-{shared}", LEASE + 1 if rng.random() < 0.02 else 0.1
+        result = tasks.limited.delay(name, key, seconds, flaky)
+    else:
+        key = f"vendor-{shared}"
+        result = tasks.metered.delay(name, f"tenant-{rng.randrange(3)}", key, flaky)
+    return Order(name=name, kind=kind, key=key, job_id=result.id)
+
+
+def call(kind, name, producer, rng):
     key, flaky = "", rng.random() < 0.1
     if kind == "plain":
         result = tasks.plain.delay(name, flaky)
@@ -44,6 +69,9 @@ def call(name, producer, rng):
     elif kind == "ordered":
         key = f"{producer}-{rng.randrange(4)}"
         result = tasks.ordered.delay(name, key, flaky)
+    elif kind == "debounced":  # a new key every two seconds, so there are many last calls
+        key = f"document-{int(time.monotonic() / 2)}"
+        result = tasks.debounced.delay(name, key, rng.random() < 0.3)
     elif kind == "chain":
         result = CHAIN.delay(name)
     elif kind == "chord":
@@ -59,7 +87,8 @@ def main(producer, seed, rate):
         began = time.monotonic()
         try:
             with transaction.atomic():
-                Order.objects.bulk_create([call(next(names), producer, rng) for _ in range(BATCH)])
+                batch = [calls(next(names), producer, rng) for _ in range(BATCH)]
+                Order.objects.bulk_create(itertools.chain(*batch))
                 transaction.set_rollback(rng.random() < 0.05)
         except Error:  # the database crashed, or two producers took two keys in opposite orders
             connection.close()

@@ -3,6 +3,8 @@ import os
 
 import pymysql
 
+from .flow_control import LEASE
+
 pymysql.install_as_MySQLdb()
 
 SECRET_KEY = "chaos"
@@ -10,7 +12,9 @@ TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = ["celery_reliable", "chaos"]
 DATABASES = {"default": json.loads(os.environ["CHAOS_DATABASE"])}
-CELERY_RELIABLE_LEASE = 3
+CELERY_RELIABLE_LEASE = LEASE
+# In the main queue's backlog a job would keep its place for minutes, and no limit would be tried.
+CELERY_TASK_QUEUES = {name: {"routing_key": name} for name in ("celery", "limited", "debounced")}
 CELERY_BROKER_URL = os.environ["CHAOS_BROKER"]
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True

@@ -2,23 +2,38 @@ import os
 import signal
 import time
 
-from celery_reliable import AtomicTask, IdempotentTask, ReliableTask, reliable_task
+from celery_reliable import (
+    AtomicTask,
+    Concurrency,
+    Debounce,
+    IdempotentTask,
+    Rate,
+    ReliableTask,
+    reliable_task,
+)
 
+from .flow_control import PERIOD, PLACES, STARTS
 from .journal import note
 from .models import Effect
+
+#: Seconds between a working body's lines in the journal.
+TICK = 0.025
+PER_TENANT = Concurrency("{tenant}", PLACES)
 
 
 class Unwatched(ReliableTask):
     """Nothing hears of its success, so its slot does not wait for that to be recorded."""
 
     backoff = [0.2] * 30  # enough that only the failing jobs give up
+    queue = "celery"
 
     @property
     def claim(self):
         return self.request.reliable_attempt.claim.token
 
     def __call__(self, *args, **kwargs):
-        note("start", self.request.id, self.claim)
+        texts = [each for each in args if isinstance(each, str)]
+        note("start", self.request.id, self.claim, [self.name, self.queue, *texts])
         return super().__call__(*args, **kwargs)
 
     def on_give_up(self, job):
@@ -28,6 +43,17 @@ class Unwatched(ReliableTask):
 class Recorded(Unwatched):
     def on_success(self, retval, task_id, args, kwargs):
         note("accepted", task_id, self.claim)
+
+
+class Working(Recorded):
+    def work(self, seconds, flaky):
+        """It keeps writing, so that the journal shows when it was killed, whoever did that."""
+        for _ in range(round(seconds / TICK)):
+            time.sleep(TICK)
+            note("alive", self.request.id, self.claim)
+        if flaky and not self.request.retries:
+            raise ConnectionError("the first attempt fails")
+        note("return", self.request.id, self.claim)
 
 
 class Atomic(Recorded, AtomicTask):
@@ -117,6 +143,31 @@ def slow(self, name):
     """Its rerun lasts long enough for a frozen first attempt to wake up beside it."""
     self.effect(name)
     time.sleep(3 if self.request.retries else 1.5)
+
+
+@reliable_task(base=Working, bind=True, queue="limited", limits=[PER_TENANT])
+def limited(self, name, tenant, seconds, flaky):
+    self.work(seconds, flaky)
+
+
+@reliable_task(
+    base=Working,
+    bind=True,
+    queue="limited",
+    limits=[PER_TENANT, Rate("{vendor}", f"{STARTS}/{PERIOD}s")],
+)
+def metered(self, name, tenant, vendor, flaky):
+    self.work(TICK, flaky)
+
+
+@reliable_task(
+    base=Working,
+    bind=True,
+    queue="debounced",
+    debounce=Debounce("{document}", wait="200ms", max_wait="1s"),
+)
+def debounced(self, name, document, flaky):
+    self.work(0.4, flaky)
 
 
 @reliable_task(base=Scheduled, bind=True)
