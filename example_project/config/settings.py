@@ -27,18 +27,24 @@ CELERY_BEAT_SCHEDULE = {"poll feeds": {"task": "feeds.tasks.poll_due_feeds", "sc
 
 WEBHOOK_BACKOFF = ["1m", "5m", "30m", "2h", "6h"]
 WEBHOOK_COOL_OFF = "5m"
+#: For each endpoint, across all workers.
+WEBHOOK_CONCURRENCY = 2
+WEBHOOK_RATE = "60/m"
 WEBHOOK_ENCRYPTION_KEY = kept_secret("webhook.key", Fernet.generate_key().decode())
 #: Hosts that may be private, and reached without TLS.
 WEBHOOK_TRUSTED_HOSTS: list[str] = []
 FEED_INTERVAL_SECONDS = 600
 DOCUMENT_MIRROR_URL = os.environ.get("EXAMPLE_MIRROR_URL", "")
 DOCUMENT_BACKOFF = ["10s", "1m", "10m", "1h"]
+REINDEX_WAIT = "10s"
 
 if os.environ.get("EXAMPLE_HURRY"):  # `make demo` and `make serve`: hours become seconds
     CELERY_RELIABLE_LEASE = "4s"
     CELERY_BEAT_SCHEDULE["poll feeds"]["schedule"] = 2
     WEBHOOK_BACKOFF = DOCUMENT_BACKOFF = ["200ms", "400ms", "600ms", "800ms", "1s"]
     WEBHOOK_COOL_OFF = "2s"
+    WEBHOOK_RATE = "4/2s"
+    REINDEX_WAIT = "1s"
     WEBHOOK_TRUSTED_HOSTS = ["127.0.0.1"]
     FEED_INTERVAL_SECONDS = 2
 

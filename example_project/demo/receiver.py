@@ -1,12 +1,14 @@
 """A web server on loopback that misbehaves to order.
 
 The first part of a path lists its answers in turn, and the last one repeats: ``/503-503-200``.
-Besides a status, an answer may be ``drop`` (close the connection), ``hang`` or ``flaky``.
+Besides a status, an answer may be ``drop`` (close the connection), ``hang``, ``flaky``
+or ``slow`` (200 after a while).
 Each path counts by itself, and so does each webhook.
 """
 
 import random
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
@@ -21,6 +23,9 @@ class Request(NamedTuple):
     path: str
     headers: dict[str, str]
     status: int | str
+    #: By `time.monotonic`.
+    arrived_at: float
+    answered_at: float
 
 
 class Receiver(ThreadingHTTPServer):
@@ -60,6 +65,9 @@ class Receiver(ThreadingHTTPServer):
         self.turns[key] += 1
         if answer == "flaky":
             answer = random.choice(["200", "200", "503", "drop"])
+        if answer == "slow":
+            time.sleep(0.3)
+            return 200
         if answer == "200" and headers.get("if-none-match") == ETAG:
             return 304
         return answer if answer in ("drop", "hang") else int(answer) if answer.isdecimal() else 404
@@ -69,10 +77,12 @@ class _Handler(BaseHTTPRequestHandler):
     server: Receiver
 
     def do_GET(self) -> None:
+        arrived_at = time.monotonic()
         headers = {name.lower(): value for name, value in self.headers.items()}
         body = self.rfile.read(int(headers.get("content-length", 0)))
         status = self.server.answer(self.path, headers, body)
-        self.server.requests.append(Request(self.command, self.path, headers, status))
+        request = Request(self.command, self.path, headers, status, arrived_at, time.monotonic())
+        self.server.requests.append(request)
         if status == "hang":
             self.server.closing.wait()
         if isinstance(status, str):

@@ -3,9 +3,12 @@ from typing import Any
 from django.contrib import admin
 
 from . import changes
-from .models import Activity, Document
+from .models import Activity, Document, SearchEntry
 
 admin.site.register(Activity, list_display=("document_id", "verb", "title"))
+admin.site.register(
+    SearchEntry, list_display=("document_id", "times_built"), search_fields=("words",)
+)
 
 
 @admin.register(Document)
@@ -18,7 +21,7 @@ class DocumentAdmin(admin.ModelAdmin):
 
     def save_model(self, request: Any, obj: Document, form: Any, change: bool) -> None:
         if change:
-            obj.save(update_fields=form.changed_data)
+            changes.edit(obj, **{name: form.cleaned_data[name] for name in form.changed_data})
         else:
             changes.create(obj)
 

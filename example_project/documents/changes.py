@@ -4,14 +4,21 @@ from django.conf import settings
 from django.db import transaction
 
 from .models import Document
-from .tasks import record_activity, update_mirror
+from .tasks import record_activity, reindex, update_mirror
 
 
 @transaction.atomic
 def create(document: Document) -> Document:
     document.save()
     record_activity.delay(document.pk, "created", document.title)
+    reindex.delay(document.pk)
     return document
+
+
+@transaction.atomic
+def edit(document: Document, **fields: str) -> None:
+    if fields and Document.objects.filter(pk=document.pk).update(**fields):
+        reindex.delay(document.pk)
 
 
 @transaction.atomic
@@ -24,6 +31,7 @@ def publish(document: Document) -> None:
 def delete(document: Document) -> None:
     if Document.objects.filter(pk=document.pk).delete()[0]:
         _announce(document, "deleted")
+        reindex.delay(document.pk)
 
 
 def _announce(document: Document, verb: str) -> None:

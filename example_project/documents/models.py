@@ -23,3 +23,17 @@ class Activity(models.Model):
 
     def __str__(self) -> str:
         return f"{self.verb}: {self.title}"
+
+
+class SearchEntry(models.Model):
+    """Stands for a search index, which is too costly to rebuild at each keystroke."""
+
+    document_id = models.BigIntegerField(unique=True)
+    words = models.TextField()
+    times_built = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        verbose_name_plural = "search entries"
+
+    def __str__(self) -> str:
+        return f"document {self.document_id}"

@@ -1,12 +1,12 @@
-"""Both tasks share an ordering key, so a document's effects happen in the order of its changes."""
+"""Two tasks share an ordering key, so a document's effects happen in the order of its changes."""
 
 import httpx
 from django.conf import settings
 
-from celery_reliable import AtomicTask, reliable_task
+from celery_reliable import AtomicTask, Debounce, reliable_task
 from celery_reliable.http import check_response
 
-from .models import Activity, Document
+from .models import Activity, Document, SearchEntry
 
 
 @reliable_task(base=AtomicTask, ordering_key="document:{document_id}")
@@ -24,3 +24,16 @@ def update_mirror(document_id: int) -> None:
     response = httpx.put(url, json=content) if content else httpx.delete(url)
     if content or response.status_code != 404:
         check_response(response)
+
+
+@reliable_task(debounce=Debounce("{document_id}", wait=settings.REINDEX_WAIT, max_wait="5m"))
+def reindex(document_id: int) -> None:
+    """Runs once after a burst of edits. An edit made meanwhile gives one more run after this."""
+    document = Document.objects.filter(pk=document_id).first()
+    if document is None:
+        SearchEntry.objects.filter(document_id=document_id).delete()
+        return
+    entry, _ = SearchEntry.objects.get_or_create(document_id=document_id)
+    entry.words = " ".join(sorted(set(f"{document.title} {document.body}".lower().split())))
+    entry.times_built += 1
+    entry.save()

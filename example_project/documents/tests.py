@@ -1,10 +1,11 @@
 from demo.testing import ReceiverTestCase
 from django.db import transaction
+from django.test import TestCase
 
 from celery_reliable.testing import assert_enqueued, crashing, drain, enqueued
 
 from . import changes
-from .models import Activity, Document
+from .models import Activity, Document, SearchEntry
 from .tasks import record_activity
 
 
@@ -40,3 +41,28 @@ class DocumentTests(ReceiverTestCase):
         with crashing(record_activity):
             (job,) = drain()
         self.assertEqual((job.attempts, timeline(document)), (2, ["created"]))
+
+
+class IndexTests(TestCase):
+    def index(self):
+        return list(SearchEntry.objects.values_list("words", "times_built").order_by("document_id"))
+
+    def test_a_burst_of_edits_is_indexed_once_after_the_wait(self):
+        document = changes.create(Document(title="Plan"))
+        changes.create(Document(title="Other"))
+        for body in ("one", "two", "three"):
+            changes.edit(document, body=body)
+        drain()
+        self.assertEqual(self.index(), [])
+        drain(skip_waits=True)
+        self.assertEqual(self.index(), [("plan three", 1), ("other", 1)])
+
+    def test_later_changes_reach_the_index_too(self):
+        document = changes.create(Document(title="Plan"))
+        drain(skip_waits=True)
+        changes.edit(document, title="Budget")
+        drain(skip_waits=True)
+        self.assertEqual(self.index(), [("budget", 2)])
+        changes.delete(document)
+        drain(skip_waits=True)
+        self.assertEqual(self.index(), [])

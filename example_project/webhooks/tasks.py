@@ -4,7 +4,7 @@ from django.conf import settings
 from django.core.mail import send_mail
 from django.db import transaction
 
-from celery_reliable import Breaker, GivenUpJob, GiveUp, reliable_task
+from celery_reliable import Breaker, Concurrency, GivenUpJob, GiveUp, Rate, reliable_task
 
 from .addresses import ForbiddenURL
 from .models import Delivery, Endpoint, Event
@@ -41,6 +41,10 @@ def tell_owner(task: Any, job: GivenUpJob) -> None:
     backoff=settings.WEBHOOK_BACKOFF,
     idempotency_key="{delivery_id}",
     breaker=Breaker("endpoint:{endpoint_id}", cool_off=settings.WEBHOOK_COOL_OFF),
+    limits=[
+        Concurrency("endpoint:{endpoint_id}", settings.WEBHOOK_CONCURRENCY),
+        Rate("endpoint:{endpoint_id}", settings.WEBHOOK_RATE),
+    ],
     give_up_on=(ForbiddenURL, Delivery.DoesNotExist),
     on_give_up=tell_owner,
     soft_time_limit=30,

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import httpx
 from demo.testing import ReceiverTestCase
 from django.core import mail
@@ -80,6 +82,34 @@ class DeliveryTests(ReceiverTestCase):
         self.emit_to("drop-200")
         drain(skip_waits=True)
         self.assertEqual([send.status for send in Send.objects.order_by("pk")], [None, 200])
+
+    def test_an_endpoint_over_its_rate_waits_and_delays_no_other(self):
+        self.emit_to("200")
+        for _ in range(60):
+            emit(Event(type="invoice.paid"))
+        self.emit_to("204")
+        with mock.patch("webhooks.tasks.send", return_value=200) as send:
+            drain()
+            waiting = Delivery.objects.filter(status="pending")
+            urls = [delivery.endpoint.url for delivery in waiting]
+            self.assertEqual((send.call_count, urls), (61, [self.receiver.url("200")] * 2))
+            self.assertEqual([job.attempts for job in drain(skip_waits=True)], [1, 1])
+
+    def test_a_third_delivery_waits_while_two_are_being_sent(self):
+        steps = []
+
+        def send(delivery, endpoint):
+            steps.append("start")
+            if Event.objects.count() < 3:
+                emit(Event(type="invoice.paid"))
+                drain()  # as another worker would, before this request is answered
+            steps.append("end")
+            return 200
+
+        self.emit_to("200")
+        with mock.patch("webhooks.tasks.send", send):
+            drain()
+        self.assertEqual(steps, ["start", "start", "end", "start", "end", "end"])
 
 
 class AddressTests(SimpleTestCase):

@@ -5,10 +5,11 @@ from itertools import pairwise
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError
+from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 from documents import changes
-from documents.models import Activity, Document
+from documents.models import Activity, Document, SearchEntry
 from feeds.models import Feed
 from webhooks.models import Delivery, Endpoint, Event
 from webhooks.tasks import deliver, emit
@@ -19,7 +20,9 @@ from celery_reliable.models import Job, Process, Schedule
 from ...processes import Processes
 from ...receiver import Receiver
 
-DOCUMENTS = 3
+DOCUMENTS, EDITS, BURST = 3, 20, 8
+#: An endpoint's limits, as the settings have them for the demo.
+AT_ONCE, STARTS, PERIOD = 2, 4, 2
 
 
 class Command(BaseCommand):
@@ -27,13 +30,18 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         self.began, self.since = time.monotonic(), timezone.now()
+        self.burst: list[str] = []
         with Receiver() as self.receiver, Processes(self.receiver, "503-200") as self.processes:
-            for model in (Event, Endpoint, Feed, Document, Activity, Schedule):  # of an earlier run
-                model.objects.all().delete()
+            for model in (Event, Endpoint, Feed, Document, Activity, SearchEntry, Schedule):
+                model.objects.all().delete()  # of an earlier run
             self.say("Starting two workers and two beats.")
             alive = Process.objects.filter(seen_at__gt=self.since, kind="sweeper")
             self.wait("the workers and beats", lambda: alive.count() >= 4)
             self.failures()
+            self.bursts()
+            pending = Delivery.objects.filter(status="pending")
+            self.wait("the deliveries", lambda: not pending.exists())
+            self.wait("the documents", lambda: Activity.objects.count() >= 3 * DOCUMENTS)
             self.kills()
             operations.set_enabled(Schedule.objects.all(), False)
             self.wait("the last jobs", lambda: not self.unsettled().exists())
@@ -55,8 +63,19 @@ class Command(BaseCommand):
             changes.publish(document)
             changes.delete(document)
         self.say("Three documents are created, published and deleted, while their mirror fails.")
-        self.wait("the deliveries", lambda: not Delivery.objects.filter(status="pending").exists())
-        self.wait("the documents", lambda: Activity.objects.count() >= 3 * DOCUMENTS)
+
+    def bursts(self) -> None:
+        slow, self.burst_at = self.endpoint("slow"), time.monotonic()
+        with transaction.atomic():
+            for _ in range(BURST):
+                event = Event.objects.create(type="invoice.sent")
+                delivery = Delivery.objects.create(event=event, endpoint=slow)
+                self.burst.append(deliver.delay(delivery.pk, slow.pk).id)
+        self.say(f"{BURST} events go to one slow endpoint, all at once.")
+        draft = Document.objects.create(title="Draft")
+        for number in range(1, EDITS + 1):
+            changes.edit(draft, body=f"version-{number}")
+        self.say(f"A document is edited {EDITS} times, and each edit asks for its reindexing.")
 
     def kills(self) -> None:
         Endpoint.objects.update(enabled=False)
@@ -69,11 +88,12 @@ class Command(BaseCommand):
         self.say(f"SIGKILL for {job.worker}, in the middle of a delivery, and for one beat.")
         self.wait("its recovery", lambda: self.jobs().get(id=job.id).state == "succeeded")
 
-    def endpoint(self, answers: str) -> None:
+    def endpoint(self, answers: str) -> Endpoint:
         endpoint = Endpoint.objects.create(
             url=self.receiver.url(answers), owner_email="owner@example.com"
         )
         self.receiver.secrets[f"/{answers}"] = endpoint.secret
+        return endpoint
 
     def jobs(self) -> QuerySet[Job]:
         return Job.objects.filter(enqueued_at__gte=self.since).order_by("enqueued_at")
@@ -97,7 +117,7 @@ class Command(BaseCommand):
 
     def narrate(self) -> None:
         told = self.__dict__.setdefault("told", set())
-        for job in self.jobs().filter(task=deliver.name):
+        for job in self.jobs().filter(task=deliver.name).exclude(id__in=self.burst):
             lines = [
                 f"attempt {a.number} {a.outcome} {a.error[:60]}"
                 for a in job.history
@@ -127,10 +147,10 @@ class Command(BaseCommand):
             timelines.setdefault(activity.document_id, []).append(activity.verb)
         checks = {
             "every job ended": not self.jobs().exclude(state__in=("succeeded", "gave_up")).exists(),
-            "each working endpoint accepted its event once": accepted
-            == dict.fromkeys(("/200", "/503-drop-200", "/hang-200"), 1),
+            "each working endpoint accepted each event once": accepted
+            == dict.fromkeys(("/200", "/503-drop-200", "/hang-200"), 1) | {"/slow": BURST},
             "the repeated key made no second job": self.jobs().filter(task=deliver.name).count()
-            == 5,
+            == 5 + BURST,
             "both failed deliveries ran their hook": Delivery.objects.filter(
                 status="failed"
             ).count()
@@ -145,9 +165,26 @@ class Command(BaseCommand):
                 "200/feed"
             )[-1:]
             == [304],
+            **self.flow_control_checks(),
         }
         self.stdout.write("")
         for claim, holds in checks.items():
             self.stdout.write(f"{'ok    ' if holds else 'FAILED'}  {claim}")
         if not all(checks.values()):
-            raise CommandError("A job was lost or an effect doubled.")
+            raise CommandError("A job was lost, an effect doubled or a limit broken.")
+
+    def flow_control_checks(self) -> dict[str, bool]:
+        slow = [request for request in self.receiver.requests if request.path == "/slow"]
+        arrivals = sorted(request.arrived_at for request in slow)
+        most = max(sum(r.arrived_at <= at < r.answered_at for r in slow) for at in arrivals)
+        # From the burst, because a request arrives an unknown time after its job has started.
+        is_paced = all(at >= self.burst_at + n // STARTS * PERIOD for n, at in enumerate(arrivals))
+        builds = sum(entry.times_built for entry in SearchEntry.objects.all())
+        words = [entry.words for entry in SearchEntry.objects.all()]
+        return {
+            f"the slow endpoint had at most {AT_ONCE} requests at once": most <= AT_ONCE,
+            f"it got at most {STARTS} more requests every {PERIOD} seconds": is_paced,
+            f"{EDITS} edits took {builds} reindexing{'s' * (builds != 1)}": builds <= EDITS / 4,
+            "the index has the last edit, and no deleted document": words
+            == [f"draft version-{EDITS}"],
+        }
