@@ -1,10 +1,14 @@
 """A short chaos run, and proof that its checker can fail."""
 
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from chaos.flow_control import FlowControl
+from chaos.journal import Entry
 from tests.site import ROOT
 
 pytestmark = pytest.mark.timeout(600)
@@ -25,6 +29,7 @@ def test_a_short_run_keeps_every_promise(chaos):
     done = chaos("--jobs 1000 --faults 22 --rate 30")
     assert done.returncode == 0, done.stdout + done.stderr
     assert ", 0 claimed ahead" not in done.stdout
+    assert not re.search(r" 0 (waited for|were merged)", done.stdout), done.stdout
 
 
 @pytest.mark.parametrize(
@@ -39,3 +44,107 @@ def test_a_short_run_keeps_every_promise(chaos):
 def test_the_checker_notices_a_missing_safeguard(chaos, arguments, promise):
     done = chaos(f"--jobs 50 --rate 10 {arguments}")
     assert (done.returncode, promise in done.stdout) == (1, True), done.stdout + done.stderr
+
+
+def body(job, tags, start, end=None, last="return"):
+    """In a process of its own, whose id is the job's first letter."""
+    lines = [("start", start), (last, end or start + 0.01)]
+    return [Entry(event, job, "claim", at, job[0], tuple(tags.split())) for event, at in lines]
+
+
+def frozen(pid, start, end):
+    return [Entry("freeze", pid, "-", start, "run"), Entry("thaw", pid, "-", end, "run")]
+
+
+def call(name, at, key="document-1", kind="debounced", job_id="a"):
+    return SimpleNamespace(name=name, kind=kind, key=key, job_id=job_id, at=at)
+
+
+def record(parts, orders=()):
+    entries = (entry for part in parts for entry in part)
+    return FlowControl(sorted(entries, key=lambda entry: entry.at), orders)
+
+
+def assert_reports(flow_control, words):
+    assert [words in each for each in flow_control.violations()] == [True] * bool(words)
+
+
+TWO_BODIES = [body("a", "tenant-0", 5, 20), body("b", "tenant-0", 5, 20)]
+FOUR_STARTS = [body(job, "vendor-0", 10 + n / 10) for n, job in enumerate("abcd")]
+PAUSE = [Entry("pause", "queue", "-", 10, "run"), Entry("resume", "queue", "-", 20, "run")]
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        pytest.param([body("c", "tenant-0", 9)], "3 bodies", id="a third"),
+        pytest.param([body("c", "tenant-1", 9)], "", id="another key"),
+        pytest.param([body("c", "tenant-0", 1, 4.9, "alive")], "", id="killed before"),
+        pytest.param([body("c", "tenant-0", 1, 5.1, "alive")], "3 bodies", id="killed after"),
+        pytest.param([body("c", "tenant-0", 1, 8.9), frozen("c", 2, 8)], "", id="a moment"),
+        pytest.param([body("c", "tenant-0", 1, 9.1), frozen("c", 2, 8)], "3 bodies", id="longer"),
+        pytest.param(
+            [body("c", "tenant-0", 1, 5.6), frozen("c", 4.5, 5.5)], "3 bodies", id="kept its lease"
+        ),
+        pytest.param([body("c", "tenant-0", 8.1), frozen("c", 2, 8)], "", id="late start"),
+        pytest.param([body("c", "tenant-0", 8.1), frozen("d", 2, 8)], "3 bodies", id="not frozen"),
+    ],
+)
+def test_the_check_of_a_concurrency(more, words):
+    assert_reports(record([*TWO_BODIES, *more]), words)
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        pytest.param([body("e", "vendor-0", 10.99)], "5 starts", id="a fifth"),
+        pytest.param([body("e", "vendor-0", 11.01)], "", id="next window"),
+        pytest.param([body("e", "vendor-0", 10.6), frozen("e", 9, 10.5)], "", id="late start"),
+        pytest.param([body("e", "vendor-0", 10.6), frozen("e", 8, 9.5)], "5 starts", id="too late"),
+        pytest.param(
+            [body("e1", "other", 10.55), body("e2", "vendor-0", 10.6), frozen("e", 9, 10.5)],
+            "5 starts",
+            id="second start",
+        ),
+    ],
+)
+def test_the_check_of_a_rate(more, words):
+    assert_reports(record([*FOUR_STARTS, *more]), words)
+
+
+@pytest.mark.parametrize(
+    ("runs", "words"),
+    [
+        pytest.param([("old", 2, 4), ("new", 5)], "", id="one after the other"),
+        pytest.param([("old", 2, 6), ("new", 5)], "2 bodies", id="overlap"),
+        pytest.param([], "no whole run", id="no run"),
+        pytest.param([("old", 5)], "no whole run", id="old arguments"),
+        pytest.param([("new", 2)], "no whole run", id="before the call"),
+        pytest.param([("new", 5, 6, "alive")], "no whole run", id="killed"),
+        pytest.param([("new", 5), ("old", 6)], "older arguments", id="stale retry"),
+        pytest.param([("undone", 4), ("new", 5)], "no committed call", id="rolled back"),
+    ],
+)
+def test_the_check_of_a_debounce(runs, words):
+    bodies = [body(name, f"document-1 {name}", *times) for name, *times in runs]
+    assert_reports(record(bodies, [call("old", 1), call("new", 3)]), words)
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        pytest.param([body("a", "queue", 10.9, 15), body("b", "queue", 20.1)], "", id="around it"),
+        pytest.param([body("a", "queue", 11.1)], "paused for 1.1", id="during it"),
+        pytest.param([body("a", "other", 15)], "", id="not covered"),
+        pytest.param([body("a", "queue", 15.1), frozen("a", 10.5, 15)], "", id="late start"),
+        pytest.param([body("a", "queue", 15.1), frozen("a", 12, 15)], "paused", id="frozen later"),
+    ],
+)
+def test_the_check_of_a_pause(more, words):
+    assert_reports(record([PAUSE, *more]), words)
+
+
+def test_only_jobs_that_met_a_full_limit_count_as_having_waited():
+    orders = [call(job, at, kind="limited", job_id=job) for job, at in (("c", 4), ("d", 29))]
+    bodies = [*TWO_BODIES, body("c", "tenant-0", 21), body("d", "tenant-0", 30)]
+    assert list(record(bodies, orders).pressure().values()) == [1, 0, 0, 0]
