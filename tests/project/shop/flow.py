@@ -4,8 +4,8 @@ import os
 
 from celery_reliable import Breaker, Concurrency, Debounce, Rate, reliable_task
 
-from .journal import note
-from .tasks import QUICK, AtomicWatched, scripted
+from .journal import note, wait_at
+from .tasks import QUICK, AtomicWatched, scripted, work
 
 THREE = Concurrency("tenant:{key}", 3)
 ONE = Concurrency("one:{key}", 1)
@@ -20,6 +20,7 @@ single_atomic = scripted(
 )
 rated = scripted("rated", backoff=[0] * 5, limits=[TEN_A_SECOND])
 hourly = scripted("hourly", backoff=QUICK, limits=[TWO_AN_HOUR])
+paced = scripted("paced", backoff=QUICK, limits=[Rate("{host}", "2/10s"), Rate("{host}", "4/m")])
 export = scripted(
     "export", backoff=QUICK, limits=[THREE, TEN_A_SECOND, Rate("vendor:{host}", "15/2s")]
 )
@@ -59,3 +60,26 @@ def moving_tenant(self, key, to=None):
     note("start", f"at {key}")
     if to:
         raise self.retry(args=(to,), countdown=0)
+
+
+single_hourly = scripted("single_hourly", backoff=QUICK, limits=[ONE, TWO_AN_HOUR])
+capped_atomic = scripted(
+    "capped_atomic", base=AtomicWatched, backoff=QUICK, limits=[THREE, TEN_A_SECOND]
+)
+debounced_briefly = scripted("debounced_briefly", backoff=QUICK, debounce=Debounce("{key}", 0.05))
+debounced_for_long = scripted("debounced_for_long", backoff=QUICK, debounce=Debounce("{key}", "1h"))
+
+
+@reliable_task(name="shop.single_replacing", bind=True, limits=[ONE])
+def single_replacing(self, name, key):
+    """Its replacement has no limit, and waits at the gate "heir"."""
+    note("start", name)
+    wait_at(name)
+    note("end", name)
+    return self.replace(work.si("heir", "wait"))
+
+
+@reliable_task(name="shop.noted", backoff=QUICK)
+def noted(name):
+    """For backlogs, as a scripted task reads the whole journal each time."""
+    note("start", name)
