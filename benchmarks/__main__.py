@@ -4,7 +4,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from . import scale, scheduling, throughput, upgrading
+from . import flow_control, scale, scheduling, throughput, upgrading
 from .rig import close_servers
 
 SECTIONS = {
@@ -21,6 +21,8 @@ SECTIONS = {
             scheduling.burst,
             scheduling.many_schedules,
         ),
+        *(flow_control.limits_not_reached, flow_control.saturated, flow_control.rate),
+        *(flow_control.limited_calls, flow_control.resume),
         *(scale.large_table, scale.admin, scale.bursts, scale.soak),
         upgrading.upgrade,
     )

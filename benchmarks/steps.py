@@ -51,15 +51,22 @@ def canvas_seconds(shape, count):
     return float(marks.read_text()) - began
 
 
-def enqueue_rate(count, bulk):
+def call_operation(name, task):
+    from celery_reliable import operations
+
+    getattr(operations, name)(task=task)
+
+
+def enqueue_rate(count, bulk, name="job"):
+    task = getattr(tasks, name)
     for number in range(20):
-        tasks.job.delay(number)
+        task.delay(-number)
     began = time.perf_counter()
     if bulk:
-        fill("job", count)
+        fill(name, count)
     else:
         for number in range(count):
-            tasks.job.delay(number)
+            task.delay(number)
     return count / (time.perf_counter() - began)
 
 

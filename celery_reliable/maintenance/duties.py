@@ -187,7 +187,7 @@ class DueWork(NamedTuple):
 def _what_is_due() -> dict[str, Any]:
     return {
         "now": Now(),
-        "paused": earliest(Pause.objects.all(), "id"),
+        "paused": earliest(Pause.objects.all(), "paused_at"),
         **{duty.name: earliest(duty.rows(), duty.column) for duty in TIMED},
         **{
             f"{name}_{model.__name__}": earliest(model.objects.filter(phase__in=phases), "phase")

@@ -19,6 +19,7 @@ from ..policy.breaker import Breaker
 from ..policy.debounce import Debounce, DebounceRules
 from ..policy.durations import to_seconds
 from ..policy.keys import Renderer, arguments_key, compile_key
+from ..policy.limits import Rate
 from ..policy.parameters import signature_of
 from ..policy.rules import BreakerRules, Rules
 from .limits import Limits
@@ -105,7 +106,7 @@ def read_options(cls: type[Any]) -> Options:
             raise ImproperlyConfigured(f"Task {name}, option {key}: {error}") from None
 
     def key_of(key: object) -> Renderer | None:
-        if inspect.isfunction(key) and next(iter(signature_of(key).parameters), "") == "self":
+        if inspect.isfunction(key) and _takes_self(key):
             key = partial(_as_method, key, cls)
         return None if key is None else compile_key(key, signature)
 
@@ -114,7 +115,7 @@ def read_options(cls: type[Any]) -> Options:
     declared = own | (_declared(cls.borrowed_bases) & {*OURS})
     for key in own - {*OURS, *dir(Task), *_CELERYS}:
         close = difflib.get_close_matches(key, OURS, 1, 0.9) or _GUESSES.get(key)
-        if close and not key.startswith("_"):
+        if close and not key.startswith("_") and not (key in _GUESSES and _is_method(cls, key)):
             raise ImproperlyConfigured(f"Task {name} has no option {key}. Did you mean {close[0]}?")
     signature = _signature(cls)
     as_celery = declared.isdisjoint(OUR_RETRYING) and (
@@ -123,6 +124,9 @@ def read_options(cls: type[Any]) -> Options:
     with option("Strategy") as value:
         if value != STRATEGY:
             raise ValueError("a reliable task cannot have a strategy of its own")
+    with option("rate_limit") as value:
+        if isinstance(value, Rate):
+            raise ValueError("this is Celery's limit for each worker. Write limits=[Rate(...)]")
     with option("backoff") as value:
         backoff = value if isinstance(value, Backoff) else Backoff(value)
     celery_retries = as_celery
@@ -183,6 +187,15 @@ def read_options(cls: type[Any]) -> Options:
         max_retries=Task.max_retries if as_celery else len(backoff.waits),
         celery_delay=as_celery or ("default_retry_delay" in declared and "backoff" not in declared),
     )
+
+
+def _takes_self(function: Callable[..., object]) -> bool:
+    return next(iter(signature_of(function).parameters), "") == "self"
+
+
+def _is_method(cls: type, name: str) -> bool:
+    value = inspect.getattr_static(cls, name)
+    return isinstance(value, property) or (inspect.isfunction(value) and _takes_self(value))
 
 
 def _as_method(function: Callable[..., object], cls: Any, /, *args: Any, **kwargs: Any) -> object:

@@ -19,7 +19,12 @@ pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
 
 
 def hold_sent():
-    list(pauses.SentSearch().hold())
+    class Sweep(duties.Sweep):
+        hold_paused = pauses.SentSearch().hold
+
+    (routine,) = (each for each in duties.ROUTINES if each.name == "hold_paused")
+    assert routine.is_needed(duties.read_due_work())
+    list(routine.steps(Sweep()))
 
 
 @pytest.mark.parametrize("kind", ["task", "queue", "key"])

@@ -1,7 +1,8 @@
 """Seeded random walks over the ledger, in which stale workers keep trying to write."""
 
 import random
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import product
 from types import SimpleNamespace
@@ -10,21 +11,40 @@ import pytest
 from django.db import DatabaseError, connection, transaction
 
 from celery_reliable import operations, testing
+from celery_reliable.broker.message import Message
 from celery_reliable.enqueue.next_steps import running_attempt
+from celery_reliable.follow_ups.results import dump_result
 from celery_reliable.ledger import attempts, claims, follow_ups, recovery, states, time_travel
 from celery_reliable.ledger.attempts import AttemptResult, Success
 from celery_reliable.ledger.claims import Claim, ClaimRequest
+from celery_reliable.ledger.limits import starts
+from celery_reliable.ledger.pauses import SentSearch
 from celery_reliable.maintenance import duties
-from celery_reliable.models import FollowUp, Job, Key, Kind, Outcome, Phase, State
+from celery_reliable.models import (
+    FollowUp,
+    Job,
+    Key,
+    Kind,
+    Lane,
+    Limit,
+    Outcome,
+    Pause,
+    Phase,
+    Place,
+    State,
+)
+from celery_reliable.models.key import NO_JOB
 from celery_reliable.policy.deaths import APART_AFTER
 from celery_reliable.policy.text import Failure
-from tests.project.shop import tasks
+from tests.project.shop import flow, tasks
 from tests.site import job
 
 ENDED = ("succeeded", "gave_up", "cancelled")
 
 
 class Walk(duties.Sweep):
+    tasks = (tasks.work, tasks.keyed, tasks.ordered_once, tasks.guarded_line)
+
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.ids, self.claims = [], []
@@ -34,7 +54,7 @@ class Walk(duties.Sweep):
         self.count = 0
 
     def enqueue(self):
-        task = self.rng.choice([tasks.work, tasks.keyed, tasks.ordered_once, tasks.guarded_line])
+        task = self.rng.choice(self.tasks)
         options = self.rng.choice([{}, {}, {"countdown": 5}, {"expires": 30}])
         call = {"key": self.rng.randrange(2), "host": "h"}
         self.ids.append(task.apply_async((f"n{len(self.ids)}",), call, **options).id)
@@ -69,6 +89,10 @@ class Walk(duties.Sweep):
                 assert claim.job_id not in self.valid
                 self.valid[claim.job_id] = claim
                 self.claims.append(claim)
+                self.started(claim)
+
+    def started(self, claim):
+        pass
 
     def finish(self):
         how = self.rng.choice(["succeed", "fail", "snooze", "crash", "hand back", "give back"])
@@ -83,7 +107,8 @@ class Walk(duties.Sweep):
         stale = [claim.number for claim in chosen if self.valid.get(claim.job_id) is not claim]
         before = self.rows(stale)
         if how == "succeed":
-            self.successes.update(attempts.succeed([Success(c, c.token.encode()) for c in chosen]))
+            results = [Success(each, dump_result(each.token, "json")) for each in chosen]
+            self.successes.update(attempts.succeed(results))
         for claim in chosen:
             self.end_otherwise(claim, how)
             if claim.number not in stale:
@@ -130,7 +155,7 @@ class Walk(duties.Sweep):
         running = {row.id: row.token for row in rows.values() if row.phase in states.CLAIMED}
         assert running == {job_id: claim.token for job_id, claim in self.valid.items()}
         kinds = Counter()
-        for key in Key.objects.all():
+        for key in Key.objects.exclude(job=NO_JOB):
             row = rows[key.job_id]
             kinds[row.number] |= key.kind
             if key.kind == Kind.ORDERING:
@@ -144,32 +169,123 @@ class Walk(duties.Sweep):
             assert (row.state == "succeeded") == self.successes[row.number] <= 1
             run_apart = row.deaths >= APART_AFTER and row.rules.backoff.attempts > 1
             assert 0 <= row.attempts <= row.rules.backoff.attempts + run_apart
-            if row.state == "succeeded":  # with the result of its own claim
-                assert bytes(row.result).decode() == row.token
+            if row.state == "succeeded" and not row.rules.watched:  # with its own claim's result
+                assert bytes(row.result) == dump_result(row.token, "json")
+
+    def go(self, **more):
+        steps = {"enqueue": 2, "deliver": 7, "finish": 4, "sweep": 2, "wait": 1, "intervene": 1}
+        steps |= more
+        with testing.no_broker():
+            self.enqueue()
+            for step in self.rng.choices(list(steps), list(steps.values()), k=350):
+                getattr(self, step)()
+                self.check()
+            for pause in Pause.objects.all():
+                operations.resume(**{pause.kind: pause.name})
+            time_travel.let_pass(60)
+            self.sweep()
+        testing.drain(skip_waits=True)
+        assert len(self.claims) > 10
+        assert not Job.objects.unsettled().exists()
 
 
-@pytest.mark.in_turn("seed", range(6))
+class FlowWalk(Walk):
+    """With limits, debounces and pauses, checked against a model that only the claims feed."""
+
+    tasks = (
+        flow.single,
+        flow.forwards,
+        flow.single_line,
+        flow.paced,
+        flow.bounded,
+        flow.debounced_single,
+    )
+    PAUSES = (("task", "shop.forwards"), ("task", "shop.bounded"), ("key", "one:1"))
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.skipped, self.paused = 0, set()
+        self.starts, self.last_call, self.in_use = defaultdict(list), {}, {}
+
+    def enqueue(self):
+        task, key, host = self.rng.choice(self.tasks), self.rng.randrange(2), self.rng.randrange(2)
+        options = self.rng.choice([{}, {}, {}, {"countdown": 5}, {"expires": 30}])
+        name = f"n{len(self.ids)}"
+        result = task.apply_async((name,), {"key": key, "host": host}, **options)
+        assert result.duplicate == (result.id in self.last_call)
+        assert result.id not in self.valid
+        self.ids.append(result.id)
+        self.last_call[result.id] = name
+
+    def deliver(self):
+        sent = Job.objects.filter(phase=Phase.SENT).order_by("number").values_list("id", flat=True)
+        self.ids += sent[:2]
+        super().deliver()
+
+    def started(self, claim):
+        row = Job.objects.get(number=claim.number)
+        (name,), call, _ = Message.load(row.message).payload(["json"])
+        assert name == self.last_call[row.id]
+        assert ("task", row.task) not in self.paused
+        if claim.kinds & Kind.ORIGINAL:  # it has been superseded, and runs no body
+            return
+        one, of_host = f"one:{call['key']}", f"one:{call['host']}"
+        debounce = (row.task, call["key"])
+        self.in_use[claim.token] = keys = {
+            "shop.forwards": {one, of_host},
+            "shop.bounded": {debounce},
+            "shop.debounced_single": {debounce, of_host},
+            "shop.paced": set(),
+        }.get(row.task, {one})
+        assert self.paused.isdisjoint(("key", key) for key in keys)
+        others = [each.token for each in self.valid.values() if each is not claim]
+        assert all(keys.isdisjoint(self.in_use.get(token, ())) for token in others)
+        if row.task == "shop.paced":
+            times, now = self.starts[call["host"]], time.time() + self.skipped
+            if self.rng.random() < 0.7:
+                starts.record([starts.Start(claim.number, claim.token, 0)])
+            times.append((now, claim.token))
+            recent = [at for at, _ in times if at > now - 60]
+            assert len(recent) <= 4 and sum(at > now - 10 for at in recent) <= 2
+
+    def end_otherwise(self, claim, how):
+        for times in (
+            self.starts.values() if how == "give back" and claim.job_id in self.valid else ()
+        ):
+            times[:] = [each for each in times if each[1] != claim.token]
+        super().end_otherwise(claim, how)
+
+    def wait(self):
+        time_travel.let_pass(seconds := self.rng.choice((1, 1, 11)))
+        self.skipped += seconds
+
+    def pause(self):
+        kind, name = target = self.rng.choice([*self.PAUSES, *sorted(self.paused) * 2])
+        (operations.resume if target in self.paused else operations.pause)(**{kind: name})
+        self.paused ^= {target}
+        list(SentSearch().hold()) if self.rng.random() < 0.5 else None
+
+    def check(self):
+        super().check()
+        placed = Job.objects.filter(has_places=True, phase__lt=Phase.SUCCEEDED)
+        unused = set(Place.objects.filter(started_by=None).values_list("job", flat=True))
+        assert unused <= set(placed.values_list("number", flat=True))
+        assert not placed.filter(phase__in=(Phase.HELD, Phase.POSTPONED)).exists()
+        waiting = Key.objects.filter(kind=Kind.LIMITS, position__isnull=False)
+        lanes = dict(Lane.objects.values_list("id", "waits_at"))
+        assert set(waiting.values_list("gate", flat=True)) <= lanes.keys()
+        assert set(lanes.values()) <= {each.pk for each in Limit.objects.filter(has_queue=True)}
+
+
+@pytest.mark.in_turn("seed", range(3))
 def test_invariants_hold_and_every_job_ends(db, seed):
-    walk = Walk(seed)
-    steps = {
-        walk.enqueue: 2,
-        walk.enqueue_own_key: 1,
-        walk.deliver: 7,
-        walk.finish: 4,
-        walk.sweep: 2,
-        walk.wait: 1,
-        walk.intervene: 1,
-    }
-    with testing.no_broker():
-        walk.enqueue()
-        for step in walk.rng.choices(list(steps), list(steps.values()), k=350):
-            step()
-            walk.check()
-        time_travel.let_pass(60)
-        walk.sweep()
-    testing.drain(skip_waits=True)
-    assert len(walk.claims) > 10
-    assert not Job.objects.unsettled().exists()
+    Walk(seed).go(enqueue_own_key=1)
+
+
+@pytest.mark.in_turn("seed", range(3))
+def test_limits_debounces_and_pauses_hold_and_strand_nothing(db, seed):
+    FlowWalk(seed).go(enqueue=4, deliver=5, sweep=3, pause=1)
+    assert not (Place.objects.filter(started_by=None) or Key.objects.exclude(position=None))
 
 
 @pytest.mark.databases

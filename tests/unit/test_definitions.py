@@ -12,8 +12,11 @@ from celery_reliable import (
     AtomicTask,
     Backoff,
     Breaker,
+    Concurrency,
+    Debounce,
     GiveUp,
     IdempotentTask,
+    Rate,
     ReliableTask,
     Snooze,
     reliable_task,
@@ -47,6 +50,34 @@ def charge(order_id, cents=0):
         ("on_give_up", lambda job: None, r"must take \(task, job\)"),
         ("lease", 0, "at least one second"),
         ("back_off", [1], "Did you mean backoff"),
+        ("limits", [Rate("vendor", "10/fortnight")], "unknown unit 'fortnight'"),
+        ("limits", [Rate("vendor", "0/s")], "from 1 to"),
+        ("limits", [Rate("vendor", 10)], "is not a rate"),
+        ("limits", [Concurrency("all", 0)], "not 0. To stop a task, pause it"),
+        ("limits", [Concurrency("all", 2.5)], "whole number"),
+        ("limits", [Concurrency("{tenant}", 1)], "names no parameter"),
+        (
+            "limits",
+            [
+                Concurrency(
+                    "all",
+                    lambda tenant: 1,
+                )
+            ],
+            "not the task's arguments",
+        ),
+        ("limits", [Concurrency(3, "all")], "format string or a callable"),
+        ("limits", 3, "list of Concurrency and Rate"),
+        ("limits", [Debounce("all", 1)], "list of Concurrency and Rate"),
+        ("debounce", "10s", "expected Debounce"),
+        ("debounce", Debounce("{document}", "10s"), "names no parameter"),
+        ("debounce", Debounce("all", 0), "longer than 0"),
+        ("debounce", Debounce("all", "soon"), "not a duration"),
+        ("debounce", Debounce("all", "5m", max_wait="10s"), "less than its wait"),
+        ("concurrency", 3, r"Did you mean limits=\[Concurrency"),
+        ("rate", "10/s", r"Did you mean limits=\[Rate"),
+        ("limit", Rate("vendor", "10/s"), "Did you mean limits"),
+        ("rate_limit", Rate("vendor", "10/s"), "Celery's limit for each worker"),
     ],
 )
 def test_a_wrong_option_fails_at_definition(app, option, value, cause):
@@ -58,6 +89,22 @@ def test_a_wrong_option_fails_at_definition(app, option, value, cause):
             decorator(name="shop.charge", **{option: value})(charge)
         assert "shop.charge" in str(error.value)
         assert option in str(error.value)
+
+
+@pytest.mark.parametrize("keyed", [{"idempotency_key": "{order_id}"}, {"base": IdempotentTask}])
+def test_a_debounce_excludes_an_idempotency_key(keyed):
+    with pytest.raises(
+        ImproperlyConfigured, match=r"shop\.charge, option debounce: an idempotency"
+    ):
+        reliable_task(name="shop.charge", debounce=Debounce("all", 1), **keyed)(charge)
+
+
+def test_celerys_rate_limit_and_a_method_that_looks_like_an_option_are_left_alone(app):
+    class Base(ReliableTask):
+        def throttle(self): ...
+
+    task = app.task(base=Base, shared=False, rate_limit="10/s")(charge)
+    assert (task.rate_limit, bool(task.reliable.limits)) == ("10/s", False)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ class Rate(_Named):
 
     @classmethod
     def on_start(cls, lease: float) -> list[Statement]:
-        unused = "job IN ({numbers}) AND period > 0 AND started_by IS NULL"
+        unused = "job IN ({numbers}) AND period + 0 > 0 AND started_by IS NULL"
         sql = f"UPDATE celery_reliable_place SET started_by = {{later}} WHERE {unused}"
         return [Statement(sql, [float(lease)])]
 
@@ -119,9 +119,9 @@ class Limits(Gate):
 
     @classmethod
     def on_start(cls, lease: float) -> list[Statement]:
-        # As for an ordering key.
+        # As for an ordering key. The CASE keeps MySQL from locking every marked key on its way.
         sql, params = cls.update("look_at = NULL")
-        return [Statement(f"{sql} AND look_at IS NOT NULL", params)]
+        return [Statement(f"{sql} AND CASE WHEN look_at IS NOT NULL THEN 1 END = 1", params)]
 
     @classmethod
     def on_end(cls, key_ttl: float | None) -> list[Statement]:

@@ -23,7 +23,7 @@ class Start(NamedTuple):
 def record(starts: Sequence[Start]) -> list[int] | None:
     """Returns the jobs that this wakes, or None if nobody waits for these rates."""
     numbers, tokens = [each.number for each in starts], [each.token for each in starts]
-    theirs = f"job IN ({marks(numbers)}) AND period > 0"
+    theirs = f"job IN ({marks(numbers)}) AND period + 0 > 0"  # by the index of jobs
     # A job that has been claimed again has a start that is not ours to tell of.
     is_ours = f"""
         SELECT 1 FROM celery_reliable_job j WHERE j.number = celery_reliable_place.job
