@@ -5,7 +5,7 @@ validation: { omitted_files: warn, anchors: warn }
 theme: { name: mkdocs, highlightjs: false }
 nav:
   - Start: [index.md, quick-start.md, adopting.md, guarantees.md, example.md]
-  - Tasks: [tasks.md, ordering.md, breakers.md, http.md, secrets.md, testing.md]
+  - Tasks: [tasks.md, ordering.md, limits.md, debounce.md, breakers.md, http.md, secrets.md, testing.md]
   - Schedules: [schedules.md, cron.md, from-django-celery-beat.md]
-  - Running: [deploying.md, operating.md, monitoring.md, commands.md, settings.md]
+  - Running: [deploying.md, operating.md, pausing.md, monitoring.md, commands.md, settings.md]
   - Inside: [chaos.md, performance.md, architecture.md]
