@@ -88,7 +88,8 @@ def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
     """Those of these jobs, by id or by number, that are to be sent now. At most a batch."""
     by = "id" if any(isinstance(job, str) for job in jobs) else "number"
     rows = Job.objects.defer("result").annotate(now=Now()) if len(jobs) == 1 else without_payload()
-    return _take(rows.filter(**{f"{by}__in": jobs}))[1]
+    with transaction(may_be_lost=True):  # the next job of a key waits for this
+        return _take(rows.filter(**{f"{by}__in": jobs}))[1]
 
 
 def _take(rows: QuerySet[Job]) -> tuple[int, list[Outgoing]]:

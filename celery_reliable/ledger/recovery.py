@@ -10,7 +10,6 @@ from django.db.models import Exists, F, OuterRef, QuerySet
 
 from ..conf import settings
 from ..db.clock import Now
-from ..db.connections import connection
 from ..db.statements import dialect
 from ..db.transactions import end_transaction_of, transaction
 from ..models import Attempt, FollowUp, Job, Lease, Outcome, Phase, Reason
@@ -20,7 +19,7 @@ from ..policy.text import Failure
 from . import endings, events, follow_ups, gates, states
 from .attempts import AttemptResult, record_locked
 from .claims import Claim, ClaimRequest
-from .rows import lock, lock_claimed, rules_or_safest
+from .rows import lock, lock_claimed, rules_or_safest, upsert
 from .states import CLAIMED, Event
 
 logger = logging.getLogger("celery_reliable")
@@ -29,10 +28,7 @@ logger = logging.getLogger("celery_reliable")
 def renew(running: Collection[ClaimRequest], waiting: Collection[ClaimRequest]) -> None:
     leases = [Lease(token=each.token, until=Now(each.lease)) for each in running]
     leases += [Lease(token=w.token, job_id=w.job_id, until=Now(settings().lease)) for w in waiting]
-    unique = ["token"] if connection().features.supports_update_conflicts_with_target else None
-    Lease.objects.bulk_create(
-        leases, 500, update_conflicts=True, update_fields=["job_id", "until"], unique_fields=unique
-    )
+    upsert(Lease, leases, ["job_id", "until"])
 
 
 def lost(held: Collection[Claim]) -> list[Claim]:

@@ -1,10 +1,12 @@
 """Reading and locking jobs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from django.db.models import QuerySet, Subquery
 
 from ..db.clock import Now
+from ..db.connections import connection
 from ..models import FormerId, Job, Key, Kind, State
 from ..policy.rules import Rules
 
@@ -38,6 +40,15 @@ def lock_claimed(job_id: str, token: str) -> Job | None:
 
 def _has_token(job: Job, token: str) -> bool:
     return job.token == token or bool(job.finished_at and job.owed and job.owed.token == token)
+
+
+def upsert(model: Any, rows: Sequence[Any], fields: Sequence[str]) -> None:
+    """Insert rows, or set these fields of those that exist."""
+    has_target = connection().features.supports_update_conflicts_with_target
+    unique = ["pk"] if has_target else None
+    model.objects.bulk_create(
+        rows, 500, update_conflicts=True, update_fields=fields, unique_fields=unique
+    )
 
 
 def earliest(rows: QuerySet[Any, Any], column: str) -> Subquery:

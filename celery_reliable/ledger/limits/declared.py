@@ -9,6 +9,7 @@ from ...models import DeclaredLimit, Limit
 from ...policy import quotas
 from ...policy.limits import Quota
 from ...policy.quotas import Given
+from ..rows import upsert
 from . import lanes
 from .locked import LockedLimits
 
@@ -24,29 +25,30 @@ def read(sources: Collection[str]) -> dict[str, Given]:
 def declare(fixed: Mapping[str, tuple[Quota, ...]]) -> None:
     """Only a change counts as new, so a restart does not undo what a newer call has given."""
     known = DeclaredLimit.objects.in_bulk(fixed)
-    for source, its in fixed.items():
-        row, stored = known.get(source), quotas.dump(its)
-        if row and row.quotas == stored and row.is_applied:
-            continue
-        rows, fresh = (
-            DeclaredLimit.objects.filter(source=source),
-            {"quotas": stored, "given_at": Now()},
-        )
-        DeclaredLimit.objects.bulk_create([DeclaredLimit(source, **fresh)], ignore_conflicts=True)
-        rows.exclude(quotas=stored).update(**fresh, is_applied=False)
-        _apply(source, read([source])[source])
-        rows.filter(quotas=stored).update(is_applied=True)
+    wanted = [
+        DeclaredLimit(source=source, quotas=quotas.dump(its), given_at=Now(), is_applied=False)
+        for source, its in sorted(fixed.items())
+    ]
+    changed = [row for row in wanted if row.pk not in known or known[row.pk].quotas != row.quotas]
+    upsert(DeclaredLimit, changed, ["quotas", "given_at", "is_applied"])
+    unapplied = {row.pk for row in changed} | {
+        row.pk for row in known.values() if not row.is_applied
+    }
+    if unapplied:
+        _apply(read(unapplied))
+        DeclaredLimit.objects.filter(pk__in=unapplied).update(is_applied=True)
 
 
-def _apply(source: str, given: Given) -> None:
-    rows = Limit.objects.filter(given__contains=source).order_by("id").values_list("id", flat=True)
-    last = ""
-    while ids := list(rows.filter(id__gt=last)[: lanes.BATCH]):
+def _apply(given: Mapping[str, Given]) -> None:
+    rows, last = Limit.objects.order_by("id").values_list("id", "given"), ""
+    while page := list(rows.filter(id__gt=last)[: lanes.BATCH]):
+        last = page[-1][0]
+        sources = {id: given.keys() & quotas.load_given(stored).keys() for id, stored in page}
         with transaction():
             limits = LockedLimits()
-            limits.lock(ids)
+            limits.lock(id for id in sources if sources[id])
             for id in limits.by_id:
-                limits.give(id, source, given)
+                for source in sources[id]:
+                    limits.give(id, source, given[source])
             limits.take_back_excess()
             limits.save()
-        last = ids[-1]

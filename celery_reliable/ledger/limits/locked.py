@@ -11,13 +11,13 @@ from django.db.models.functions import Least
 
 from ...db.base import Statement
 from ...db.clock import Now
-from ...db.connections import connection
 from ...db.statements import by_row, dialect, execute, marks, one_of
 from ...models import Key, Kind, Limit, Phase, Place
 from ...policy import quotas
 from ...policy.limits import Quota
 from ...policy.quotas import Given
 from .. import states
+from ..rows import upsert
 from ..states import NOW, Event
 
 #: A full rate that is larger is not counted again before its time.
@@ -79,14 +79,7 @@ class LockedLimits:
         if new := {key.gate: key for key in keys if key.gate not in self.by_id}:
             rows = [Limit(id=id, text=new[id].text, digest=new[id].digest) for id in sorted(new)]
             # Not ignoring conflicts, for which InnoDB takes a shared lock that we could not raise.
-            has_target = connection().features.supports_update_conflicts_with_target
-            Limit.objects.bulk_create(
-                rows,
-                _ROWS_PER_INSERT,
-                update_conflicts=True,
-                update_fields=["digest"],
-                unique_fields=["id"] if has_target else None,
-            )
+            upsert(Limit, rows, ["digest"])
             self.lock(new)
 
     def give(self, id: str, source: str, given: Given) -> None:
