@@ -171,9 +171,9 @@ def test_a_place_does_not_wait_in_a_busy_worker_while_another_is_idle(site):
 
 
 @on("postgresql redis")
-def test_one_tenants_backlog_is_not_in_anothers_way(site, waiting=2000):
+def test_one_tenants_backlog_is_not_in_anothers_way(site):
     worker = without_sweeper(site, concurrency=4)
-    calls = ({"name": f"n{n}", "script": "wait:go", "key": 1} for n in range(waiting + 3))
+    calls = ({"name": f"n{n}", "script": "wait:go", "key": 1} for n in range(2000))
     flow.capped.delay_many(calls)
     worker.ready()
     running(3)
