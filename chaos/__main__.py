@@ -17,7 +17,10 @@ import django
 from tests.harness.servers import KINDS, NotInstalled
 from tests.harness.waiting import wait_for
 
-SAFEGUARDS = "token sweeper retries concurrency rate newest-arguments debounce-lock pause".split()
+SAFEGUARDS = (
+    *("token", "sweeper", "retries"),
+    *("concurrency", "rate", "stopping", "newest-arguments", "debounce-lock", "pause"),
+)
 
 
 def parse():

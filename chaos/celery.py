@@ -40,6 +40,10 @@ def sabotage(**_):
             quota._replace(size=quota.size + (bool(quota.period) == is_rate))
             for quota in in_force(given)
         )
+    elif without == "stopping":
+        from celery_reliable.ledger import recovery
+
+        recovery.lost = recovery.must_stop_if_cut_off = lambda _: []
     elif without == "newest-arguments":
         from celery_reliable.enqueue import debouncing
 

@@ -25,8 +25,8 @@ from tests.harness.waiting import wait_for
 
 from . import tasks
 from .celery import app
-from .flow_control import LEASE, PAUSE_DELAY
-from .journal import note, path
+from .flow_control import LEASE, PAUSE_DELAY, PLACES
+from .journal import has_started, note
 from .models import Order
 
 ROLES = {"worker": 3, "beat": 3, "producer": 2}
@@ -145,6 +145,8 @@ class Cluster:
             os.kill(pids[int(luck * len(pids))], signal.SIGKILL)
 
     def freeze(self, role):
+        if role == "worker":
+            self.fill_limit()
         process, seconds = self.processes[role, self.pick(role)], self.rng.uniform(0.5, 2.5 * LEASE)
         freeze(process)
         self.thaws[process] = threading.Timer(seconds, thaw, [process])
@@ -165,10 +167,18 @@ class Cluster:
                 note("resume", name)
                 operations.resume(**{kind: name})
 
-    def order(self, task, kind):
+    def order(self, task, kind, *arguments):
         name = f"{kind}-{next(self.numbers)}"
         with transaction.atomic():
-            return Order.objects.create(name=name, kind=kind, job_id=task.delay(name).id).job_id
+            job_id = task.delay(name, *arguments).id
+            return Order.objects.create(name=name, kind=kind, job_id=job_id).job_id
+
+    def fill_limit(self):
+        """With bodies that outlast a lease, so a worker that loses one's place has to stop it."""
+        call = (tasks.limited, "limited", f"tenant-long{next(self.numbers)}", LEASE + 2, False)
+        job_ids = [self.order(*call) for _ in range(PLACES)]
+        with suppress(AssertionError):  # another fault got in the way
+            wait_for(lambda: all(map(has_started, job_ids)), 2)
 
     def poison(self):
         """A job that kills each worker that runs it."""
@@ -192,6 +202,7 @@ class Cluster:
         self.link.drop_stalled()
 
     def cut_link(self):
+        self.fill_limit()
         with self.link.cut():
             time.sleep(self.rng.uniform(0.5, 2 * LEASE))
 
@@ -205,7 +216,7 @@ class Cluster:
         row = Job.objects.filter(id=job_id)
         with suppress(AssertionError):  # another fault got in the way
             job = wait_for(row.filter(state="running").first, 10)
-            wait_for(lambda: f"start {job_id}" in path().read_text()[-200_000:], 2)
+            wait_for(lambda: has_started(job_id), 2)
             process = self.processes["worker", int(job.worker[len("worker")])]
             freeze(process)
             try:

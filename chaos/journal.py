@@ -28,6 +28,13 @@ def note(event, subject, claim="-", tags=()):
         journal.write(" ".join(map(str, fields)) + "\n")
 
 
+def has_started(job_id):
+    """Lately."""
+    with open(path(), "ab+") as journal:
+        journal.seek(max(journal.tell() - 500_000, 0))
+        return f"start {job_id}".encode() in journal.read()
+
+
 def read():
     lines = path().read_text().splitlines() if path().exists() else []
     entries = (

@@ -15,7 +15,6 @@ django.setup()
 sabotage()
 
 from . import tasks  # noqa: E402
-from .flow_control import LEASE  # noqa: E402
 from .models import Order  # noqa: E402
 
 MIX = {
@@ -50,9 +49,9 @@ def calls(name, producer, rng):
 
 def limited_call(kind, name, shared, rng):
     flaky = rng.random() < 0.1
-    if kind == "limited":  # a few outlast a lease, so a worker that is cut off has to stop them
-        key, seconds = f"tenant-{shared}", LEASE + 1 if rng.random() < 0.02 else 0.1
-        result = tasks.limited.delay(name, key, seconds, flaky)
+    if kind == "limited":
+        key = f"tenant-{shared}"
+        result = tasks.limited.delay(name, key, 0.2, flaky)
     else:
         key = f"vendor-{shared}"
         result = tasks.metered.delay(name, f"tenant-{rng.randrange(3)}", key, flaky)
