@@ -43,7 +43,7 @@ if os.environ.get("EXAMPLE_HURRY"):  # `make demo` and `make serve`: hours becom
     CELERY_BEAT_SCHEDULE["poll feeds"]["schedule"] = 2
     WEBHOOK_BACKOFF = DOCUMENT_BACKOFF = ["200ms", "400ms", "600ms", "800ms", "1s"]
     WEBHOOK_COOL_OFF = "2s"
-    WEBHOOK_RATE = "4/2s"
+    WEBHOOK_RATE = "5/5s"
     REINDEX_WAIT = "1s"
     WEBHOOK_TRUSTED_HOSTS = ["127.0.0.1"]
     FEED_INTERVAL_SECONDS = 2

@@ -22,7 +22,7 @@ from ...receiver import Receiver
 
 DOCUMENTS, EDITS, BURST = 3, 20, 8
 #: An endpoint's limits, as the settings have them for the demo.
-AT_ONCE, STARTS, PERIOD = 2, 4, 2
+AT_ONCE, STARTS, PERIOD = 2, 5, 5
 
 
 class Command(BaseCommand):
