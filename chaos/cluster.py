@@ -175,8 +175,9 @@ class Cluster:
 
     def fill_limit(self):
         """With bodies that outlast a lease, so a worker that loses one's place has to stop it."""
-        call = (tasks.limited, "limited", f"tenant-long{next(self.numbers)}", LEASE + 2, False)
-        job_ids = [self.order(*call) for _ in range(PLACES)]
+        call = (tasks.limited, "limited", f"tenant-long{next(self.numbers)}")
+        job_ids = [self.order(*call, LEASE + 2, False) for _ in range(PLACES)]
+        self.order(*call, 0.1, False)  # which has to wait for one of those
         with suppress(AssertionError):  # another fault got in the way
             wait_for(lambda: all(map(has_started, job_ids)), 2)
 

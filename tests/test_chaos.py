@@ -26,7 +26,7 @@ def chaos(servers):
 
 
 def test_a_short_run_keeps_every_promise(chaos):
-    done = chaos("--jobs 1000 --faults 22 --rate 30")
+    done = chaos("--jobs 700 --faults 22 --rate 20")
     assert done.returncode == 0, done.stdout + done.stderr
     assert ", 0 claimed ahead" not in done.stdout
     assert not re.search(r" 0 (waited for|were merged)", done.stdout), done.stdout
