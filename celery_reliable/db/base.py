@@ -45,6 +45,8 @@ class Dialect:
     can_be_broken_off = False
     #: Ends a ``SELECT`` that locks the rows which it can have at once.
     skip_locked = "FOR UPDATE SKIP LOCKED"
+    #: It keeps the index entry of a row that it skips, unless it goes by the primary key.
+    locks_skipped_entries = False
     #: Ends one that waits for them.
     for_update = "FOR UPDATE"
     #: A true condition. A statement that has it may commit without waiting for the disk.
@@ -143,8 +145,8 @@ class Dialect:
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
         """Called first in each of the ledger's transactions."""
 
-    def commit_without_waiting(self, connection: Any) -> None:
-        """For the transaction that has just begun."""
+    def begin_at_gates(self, connection: Any, *, private: bool) -> None:
+        """Called after `begin`. A private connection is at READ COMMITTED already."""
 
     def lock_for_writing(self, connection: Any) -> None:
         pass

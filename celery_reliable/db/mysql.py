@@ -23,7 +23,7 @@ class MySQL(Dialect):
     literal = "TIMESTAMP '{}'"
     later = "({} + INTERVAL ROUND(%s * 1000000) MICROSECOND)"
     network_options = {"connect_timeout": 5}
-    serialises_inserts = True
+    serialises_inserts = locks_skipped_entries = True
 
     def exact_text(self, connection: Any, length: int | None) -> str:
         # For "varchar", Django would warn of a limit on key length that only old row formats have.
@@ -60,6 +60,10 @@ class MySQL(Dialect):
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
         if outermost and private:
             self.limit_idle_time(connection)
+
+    def begin_at_gates(self, connection: Any, *, private: bool) -> None:
+        if not private:  # its transaction begins only with the first statement that reads a table
+            run(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
     def limit_idle_time(self, connection: Any) -> None:
         """The limit belongs to the session. A commit lifts it, and a rollback does not."""

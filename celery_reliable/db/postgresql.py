@@ -155,7 +155,9 @@ class PostgreSQL(Dialect):
         if outermost:
             self.limit_idle_time(connection)
 
-    def commit_without_waiting(self, connection: Any) -> None:
+    def begin_at_gates(self, connection: Any, *, private: bool) -> None:
+        if not private:
+            self._set_local(connection, "transaction_isolation = 'read committed'")
         self._set_local(connection, "synchronous_commit = off")
 
     def _set_local(self, connection: Any, setting: str) -> None:

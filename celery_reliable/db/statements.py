@@ -1,16 +1,18 @@
 """Runs the hand-written statements on a job's hot path."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from .base import Dialect, Statement
 from .clock import frozen_time, with_clock
 from .connections import connection
 from .support import dialect_of
 from .transactions import transaction
+
+T = TypeVar("T")
 
 LARGE = 2**18
 #: A statement with more parameters is not likely to come again, and nor is a hot one.
@@ -38,6 +40,11 @@ def execute(sql: str, params: Sequence[object] = (), *, hot: bool = False) -> An
     if hot:
         return its.execute_hot(current, sql, params)
     return its.execute(current, sql, params, once=False)
+
+
+def in_batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Few enough for the parameters of one statement."""
+    return (values[start : start + 500] for start in range(0, len(values), 500))
 
 
 def marks(values: Collection[object]) -> str:

@@ -11,19 +11,19 @@ from .support import dialect_of
 
 
 @contextmanager
-def transaction(*, savepoint: bool = False, may_be_lost: bool = False) -> Iterator[None]:
-    """With `may_be_lost` it need not wait for the disk, unless it is part of another.
+def transaction(*, savepoint: bool = False, at_gates: bool = False) -> Iterator[None]:
+    """One that lets jobs through `at_gates` reads the latest rows, whatever the project's level.
 
-    That is for work which is found and done again if a crash undoes it. Any later commit that does
-    wait, such as a claim's, takes it to the disk too.
+    And it need not wait for the disk: if a crash undoes it, its work is found and done again. Any
+    later commit that does wait, such as a claim's, takes it to the disk too.
     """
     current = connection()
     outermost, private = not in_transaction(), current.alias == PRIVATE_ALIAS
     try:
         with atomic(using=alias(), savepoint=savepoint):
             dialect_of(current).begin(current, outermost=outermost, private=private)
-            if may_be_lost and outermost:
-                dialect_of(current).commit_without_waiting(current)
+            if at_gates and outermost:
+                dialect_of(current).begin_at_gates(current, private=private)
             yield
     except BaseException:
         if outermost and private:

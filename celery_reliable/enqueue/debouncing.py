@@ -17,7 +17,7 @@ def merge(call: Call, found: Existing | None) -> Existing | None:
     With None, the call has got a job of its own.
     """
     while found and found.key:
-        if job := merging.merge(found.job.number, call.job, partial(_with_arguments, call)):
+        if job := merging.merge(found.key, call.job, partial(_with_arguments, call)):
             return Existing(job, found.key)
         found = insert.add_again(call.job)
     return found

@@ -161,7 +161,10 @@ def store_all(app: App, calls: Sequence[Call], started_chords: Sequence[NewChord
             found = (
                 map(conflicts.add, calls) if singly else insert.add([call.job for call in calls])
             )
-            for call, existing in zip(calls, found, strict=True):
+            pairs: Iterable[tuple[Call, Existing | None]] = zip(calls, found, strict=True)
+            if not singly:  # one order for everyone, as merging locks a debounced job
+                pairs = sorted(pairs, key=lambda pair: _merged_by(pair[0]))
+            for call, existing in pairs:
                 _resolve(app, call, existing)
             dropped = [call for call in calls if call.dropped]
             if started_chords and not _is_repeat(calls, started_chords):
@@ -172,6 +175,10 @@ def store_all(app: App, calls: Sequence[Call], started_chords: Sequence[NewChord
         _explain(error)
         raise
     _publish_on_commit(app, calls, started)
+
+
+def _merged_by(call: Call) -> str:
+    return (call.job.debounce and call.job.held_key) or ""
 
 
 def _is_repeat(calls: Sequence[Call], started: Sequence[NewChord]) -> bool:

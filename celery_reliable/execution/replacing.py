@@ -13,7 +13,8 @@ from ..integrations.chords import append_to_groups
 from ..integrations.protocols import Task
 from ..ledger.claims import Claim
 from ..ledger.rows import column_of
-from .retrying import ordering_key
+from ..models import Kind
+from .retrying import key_under
 
 
 def prepare_replacement(task: Task, claim: Claim, seed: str, signature: Any) -> Any:
@@ -24,7 +25,7 @@ def prepare_replacement(task: Task, claim: Claim, seed: str, signature: Any) -> 
         with_ids(app, link, f"{seed} link {index}")
         for index, link in enumerate(request.callbacks or ())
     ] or None
-    if (key := ordering_key(claim)) and key.position is not None:
+    if (key := key_under(claim, Kind.ORDERING)) and key.position is not None:
         keep_place(signature, key.gate, key.position)
     if signature.get("subtask_type") not in ("group", "chain"):
         return signature

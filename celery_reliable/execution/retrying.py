@@ -57,10 +57,8 @@ def _has_new_arguments(options: dict[str, Any]) -> bool:
     return options["args"] is not None or options["kwargs"] is not None
 
 
-def ordering_key(claim: Claim) -> Key | None:
-    if not claim.kinds & Kind.ORDERING:
-        return None
-    return retry_while_down(partial(key_of, claim.number, Kind.ORDERING))
+def key_under(claim: Claim, kind: Kind) -> Key | None:
+    return retry_while_down(partial(key_of, claim.number, kind)) if claim.kinds & kind else None
 
 
 class Retries:
@@ -106,18 +104,18 @@ class Retries:
         if not asked.has_new_arguments:  # the same call again, however often it is asked for
             self.asked = [asked, *(other for other in self.asked if other.has_new_arguments)]
             return
-        key = asked.call.job.ordering_key
-        # The job keeps its own ordering lock, so it would run beside the other key's jobs.
-        if not self.asked and key is not None and self._has_other_ordering_key(key):
-            shown = asked.call.job.shown(key)
-            raise GiveUp(
-                f"self.retry() cannot move a job to the ordering key {shown!r}. "
-                "Use self.replace(), or enqueue a new job."
-            )
+        job = asked.call.job
+        # The job keeps its own key's lock, so it would run beside the other key's jobs.
+        for kind, key in ((Kind.ORDERING, job.ordering_key), (Kind.DEBOUNCE, job.debounce_key)):
+            if not self.asked and key is not None and self._has_other_key(kind, key):
+                raise GiveUp(
+                    f"self.retry() cannot move a job to the {kind.label.lower()} key "
+                    f"{job.shown(key)!r}. Use self.replace(), or enqueue a new job."
+                )
         self.asked.append(asked)
 
-    def _has_other_ordering_key(self, text: str) -> bool:
-        key = ordering_key(self.claim)
+    def _has_other_key(self, kind: Kind, text: str) -> bool:
+        key = key_under(self.claim, kind)
         return key is not None and key.digest != digest(text)
 
     def as_error(self) -> Retry:

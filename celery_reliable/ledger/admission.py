@@ -31,19 +31,23 @@ def admit(jobs: Sequence[Job]) -> list[Job]:
     jobs = sorted(jobs, key=lambda job: (job.due_at, job.number))
     doubtful = maybe_closed([job.number for job in jobs], {job.kinds for job in jobs})
     waiting = _ask([job for job in jobs if job.number in doubtful]) if doubtful else []
-    if waiting:
-        _hold(waiting)
     held = {job.number for job, *_ in waiting}
-    return [job for job in jobs if job.number not in held]
+    admitted = [job for job in jobs if job.number not in held]
+    _hold(waiting)
+    for job, key, wait in waiting:
+        # One that is about to be sent is left to the next look.
+        if wait.supersedes and all(wait.supersedes != other.number for other in admitted):
+            rekeying.supersede(wait.supersedes, key, job)
+    return admitted
 
 
 def _ask(jobs: Sequence[Job]) -> list[tuple[Job, Key, Wait]]:
-    keys = _keys_of(jobs)
+    # A look has keys locked while it waits for a shared gate's lock, so they come first here too.
+    keys = _keys_of(jobs, lock=any(gates.is_shared(job.kinds) for job in jobs))
     asked = {}
     for kind, gate in gates.GATES.items():
-        if alike := [key for own in keys.values() for key in own if key.kind == kind]:
-            numbers = {key.job_id for key in alike}
-            asked[kind.value] = gate([job for job in jobs if job.number in numbers], alike)
+        if theirs := [job for job in jobs if job.kinds & kind.value or gate.is_of_all_jobs]:
+            asked[kind.value] = gate(theirs, [key for job in theirs for key in keys[job.number]])
     waiting = []
     for job in jobs:
         closed = None
@@ -58,11 +62,12 @@ def _ask(jobs: Sequence[Job]) -> list[tuple[Job, Key, Wait]]:
     return waiting
 
 
-def _keys_of(jobs: Sequence[Job]) -> dict[int, list[Key]]:
+def _keys_of(jobs: Sequence[Job], *, lock: bool = False) -> dict[int, list[Key]]:
     """In the order of their gates. With one that is not stored yet for a gate of all jobs."""
     found = defaultdict(list)
     if numbers := [job.number for job in jobs if job.kinds]:
-        for key in Key.objects.filter(job__in=numbers):
+        rows = Key.objects.select_for_update() if lock else Key.objects.all()
+        for key in rows.filter(job__in=numbers):
             found[key.job_id].append(key)
     for job in jobs:
         lacking = (gate.kind for gate in gates.OF_ALL_JOBS if not job.kinds & gate.kind)
@@ -78,8 +83,6 @@ def _hold(waiting: list[tuple[Job, Key, Wait]]) -> None:
         if wait.gives_up:
             endings.give_up(job, wait.gives_up[0], Failure(wait.gives_up[1]))
             continue
-        if wait.supersedes:
-            rekeying.supersede(wait.supersedes, key, job)
         if wait.needs_look:
             marked[key.kind][key.gate] = job.number
         until[job.number] = wait.until

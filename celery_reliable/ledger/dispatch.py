@@ -12,6 +12,7 @@ from django.db.models.functions import Length
 from ..conf import settings
 from ..db.base import Statement
 from ..db.clock import Now
+from ..db.statements import dialect
 from ..db.transactions import transaction
 from ..models import FollowUp, Job, Phase, Reason
 from ..policy.backoff import growing
@@ -81,14 +82,17 @@ class Outgoing:
 def take_due(phase: Phase, full_queues: Collection[str] = ()) -> tuple[int, list[Outgoing]]:
     """A batch of the jobs whose `wake_at` has come: how many, and those that are to be sent."""
     due = without_payload().filter(phase=phase, wake_at__lte=Now()).order_by("wake_at")
-    return _take(due.exclude(queue__in=full_queues))
+    due = due.exclude(queue__in=full_queues)
+    if dialect().locks_skipped_entries:  # whose owners may hold a limit that we then wait for
+        due = without_payload().filter(number__in=[*due.values_list("number", flat=True)[:BATCH]])
+    return _take(due)
 
 
 def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
     """Those of these jobs, by id or by number, that are to be sent now. At most a batch."""
     by = "id" if any(isinstance(job, str) for job in jobs) else "number"
     rows = Job.objects.defer("result").annotate(now=Now()) if len(jobs) == 1 else without_payload()
-    with transaction(may_be_lost=True):  # the next job of a key waits for this
+    with transaction(at_gates=True):
         return _take(rows.filter(**{f"{by}__in": jobs}))[1]
 
 
@@ -173,7 +177,7 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
         doubtful = {job.id for job in gated if job.number in closed}
     if not doubtful:
         return list(jobs)
-    with transaction(may_be_lost=True):
+    with transaction(at_gates=True):
         rows = without_payload().filter(id__in=doubtful).select_for_update(skip_locked=True)
         if not late:  # nobody else has sent one that is locked, and its claim asks the gates anyway
             doubtful = {job.id for job in rows}

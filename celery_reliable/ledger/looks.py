@@ -50,7 +50,11 @@ def after_end(numbers: Collection[int], marks_left: int | None = None) -> list[i
 
 def look_at_due() -> tuple[int, list[int]]:
     """One batch. Returns how many marks it dealt with, and the jobs that it woke."""
-    return _look(Statement(f"look_at <= {{now}} ORDER BY look_at LIMIT {BATCH}"))
+    due = f"look_at <= {{now}} ORDER BY look_at LIMIT {BATCH}"
+    if not dialect().locks_skipped_entries:
+        return _look(Statement(due))
+    ids = [id for (id,) in execute(f"SELECT id FROM celery_reliable_key WHERE {due}").fetchall()]
+    return _look(one_of("id", ids)) if ids else (0, [])
 
 
 def _may_be_lost() -> str:
@@ -59,8 +63,7 @@ def _may_be_lost() -> str:
 
 
 def _look(where: Statement) -> tuple[int, list[int]]:
-    may_be_lost = _may_be_lost()
-    with transaction():
+    with transaction(at_gates=True):
         columns = "id, job, kind, gate, terms, CASE WHEN look_at IS NOT NULL THEN 1 END"
         sql = f"SELECT {columns} FROM celery_reliable_key WHERE {where.sql} {dialect().skip_locked}"
         rows = execute(sql, where.params, hot=True).fetchall()
@@ -80,7 +83,7 @@ def _look(where: Statement) -> tuple[int, list[int]]:
         woken, locked = _wake([number for look in looks.values() for number in look.wake])
         woken += [number for look in looks.values() for number in look.woken]
         clear = f"UPDATE celery_reliable_key SET look_at = NULL WHERE id IN ({marks(found)})"
-        execute(f"{clear} AND {may_be_lost}", [each.key for each in found], hot=True)
+        execute(clear, [each.key for each in found], hot=True)
         for (kind, gate), look in looks.items():
             again = _again(look, locked)
             # On a job that waits if possible, as one that is marked cannot be deleted.

@@ -7,48 +7,50 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from ..db.clock import Now
 from ..models import Job, Key, Kind, Phase
 from . import gates, rekeying, states
 from .gates.base import queue
 from .new_job import NewJob
-from .rows import column_of, lock, rules_or_safest
+from .rows import is_readable
 from .states import Event
 
 _FROM_ARGUMENTS = Kind.ORDERING | Kind.BREAKER | rekeying.ALL_LIMITS
 
 
 def merge(
-    number: int, new: NewJob, with_new_arguments: Callable[[bytes], bytes | None]
+    found: Key, new: NewJob, with_new_arguments: Callable[[bytes], bytes | None]
 ) -> Job | None:
-    """Returns the job, or None if it takes no more calls and `new` needs a job of its own."""
+    """Returns the job of this key, or None if it takes no more calls and `new` needs its own."""
     assert new.debounce
-    job = lock(number)
-    own = Key.objects.filter(job=number, kind=Kind.DEBOUNCE).select_for_update()
-    key = next((key for key in own if key.held == new.held_key), None)
-    if job is None or key is None:
+    # Locking reads see past a snapshot. By their own ids, MySQL locks no gaps beside them.
+    rows = Job.objects.defer("result").annotate(now=Now()).select_for_update()
+    job = next(iter(rows.filter(number=found.job_id)), None)
+    key = next(iter(Key.objects.select_for_update().filter(pk=found.pk)), None)
+    if job is None or key is None or key.held != new.held_key:
         return None
     due, is_late = job.now + timedelta(seconds=new.debounce.wait), False
     if new.debounce.max_wait is not None:
         latest = job.enqueued_at + timedelta(seconds=new.debounce.max_wait)
         due, is_late = min(due, latest), latest <= job.now
     # Or calls that never stop would keep it locked, and its message out of date.
-    must_go = is_late and _is_about_to_start(job, key)
-    if must_go or (message := with_new_arguments(column_of(number, "message"))) is None:
+    must_go = (is_late and _is_about_to_start(job, key)) or not is_readable(job)
+    if must_go or (message := with_new_arguments(bytes(job.message))) is None:
         Key.objects.filter(pk=key.pk).update(held=None)
         return None
     due = max(due, _time(new.due, job.now) or due)
-    rules = rules_or_safest(job)
-    rules = replace(rules, secrets=rules.secrets or new.rules.secrets, arguments=None)
+    rules = replace(job.rules, secrets=job.rules.secrets or new.rules.secrets, arguments=None)
     columns = {
         "message": message,
         "stored_rules": rules.stored,
         "revision": job.revision + 1,
         "expires_at": _time(new.expires, job.now),
     }
-    has_new_keys = rekeying.change_keys(job, _FROM_ARGUMENTS, new.key_rows())
+    kinds = (job.kinds | new.kinds) & _FROM_ARGUMENTS
+    has_new_keys = kinds and rekeying.change_keys(job, kinds, new.key_rows())
     if job.phase == Phase.HELD and due <= job.now and not has_new_keys:
         return states.move(Event.HOLD, job, **columns)
-    if job.phase != Phase.WAITING or job.wake_at <= job.now:
+    if job.phase != Phase.WAITING or job.wake_at <= job.now or job.has_places:
         gates.stand_aside(job)
     return states.move(Event.WAKE, job, **columns, due_at=due, wake_at=due, sends=0)
 

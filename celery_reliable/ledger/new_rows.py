@@ -12,7 +12,7 @@ from django.db import IntegrityError
 from ..db.base import Statement
 from ..db.clock import to_database
 from ..db.connections import connection
-from ..db.statements import dialect, execute, marks, write
+from ..db.statements import dialect, execute, in_batches, marks, write
 from ..db.transactions import in_transaction
 from ..models import Job, Key, Phase
 from .new_job import AT_THE_BACK, NewJob, NewKey
@@ -93,16 +93,17 @@ def _insert_alike(rows: list[tuple[Any, NewJob]]) -> list[NewJob]:
 
 def add_keys(keys: Sequence[tuple[int, NewKey]]) -> int:
     """Each with its job's number. Returns how many were not refused for what they would hold."""
-    if not keys:
-        return 0
     # One order for everyone, so that two batches with the same keys are less likely to deadlock.
     rows = [
         (*fields, terms, number if position == AT_THE_BACK else position, number)
         for number, (*fields, position, terms) in sorted(keys, key=lambda pair: pair[1].held or "")
     ]
-    values = ", ".join([f"({marks(rows[0])})"] * len(rows))
-    sql = dialect().insert_ignoring(f"{_INTO_KEYS} VALUES {values}")
-    return int(execute(sql, [value for row in rows for value in row]).rowcount)
+    count = 0
+    for some in in_batches(rows):
+        values = ", ".join([f"({marks(some[0])})"] * len(some))
+        sql = dialect().insert_ignoring(f"{_INTO_KEYS} VALUES {values}")
+        count += execute(sql, [value for row in some for value in row]).rowcount
+    return count
 
 
 def _row(job: NewJob) -> tuple[tuple[str, str], list[Any]]:

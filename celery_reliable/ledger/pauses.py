@@ -9,12 +9,12 @@ from django.db.models import BooleanField, Exists, ExpressionWrapper, OuterRef, 
 from ..conf import settings
 from ..db.clock import Now, database_now
 from ..db.transactions import transaction
-from ..models import Job, Key, Pause, Phase
+from ..models import Job, Key, Kind, Pause, Phase
 from ..models.base import MAX_NAME
+from ..models.key import NO_JOB
 from ..policy.keys import digest
 from ..policy.text import storable
 from . import admission
-from .gates.base import queue
 from .new_job import KEY_SHOWN
 from .rows import without_payload
 
@@ -49,9 +49,8 @@ def remove(pause_id: str) -> Pause | None:
     with transaction(savepoint=True):
         if pause := Pause.objects.select_for_update().filter(pk=pause_id).first():
             Pause.objects.filter(pk=pause_id).delete()
-            # Waits for its lock, as a look that has that still takes the pause to be there.
-            first = list(queue(pause_id).values_list("pk", flat=True)[:1])
-            Key.objects.filter(pk__in=first).update(look_at=Now())
+            # A mark of its own, as jobs may still be held until this commits.
+            Key.objects.create(job_id=NO_JOB, kind=Kind.PAUSE, gate=pause_id, look_at=Now())
         return pause
 
 

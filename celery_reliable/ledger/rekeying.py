@@ -10,7 +10,7 @@ from . import gates, states
 from .gates.debounce import between_attempts
 from .new_job import AT_THE_BACK, NewKey
 from .new_rows import add_keys
-from .rows import lock, rules_or_safest
+from .rows import is_readable, lock
 from .states import Event
 
 ALL_LIMITS = Kind.CONCURRENCY | Kind.RATE | Kind.LIMITS
@@ -19,7 +19,9 @@ ALL_LIMITS = Kind.CONCURRENCY | Kind.RATE | Kind.LIMITS
 def change_keys(job: Job, kinds: int, wanted: Sequence[NewKey]) -> bool:
     """Give it the `wanted` keys in place of those of these kinds. False if they are the same."""
     wanted = [key for key in wanted if key.kind & kinds]
-    old = [key for key in Key.objects.filter(job=job.number) if key.kind & kinds]
+    old = [
+        key for key in Key.objects.select_for_update().filter(job=job.number) if key.kind & kinds
+    ]
     different = {(k.kind, k.gate, k.terms) for k in old} ^ {
         (k.kind, k.gate, k.terms) for k in wanted
     }
@@ -43,8 +45,11 @@ def supersede(number: int, key: Key, later: Job) -> None:
     job = lock(number, skip_locked=True)
     if job is None or between_attempts(key.gate) != number:
         return
+    keys = Key.objects.filter(job=number).values_list("pk")
+    if not is_readable(job) or len(keys.select_for_update(skip_locked=True)) < len(keys):
+        return
     original = NewKey(Kind.ORIGINAL.value, later.id, None, str(later.number), None, AT_THE_BACK)
     change_keys(job, sum(Kind), [original])
-    rules = replace(rules_or_safest(job), breaker=None, hook=False, watched=True)
+    rules = replace(job.rules, breaker=None, hook=False, watched=True)
     fresh = {"stored_rules": rules.stored, "revision": job.revision + 1, "sends": 0}
     states.move(Event.WAKE, job, **fresh, due_at=job.now, wake_at=job.now)

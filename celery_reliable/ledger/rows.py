@@ -11,6 +11,7 @@ from ..models import FormerId, Job, Key, Kind, State
 from ..policy.rules import Rules
 
 UNFINISHED = (State.PENDING, State.RUNNING)
+_SAFEST = Rules(hook=True, watched=True)
 
 
 def without_payload() -> QuerySet[Job]:
@@ -56,12 +57,16 @@ def earliest(rows: QuerySet[Any, Any], column: str) -> Subquery:
     return Subquery(rows.order_by(column).values(column)[:1])
 
 
+def is_readable(job: Job) -> bool:
+    return rules_or_safest(job) is not _SAFEST
+
+
 def rules_or_safest(job: Job) -> Rules:
     """The job's rules. If they are unreadable, assume that someone must hear how it ends."""
     try:
         return job.rules
     except ValueError:
-        return Rules(hook=True, watched=True)
+        return _SAFEST
 
 
 def column_of(number: int, name: str) -> Any:

@@ -22,7 +22,7 @@ def let_pass(seconds: float) -> None:
     FollowUp.objects.filter(phase__in=OWED).update(**earlier("wake_at"))
     Key.objects.update(**earlier("held_until", "waiting_since", "look_at"))
     BreakerState.objects.update(**earlier("open_until"))
-    Limit.objects.update(**earlier("look_at", "used_at"))
+    Limit.objects.update(**earlier("look_at", "used_at", "count_after"))
     Place.objects.update(**earlier("started_by"))
 
 

@@ -5,7 +5,7 @@ from ..db.columns import AnyTextField, ComputedField, ExactCharField, SparseInde
 from .base import MAX_ID, LedgerModel, digest_field
 from .choices import Kind
 
-#: As `Key.job`: its job has got other keys, and only its mark is still needed.
+#: As `Key.job`: the row is there only for its mark.
 NO_JOB = -1
 
 

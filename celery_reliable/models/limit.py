@@ -16,8 +16,10 @@ class Limit(LedgerModel):
     digest = models.CharField(max_length=32)
     #: JSON: the newest quotas from each source, and when they were given.
     given = AnyTextField(db_default="")
-    #: At least so many places are free. They are counted only when that is too few.
-    room = models.IntegerField(db_default=0)
+    #: JSON: at least so many places are free under each quota. They are counted when that is few.
+    free = AnyTextField(db_default="")
+    #: Until when its large quotas are not counted again.
+    count_after = InstantField(null=True)
     #: False if no lane waits here.
     has_queue = models.BooleanField(db_default=False)
     #: When to look for lanes that may go on, if no end of a job would call for that.
@@ -32,7 +34,7 @@ class Limit(LedgerModel):
 
     @property
     def quotas(self) -> tuple[Quota, ...]:
-        return quotas.in_force(quotas.load_given(self.given))
+        return quotas.load_in_force(self.given)
 
 
 class Place(LedgerModel):

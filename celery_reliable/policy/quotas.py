@@ -65,6 +65,11 @@ def load_terms(stored: str) -> tuple[Term, ...]:
     return tuple(Term(id, source, as_quotas(pairs)) for id, source, pairs in json.loads(stored))
 
 
+@lru_cache(maxsize=512)
+def load_in_force(stored: str) -> tuple[Quota, ...]:
+    return in_force(load_given(stored))
+
+
 def load_given(stored: str) -> dict[str, Given]:
     every = json.loads(stored or "{}")
     return {name: Given(at, as_quotas(pairs)) for name, (at, pairs) in every.items()}

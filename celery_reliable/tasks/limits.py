@@ -22,7 +22,16 @@ class Limits:
     def __init__(self, task_name: str, value: Any, signature: inspect.Signature) -> None:
         """Raises ``ValueError`` with the cause."""
         several = value if isinstance(value, list | tuple) else () if value is None else [value]
-        self.each = [_compile(task_name, limit, signature) for limit in several]
+        for limit in several:
+            if not isinstance(limit, Concurrency | Rate):
+                raise ValueError(f"expected a list of Concurrency and Rate, not {limit!r}")
+        # A callable has no name that would outlast a deploy, so its place stands for it.
+        callables = [limit.key for limit in several if callable(limit.key)]
+        names = [callables.index(e.key) if callable(e.key) else e.key for e in several]
+        self.each = [
+            _compile(f"{task_name} {name!r}", limit, signature)
+            for limit, name in zip(several, names, strict=True)
+        ]
 
     def __bool__(self) -> bool:
         return bool(self.each)
@@ -49,14 +58,11 @@ class Limits:
         }
 
 
-def _compile(task_name: str, limit: object, signature: inspect.Signature) -> _Limit:
-    if not isinstance(limit, Concurrency | Rate):
-        raise ValueError(f"expected a list of Concurrency and Rate, not {limit!r}")
+def _compile(name: str, limit: Concurrency | Rate, signature: inspect.Signature) -> _Limit:
     value, parse = (
         (limit.rate, parse_rate) if isinstance(limit, Rate) else (limit.n, parse_concurrency)
     )
-    key = limit.key if isinstance(limit.key, str) else getattr(limit.key, "__qualname__", "")
-    head = (isinstance(limit, Rate), digest(task_name, parse.__name__, key))
+    head = (isinstance(limit, Rate), digest(name, "rate" if isinstance(limit, Rate) else ""))
     if not callable(value):
         return _Limit(*head, compile_key(limit.key, signature), parse(value))
     ask = compile_call(value, signature)

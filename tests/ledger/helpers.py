@@ -6,11 +6,12 @@ from celery_reliable.broker.after_commit import after_success
 from celery_reliable.db.connections import shared
 from celery_reliable.integrations.state import get_current_app
 from celery_reliable.ledger import attempts, claims
-from celery_reliable.ledger.attempts import Success
+from celery_reliable.ledger.attempts import AttemptResult, Success
 from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.ledger.limits import starts
 from celery_reliable.maintenance import duties
-from celery_reliable.models import Job, Phase
+from celery_reliable.models import Job, Outcome, Phase
+from celery_reliable.policy.text import Failure
 from tests.project.shop.journal import notes
 from tests.site import job
 
@@ -39,6 +40,13 @@ def finish(result, *, tell=False):
         after_success(get_current_app(), [running])
 
 
+def fail(result, wait):
+    failed = AttemptResult(Outcome.FAILED, Failure("no"), wait)
+    assert attempts.record(result.id, claim(result).token, failed)
+
+
 def sweep():
-    while duties.do_due(duties.Sweep(), duties.read_due_work()):
-        pass
+    for _ in range(100):
+        if not duties.do_due(duties.Sweep(), duties.read_due_work()):
+            return
+    raise AssertionError("the sweeper never comes to rest")

@@ -6,17 +6,26 @@ import pytest
 from celery import chord
 from django.db import connection, transaction
 
-from celery_reliable import operations, testing
-from celery_reliable.ledger import attempts, claims, time_travel
+from celery_reliable import Debounce, operations, reliable_task, testing
+from celery_reliable.ledger import attempts, claims, dispatch, time_travel
 from celery_reliable.ledger.attempts import Success
 from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.models import Job, Phase, Reason
 from tests.project.shop import flow, tasks
 from tests.site import job
 
-from .helpers import claim, finish, order, sent, sweep
+from .helpers import claim, fail, finish, order, sent, sweep
 
 pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
+
+in_order = tasks.scripted(
+    "debounced_in_order", backoff=["1h"], debounce=Debounce("{key}", 1), ordering_key="{key}"
+)
+
+
+@reliable_task(name="shop.moving_debounced", bind=True, debounce=Debounce("{key}", 1))
+def moving(self, key, to=None):
+    raise self.retry(args=(to,))
 
 
 def after(seconds):
@@ -75,7 +84,7 @@ def test_a_later_call_takes_the_place_of_a_retry_and_gives_it_its_outcome():
     assert b"later" in bytes(Job.objects.get(task="shop.echo").message)
 
 
-def test_a_job_that_fails_while_the_next_is_due_does_not_hold_that_up(db):
+def test_a_job_that_fails_while_the_next_is_due_does_not_hold_that_up():
     first = flow.debounced.delay("first", key=1)
     time_travel.let_pass(2)
     running = claim(first)
@@ -162,3 +171,36 @@ def test_racing_calls_give_one_job_with_the_arguments_that_committed_last():
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     testing.drain(skip_waits=True)
     assert (len(committed), order()) == (30, committed[-1:])
+
+
+def test_a_retry_and_a_later_call_that_fall_due_together_leave_no_dead_message():
+    first = flow.debounced.delay("a", key=1)
+    time_travel.let_pass(2), fail(first, 1)
+    flow.debounced.delay("b", key=1)
+    time_travel.let_pass(2)
+    (outgoing,) = dispatch.take_due(Phase.WAITING)[1]
+    assert (outgoing.id, outgoing.revision) == (first.id, job(first).revision)
+
+
+def test_a_retry_that_a_limit_holds_is_superseded_and_so_may_its_successor_be():
+    first = flow.debounced_single.delay("a", key=1, host="h")
+    time_travel.let_pass(2), fail(first, 1), sweep()
+    blocker = flow.single.delay("blocker", key="h")
+    second = flow.debounced_single.delay("b", key=1, host="h")
+    time_travel.let_pass(2), sweep(), finish(blocker), sweep()
+    fail(second, 3600)
+    flow.debounced_single.delay("c", key=1, host="h")
+    testing.drain(skip_waits=True)
+    assert (order(), job(first).state, job(second).state) == (["c"], "succeeded", "succeeded")
+
+
+def test_an_ordering_key_does_not_keep_a_later_call_behind_a_backoff():
+    in_order.delay("a", "fail", key=1), after(2)
+    in_order.delay("b", key=1), after(2)
+    assert order() == ["a", "b"]
+
+
+def test_a_retry_cannot_move_to_another_debounce_key():
+    result = moving.delay(1, 2)
+    after(2)
+    assert "cannot move a job to the debounce key '2'" in job(result).error

@@ -6,7 +6,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from celery_reliable import operations, testing
+from celery_reliable import Rate, operations, testing
 from celery_reliable.db.clock import database_now
 from celery_reliable.ledger import attempts, dispatch, recovery, retention, time_travel
 from celery_reliable.ledger.attempts import Success
@@ -16,11 +16,20 @@ from celery_reliable.models import Job, Key, Lane, Limit, Phase, Place, Reason
 from celery_reliable.policy.limits import parse_concurrency, parse_rate
 from celery_reliable.reports.jobs import explain
 from tests.project.shop import flow
+from tests.project.shop.tasks import scripted
 from tests.site import job, locked_elsewhere
 
 from .helpers import claim, finish, order, sent, sweep
 
 pytestmark = [pytest.mark.databases, pytest.mark.usefixtures("db")]
+
+weekly = scripted("weekly", limits=[flow.ONE, Rate("{host}", "1/7d")])
+daily = scripted("daily", limits=[flow.ONE, Rate("{host}", "1000000/d")])
+large = scripted("large", limits=[Rate("large", "1001/h")])
+lambdas = scripted(
+    "lambdas",
+    limits=[Rate(lambda key, **_: key, "2/h"), Rate(lambda host, **_: host, "10/s")],
+)
 
 
 def many(task, count, prefix="n", **keys):
@@ -200,13 +209,13 @@ def test_a_retry_with_new_arguments_moves_to_their_limits():
 
 
 @pytest.mark.databases("postgresql", "mariadb")
-def test_a_job_that_is_locked_when_its_place_is_free_gets_it_later():
-    first, second, _ = many(flow.single, 3, key=1)
+def test_a_job_that_is_locked_is_passed_over_and_gets_a_place_later():
+    first, second, third = many(flow.single, 3, key=1)
     with locked_elsewhere(second):
-        finish(first)
+        finish(first), finish(third)
     assert sent() == []
     testing.drain(skip_waits=True)
-    assert order() == ["n1", "n2"]
+    assert order() == ["n1"]
 
 
 def test_idle_keys_and_old_starts_are_purged():
@@ -229,3 +238,43 @@ def test_idle_keys_and_old_starts_are_purged():
 def test_jobs_that_wait_for_a_concurrency_limit_cost_the_sweeper_nothing():
     many(flow.capped, 10, key=1), sweep()
     assert duties.read_due_work().seconds_to_next() is None
+
+
+def test_lanes_whose_jobs_and_other_limits_are_gone_are_in_nobodys_way():
+    finish(weekly.delay("first", key="x", host="v"), tell=True)
+    for n in range(12):
+        operations.cancel(weekly.delay("cancelled", key=n, host="v").id)
+    sweep(), time_travel.let_pass(2 * 86400), list(retention.purge_the_rest())
+    last = weekly.delay("last", key="y", host="v")
+    time_travel.let_pass(6 * 86400), sweep()
+    assert (sent(), Lane.objects.count(), duties.read_due_work().times) == ([last], 0, {})
+
+
+def test_a_rate_goes_on_during_long_bodies_whose_starts_were_not_told():
+    first, second, third = many(flow.hourly, 3, host="v")
+    claim(first), claim(second)
+    Job.objects.filter(phase=Phase.RUNNING).update(wake_at="2100-01-01 00:00Z")
+    time_travel.let_pass(3700), sweep()
+    assert sent() == [third]
+
+
+def test_a_large_rate_with_room_is_not_counted_at_each_end():
+    results = many(daily, 4, key=1, host="v")
+    with CaptureQueriesContext(connection) as queries:
+        [finish(each) for each in results]
+    assert not [query for query in queries if 'MIN("' in query["sql"].replace("`", '"')]
+
+
+@pytest.mark.databases("postgresql")
+def test_a_large_rate_is_exact_and_passes_on_the_place_of_a_cancelled_job():
+    results = many(large, 1003)
+    finish(results[0], tell=True)
+    operations.cancel(results[1].id), time_travel.let_pass(0.1), sweep()
+    assert sent() == results[2:-1]
+
+
+def test_each_callable_key_has_its_own_quotas():
+    lambdas.delay("a", key=1, host="v")
+    declared.declare(lambdas.reliable.limits.fixed())
+    quotas = {limit.text: [*map(str, limit.quotas)] for limit in Limit.objects.all()}
+    assert quotas == {"1": ["2/h"], "v": ["10/s"]}

@@ -18,8 +18,8 @@ GATES: dict[Kind, type[Gate]] = {
     for gate in (
         Pause,
         Original,
-        Ordering,
         Debounce,
+        Ordering,
         Idempotency,
         Breaker,
         Concurrency,

@@ -77,7 +77,7 @@ class Why(NamedTuple):
 
 
 class Gate:
-    """An instance admits one batch of locked jobs, whose keys of this kind it is made with."""
+    """An instance admits one batch of locked jobs, and is made with them and all their keys."""
 
     kind: ClassVar[Kind]
     #: SQL that is false of a key `k` if its job may start without `wait` being asked.

@@ -40,7 +40,9 @@ class Breaker(Gate):
         SELECT b.open_until FROM celery_reliable_breakerstate b WHERE b.id = k.gate) IS NOT NULL)"""
 
     def __init__(self, jobs: Sequence[Job], keys: Sequence[Key]) -> None:
-        states = BreakerState.objects.filter(pk__in={key.gate for key in keys})
+        states = BreakerState.objects.filter(
+            pk__in={key.gate for key in keys if key.kind == self.kind}
+        )
         opened = [pk for pk, until in states.values_list("pk", "open_until") if until]
         # In one order, so that two batches do not deadlock.
         locked = BreakerState.objects.select_for_update().filter(pk__in=opened).order_by("pk")

@@ -65,10 +65,9 @@ class Limits(Gate):
         wanting = {job.number: job for job in jobs if not job.has_places}
         if not wanting:
             return
-        # First, because a look has keys locked while it waits for their limits.
-        named = Key.objects.select_for_update().filter(job__in=[job.number for job in jobs])
-        limits.lock_or_add([k for k in named if k.job_id in wanting and k.kind in _KINDS])
-        terms = {key.job_id: load_terms(key.terms) for key in keys if key.job_id in wanting}
+        keys = [key for key in keys if key.job_id in wanting]
+        limits.lock_or_add([key for key in keys if key.kind in _KINDS])
+        terms = {key.job_id: load_terms(key.terms) for key in keys if key.kind == self.kind}
         deployed = declared.read({term.source for its in terms.values() for term in its})
         newest: dict[tuple[str, str], Given] = {}
         for number in sorted(terms):
@@ -80,8 +79,9 @@ class Limits(Gate):
             limits.give(limit, source, given)
         limits.take_back_excess()
         demand = Counter(limit for its in terms.values() for limit in limits_of(its))
-        short = [limits[id] for id, count in demand.items() if limits[id].room < count]
-        limits.count(limit for limit in short if not limit.has_queue)
+        limits.count(
+            {limits[id]: count for id, count in demand.items() if not limits[id].has_queue}
+        )
 
     def _closed(self, key: Key) -> str | None:
         """The limit that is full, or at which others are waiting already."""

@@ -42,7 +42,7 @@ class Ordering(Gate):
     marks_each_end = is_exclusive = True
 
     def __init__(self, jobs: Sequence[Job], keys: Sequence[Key]) -> None:
-        ids = list({key.gate: key.id for key in keys}.values())
+        ids = list({key.gate: key.id for key in keys if key.kind == self.kind}.values())
         fronts = f"SELECT k.gate, {_FRONT.format('k.gate')} FROM celery_reliable_key k"
         rows = execute(f"{fronts} WHERE k.id IN ({marks(ids)})", ids, hot=True).fetchall()
         self.fronts = dict(rows)

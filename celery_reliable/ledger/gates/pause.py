@@ -9,7 +9,7 @@ from ...models import Job, Key, Kind, Phase
 from ...models import Pause as PauseRow
 from ..new_job import NewKey
 from ..new_rows import add_keys
-from .base import BATCH, Gate, Look, Wait, Why, Words, queue, turn_of
+from .base import BATCH, SOON, Gate, Look, Wait, Why, Words, queue, turn_of
 
 #: Seconds between looks while the batch before is being sent.
 _NEXT_BATCH = 0.05
@@ -96,9 +96,10 @@ class Pause(Gate):
     def look(cls, gate: str) -> Look:
         if PauseRow.objects.filter(pk=gate).exists():
             return Look()
-        first = list(queue(gate).values_list("job_id", flat=True)[:BATCH])
+        first = dict(queue(gate).values_list("job_id", "job__phase")[:BATCH])
+        again = _NEXT_BATCH if Phase.HELD in first.values() else SOON
         # These stay in the queue until they are sent, so that the next batch cannot overtake them.
-        return Look(first, _NEXT_BATCH if len(first) == BATCH else None)
+        return Look(list(first), again if len(first) == BATCH else None)
 
     @classmethod
     def why(cls, job: Job, key: Key, words: Words) -> Why | None:

@@ -23,8 +23,8 @@ from .locked import LockedLimit, LockedLimits, lock_waiting
 
 #: Jobs that one release lets go, and limits that one step of the sweeper looks at.
 BATCH, LIMITS_PER_STEP = 500, 100
-#: Lanes that are read beyond those which there is room for, as some may wait for another limit.
-_SPARE_LANES = 10
+#: Read beyond what there is room for: a lane may wait for another limit, and a job may be locked.
+_SPARE_LANES, _SPARE_JOBS = 10, 50
 #: Seconds until a release is repeated that found a row locked.
 _SOON = 0.05
 _LEAVE = f"""
@@ -42,8 +42,9 @@ class _Lane:
     limits: list[str]
     waits_at: str
     #: Its first jobs, once they are read: one more than it could let go, if it has so many.
-    jobs: deque[Turn] | None = None
-    gone: list[Turn] = field(default_factory=list)
+    read: list[Turn] | None = None
+    #: Those of them that we have locked, and that have no places yet.
+    ready: deque[Turn] = field(default_factory=deque)
 
     def __post_init__(self) -> None:
         self.as_read = (self.waits_at, self.first)
@@ -71,7 +72,7 @@ def release_due() -> tuple[int, list[int]]:
     """One batch. Returns how many limits it looked at, and the jobs that it woke."""
     due = Limit.objects.filter(look_at__lte=Now()).order_by("look_at")
     ids = list(due.values_list("id", flat=True)[:LIMITS_PER_STEP])
-    with transaction(may_be_lost=True):
+    with transaction(at_gates=True):
         limits = LockedLimits()
         limits.lock(ids, skip_locked=True)
         return len(limits.by_id), release_locked(limits)
@@ -86,17 +87,23 @@ def release(ids: Iterable[str]) -> list[int]:
 
 def release_locked(limits: LockedLimits) -> list[int]:
     awaited = [limit for limit in limits.by_id.values() if limit.has_queue]
-    limits.count(awaited)
-    read = {limit.id: _first_lanes(limit) for limit in awaited if limit.room}
-    lanes = [lane for found, _ in read.values() for lane in found]
+    limits.count(dict.fromkeys(awaited, BATCH))
+    lanes: list[_Lane] = []
+    unread = {}
+    for limit in awaited:
+        if limit.room and len(lanes) < BATCH:
+            found, unread[limit] = _first_lanes(limit)
+            lanes += found
     others = {id for lane in lanes for id in lane.limits}
     limits.lock(others, skip_locked=True)  # or it would go against the order
-    limits.count(limits[id] for id in others & limits.by_id.keys())
-    _allot(lanes, limits, min((unread for _, unread in read.values()), default=(0, 0)))
-    woken = _wake([number for lane in lanes for _, number in lane.gone], limits)
-    left = _save(lanes, set(woken), limits)
-    for id, (_, unread) in read.items():
-        limits[id].has_queue = id in left or unread[0] < math.inf
+    limits.count({limits[id]: BATCH for id in others & limits.by_id.keys()})
+    if woken := _allot(lanes, limits, min(unread.values(), default=(0, 0))):
+        columns = {"wake_at": NOW, "has_places": True}
+        waking = states.statement(Event.WAKE, columns, one_of("number", woken))
+        write(waking, "number", [Statement(_LEAVE)], lambda _: [(n,) for n in woken])
+    for limit, turn in unread.items():
+        limit.has_queue = turn[0] < math.inf
+    _save(lanes, set(woken), limits)
     limits.save()
     return woken
 
@@ -112,68 +119,63 @@ def _first_lanes(limit: LockedLimit) -> tuple[list[_Lane], tuple[float, float]]:
     return lanes, lanes[-1].first if len(lanes) == most else (math.inf, math.inf)
 
 
-def _allot(lanes: list[_Lane], limits: LockedLimits, unread: tuple[float, float]) -> None:
+def _allot(lanes: list[_Lane], limits: LockedLimits, unread: tuple[float, float]) -> list[int]:
     """Give places in the order in which the jobs fell due, whatever their lanes."""
-    heap, count = [(lane.first, lane) for lane in lanes], 0
+    heap, given = [(lane.first, lane) for lane in lanes], list[int]()
     heapq.heapify(heap)
-    while heap and heap[0][0] <= unread and count < BATCH:
+    while heap and heap[0][0] <= unread and len(given) < BATCH:
         _, lane = heapq.heappop(heap)
-        if not limits.by_id.keys() >= set(lane.limits):
-            limits[lane.waits_at].again = _SOON
-            continue
-        if not limits[lane.waits_at].room:
-            continue
-        if full := next((id for id in lane.limits if not limits[id].room), None):
+        if not limits.by_id.keys() >= set(lane.limits):  # it is locked, or purged if no job is left
+            if _first_jobs(lane.id, 1):
+                limits[lane.waits_at].again = _SOON
+            else:
+                lane.read = []
+        elif full := next((id for id in (lane.waits_at, *lane.limits) if not limits[id].room), ""):
             lane.waits_at = full
-            continue
-        if lane.jobs is None:
-            room = min(BATCH, *(limits[id].room for id in lane.limits))
-            lane.jobs = _first_jobs(lane.id, room + 1)
         else:
-            lane.gone.append(turn := lane.jobs.popleft())
-            limits.take(turn[1], lane.limits)
-            count += 1
-        if lane.jobs:
-            heapq.heappush(heap, (lane.jobs[0], lane))
+            if lane.read is None:
+                _read(lane, limits)
+            else:
+                given.append(lane.ready.popleft()[1])
+                limits.take(given[-1], lane.limits)
+            if lane.ready:
+                heapq.heappush(heap, (lane.ready[0], lane))
+    return given
 
 
-def _first_jobs(lane: str, most: int) -> deque[Turn]:
+def _read(lane: _Lane, limits: LockedLimits) -> None:
+    """Lock as many of its jobs as there is room for. A caller may have one locked for long."""
+    room = min(BATCH, *(limits[id].room for id in lane.limits))
+    for spare in (0, _SPARE_JOBS):
+        lane.read = _first_jobs(lane.id, room + spare + 1)
+        wanted = lane.read[: room + spare]
+        free = lock_waiting([number for _, number in wanted])
+        lane.ready = deque(turn for turn in wanted if turn[1] in free)
+        if len(lane.ready) == len(wanted):
+            return
+    if len(lane.ready) < room:
+        limits[lane.waits_at].again = _SOON
+
+
+def _first_jobs(lane: str, most: int) -> list[Turn]:
     sql = """
         SELECT position, job FROM celery_reliable_key WHERE queued_gate = %s
         ORDER BY position, job LIMIT %s"""
-    return deque(
-        (position, job) for position, job in execute(sql, [lane, most], hot=True).fetchall()
-    )
+    return [(position, job) for position, job in execute(sql, [lane, most], hot=True).fetchall()]
 
 
-def _wake(numbers: list[int], limits: LockedLimits) -> list[int]:
-    free = lock_waiting(numbers) if numbers else set()
-    limits.put_back(set(numbers) - free)
-    if woken := [number for number in numbers if number in free]:
-        columns = {"wake_at": NOW, "has_places": True}
-        waking = states.statement(Event.WAKE, columns, one_of("number", woken))
-        write(waking, "number", [Statement(_LEAVE)], lambda _: [(n,) for n in woken])
-    return woken
-
-
-def _save(lanes: list[_Lane], woken: Collection[int], limits: LockedLimits) -> set[str]:
-    """Returns the limits at which these lanes now wait."""
-    left, empty = set(), []
+def _save(lanes: list[_Lane], woken: Collection[int], limits: LockedLimits) -> None:
+    empty = []
     for lane in lanes:
-        locked = [turn for turn in lane.gone if turn[1] not in woken]
-        rest = [lane.first] if lane.jobs is None else [*locked, *lane.jobs]
+        rest = [lane.first] if lane.read is None else [t for t in lane.read if t[1] not in woken]
         if not rest:
             empty.append(lane.id)
             continue
-        left.add(lane.waits_at)
         limits[lane.waits_at].has_queue = True
-        if locked:
-            limits[lane.waits_at].again = _SOON
         if (lane.waits_at, rest[0]) != lane.as_read:
             _move(lane.id, lane.waits_at, rest[0])
     if empty:
         execute(f"DELETE FROM celery_reliable_lane WHERE id IN ({marks(empty)})", empty, hot=True)
-    return left
 
 
 def _move(lane: str, waits_at: str, first: Turn) -> None:
@@ -184,4 +186,4 @@ def _move(lane: str, waits_at: str, first: Turn) -> None:
 def ask_again(lane: str) -> None:
     """Have the first jobs of a lane ask their gates, so that those leave which wait elsewhere."""
     numbers = [number for _, number in _first_jobs(lane, BATCH)]
-    states.move_all(Event.HOLD, lock_waiting(numbers) if numbers else (), wake_at=NOW)
+    states.move_all(Event.HOLD, lock_waiting(numbers), wake_at=NOW)

@@ -36,7 +36,7 @@ def record(starts: Sequence[Start]) -> list[int] | None:
         SELECT gate FROM celery_reliable_place p WHERE {theirs}
         AND (SELECT has_queue FROM celery_reliable_limit l WHERE l.id = p.gate)"""
     ages = [value for each in starts for value in (each.number, -float(each.age))]
-    with transaction(may_be_lost=True):
+    with transaction(at_gates=True):
         execute(update, [*ages, *numbers, *tokens], hot=True)
         ids = {id for (id,) in execute(awaited, numbers, hot=True).fetchall()}
         return lanes.release(ids) if ids else None
