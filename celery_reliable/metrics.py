@@ -1,7 +1,9 @@
 """Prometheus metrics. They are read from the database, so any one process reports them all."""
 
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 
+from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,8 +12,9 @@ from prometheus_client.registry import Collector
 from .db.clock import database_now
 from .db.connections import shared
 from .db.retries import retry_while_down
-from .models import BreakerState, Process, Tally
-from .reports import overview, schedules
+from .models import BreakerState, Pause, Process, Tally
+from .reports import overview, pauses, schedules, waiting
+from .reports.overdue import overdue
 
 __all__ = ["LedgerCollector", "metrics_view"]
 
@@ -45,7 +48,7 @@ def _metrics() -> Iterator[Metric]:
     yield _gauge("jobs", "Jobs by state. A lower bound where jobs_capped is 1.", counts, "state")
     flags = {state: int(state in capped) for state in counts}
     yield _gauge("jobs_capped", "1 if counting this state's jobs stopped early.", flags, "state")
-    ages = {row["queue"]: row["seconds"] for row in overview.overdue(now)}
+    ages = {row["queue"]: row["seconds"] for row in overdue(now)}
     yield _gauge(
         "oldest_overdue_seconds", "Age of the oldest overdue job.", max(ages.values(), default=0)
     )
@@ -62,10 +65,36 @@ def _metrics() -> Iterator[Metric]:
     yield _gauge("schedule_lateness_seconds", "How late the latest unfired schedule is.", lateness)
     opened = BreakerState.objects.filter(open_until__isnull=False).count()
     yield _gauge("open_breakers", "Breakers that are open.", opened)
+    yield from _pauses(now)
+    yield from _waiting()
     for kind in (Process.SWEEPER, Process.BEAT):
         yield _gauge(
             f"{kind}s_alive", f"Each {kind} that was seen lately.", overview.presence(kind)["alive"]
         )
+
+
+def _pauses(now: datetime) -> Iterator[Metric]:
+    counts = Pause.objects.aggregate(tasks=Count("task"), queues=Count("queue"), keys=Count("key"))
+    by_kind = {name.removesuffix("s"): count for name, count in counts.items()}
+    yield _gauge("pauses", "Tasks, queues and keys that are paused.", by_kind, "kind")
+    oldest = Pause.objects.order_by("paused_at").values_list("paused_at", flat=True).first()
+    age = max((now - (oldest or now)).total_seconds(), 0)
+    yield _gauge("oldest_pause_seconds", "Age of the oldest pause.", age)
+
+
+def _waiting() -> Iterator[Metric]:
+    """Never by key: keys are data, and there is no end to them."""
+    backlogs, paused = waiting.backlogs(1), pauses.count_held(Pause.objects.values("id"))
+    jobs = {"pause": paused} | {gate: each.jobs for gate, each in backlogs.items()}
+    text = "Jobs that wait at each kind of gate. A lower bound where waiting_jobs_capped is 1."
+    yield _gauge("waiting_jobs", text, jobs, "gate")
+    flags = {gate: int(each.is_capped) for gate, each in backlogs.items()}
+    flags["pause"] = int(paused >= pauses.MOST_HELD)
+    yield _gauge("waiting_jobs_capped", "1 if counting stopped early.", flags, "gate")
+    keys = {gate: each.keys for gate, each in backlogs.items()}
+    yield _gauge("waiting_keys", "Keys at which jobs wait.", keys, "gate")
+    most = {gate: each.longest[0].jobs if each.longest else 0 for gate, each in backlogs.items()}
+    yield _gauge("busiest_key_jobs", "The most jobs that wait at one key.", most, "gate")
 
 
 def metrics_view(request: HttpRequest) -> HttpResponse:

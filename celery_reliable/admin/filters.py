@@ -7,11 +7,12 @@ from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
+from django.utils.text import Truncator
 
-from ..models import Job, Schedule
+from ..models import Job, Key, Kind, Schedule
 from ..reports import jobs as reports
-from ..reports import overview, periods
-from . import breaker_links
+from ..reports import overview, pauses, periods, waiting
+from . import gate_links
 from .base import sees_data
 
 #: A filter lists so many tasks or queues.
@@ -124,19 +125,30 @@ class QueueFilter(_Filter):
 class HeldFilter(_Filter):
     """Shown only when the overview has linked here."""
 
-    title, parameter_name = "breaker that holds it", "held_by"
+    title, parameter_name = "what holds it", "held_by"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        value = self.value()
-        self.breaker = breaker_links.find_open(value) if value else None
-        if not (value and self.breaker):
-            return []
-        return [(value, reports.key_text(self.breaker.key, show_data=sees_data(request)))]
+        value = self.value() or ""
+        label, self.held = _holder(value, show_data=sees_data(request)) if value else ("", None)
+        return [(value, Truncator(label).chars(100))] if label else []
 
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
-        if not self.breaker:
-            return jobs.none()
-        return jobs.filter(number__in=overview.held_by([self.breaker.pk]).values("job"))
+        return jobs.none() if self.held is None else jobs.filter(number__in=self.held.values("job"))
+
+
+def _holder(link_name: str, *, show_data: bool) -> tuple[str, QuerySet[Key] | None]:
+    """The gate's name, and the keys of the jobs that it holds."""
+    if key := gate_links.find_key(link_name):
+        text = reports.key_text(key.text, show_data=show_data)
+        return f"{waiting.NAMES[Kind(key.kind)]} {text}", waiting.waiting_at(key)
+    if pause := gate_links.find_pause(link_name):
+        return f"pause of the {pauses.title(pause, show_data=show_data)}", pauses.held_by(
+            [pause.pk]
+        )
+    if breaker := gate_links.find_open(link_name):
+        text = reports.key_text(breaker.key, show_data=show_data)
+        return f"breaker {text}", overview.held_by([breaker.pk])
+    return "", None
 
 
 class ScheduleFilter(_Filter):

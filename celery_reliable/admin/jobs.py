@@ -18,7 +18,7 @@ from ..models import Job, Schedule
 from ..reports import arguments
 from ..reports import jobs as reports
 from ..reports.words import clock, counted, error_class, error_text, span, when
-from . import actions, filters
+from . import actions, filters, gate_links
 from .actions import ACTIONS, Action
 from .base import LedgerAdmin, badge, by_id, may, sees_data
 
@@ -77,7 +77,7 @@ class JobAdmin(LedgerAdmin):
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         found = super().get_changelist_instance(request)
-        keys = ", or an idempotency, ordering or breaker key" if sees_data(request) else ""
+        keys = f", or {reports.ANY_KEY}" if sees_data(request) else ""
         found.search_help_text = f"A whole job id{keys}."
         return found
 
@@ -197,9 +197,15 @@ class JobAdmin(LedgerAdmin):
             history=history,
             buttons=[action for action, obstacle in offers if not obstacle],
             obstacles=[(action.done, obstacle) for action, obstacle in offers if obstacle],
+            pause_link=self._pause_link(job) if may(request, "pause_jobs") else None,
             history_url=self.url("job_history", job.id),
             list_url=self.url("job_changelist"),
         )
+
+    def _pause_link(self, job: Job) -> tuple[str, str]:
+        if pause := reports.pause_of(job):
+            return f"Resume its {pause.kind}", self.url("pause_resume", gate_links.name(pause.id))
+        return "Pause its task", self.url("pause_add", task=job.task)
 
     def _relatives(self, job: Job) -> list[tuple[str, str, str | None]]:
         """Without a link if it is a plain task, or has been purged."""
@@ -223,6 +229,8 @@ def _facts(job: Job, now: datetime, show_data: bool) -> dict[str, object]:
         "Idempotency key": reports.key_text(job.idempotency_key, show_data=show_data),
         "Ordering key": reports.key_text(job.ordering_key, show_data=show_data),
         "Breaker": reports.key_text(job.breaker_key, show_data=show_data),
+        "Debounce key": reports.key_text(job.debounce_key, show_data=show_data),
+        "Limit keys": reports.key_text(", ".join(job.limit_keys), show_data=show_data),
         "Last error": error_text(job.error, show_data=show_data),
         "Give-up hook": reports.hook_state(job, show_data=show_data),
         "Follow-up error": error_text(follow_up_error, show_data=show_data),

@@ -13,8 +13,9 @@ from ..ledger.gates import breaker
 from ..reports import overview
 from ..reports.jobs import key_text
 from ..reports.words import capped, relative, span
-from . import breaker_links
+from . import gate_links
 from .base import LedgerAdmin, may, sees_data
+from .pauses import for_table
 
 _OUTCOMES = ("gave_up", "cancelled", "succeeded")
 _WIDTH, _HEIGHT = 480, 100
@@ -61,11 +62,17 @@ class OverviewAdmin(LedgerAdmin):
         for row in report["failing_tasks"]:
             row["url"] = self.url("job_changelist", task=row["task"])
         for row in report["open_breakers"]:
-            link_name = breaker_links.name(row["id"])
+            link_name = gate_links.name(row["id"])
             row.update(
                 url=self.url("breaker_reset", link_name),
                 until=relative(row["open_until"], now),
                 jobs=self.url("job_changelist", held_by=link_name),
+            )
+        report["pauses"] = for_table(self, request, report["pauses"], now)
+        for row in report["waiting_keys"]:
+            row.update(
+                jobs=self.url("job_changelist", held_by=gate_links.key_name(row["id"])),
+                waiting=f"{row['waiting']:,}",
             )
         for row in (report["sweepers"], report["beats"]):
             row["ago"] = (
@@ -108,7 +115,7 @@ class OverviewAdmin(LedgerAdmin):
         if not may(request, "reset_breaker"):
             raise PermissionDenied
         back = self.url("overview_changelist")
-        state = breaker_links.find_open(link_name)
+        state = gate_links.find_open(link_name)
         if state:  # the log entry takes its text from this too, and the admin's home page shows it
             state.key = key_text(state.key, show_data=sees_data(request))
         if state and request.method != "POST":

@@ -13,13 +13,14 @@ from ..ledger.gates.original import original_of
 from ..ledger.gates.pause import pauses_of
 from ..ledger.rows import rules_or_safest
 from ..ledger.states import CLAIMED, PENDING
-from ..models import Attempt, Hook, Job, Key, Kind, Outcome, Phase, Reason, State
+from ..models import Attempt, Hook, Job, Key, Kind, Outcome, Pause, Phase, Reason, State
 from ..policy.deaths import APART_AFTER
 from ..policy.keys import digest
-from . import arguments
+from . import arguments, pauses
 from .words import HIDDEN, counted, error_text, relative, when
 
 LEASE_EXPIRED = "lease expired"
+ANY_KEY = "an idempotency, ordering, breaker, debounce or limit key"
 PHASES = {
     "pending": PENDING,
     "running": (Phase.RUNNING,),
@@ -36,7 +37,7 @@ def in_state(jobs: QuerySet[Job], state: str) -> QuerySet[Job]:
 
 
 def matching(jobs: QuerySet[Job], term: str, *, show_data: bool) -> QuerySet[Job]:
-    """Jobs with this id, and with `show_data` this idempotency, ordering or breaker key."""
+    """Jobs with this id, and with `show_data` this key of any kind."""
     terms = {text for text in (term, term.strip()) if "\0" not in text}
     ids = terms | {text.lower() for text in terms if len(text) == 36}  # a UUID in capitals
     if not show_data:  # a match would confirm a guess at the arguments
@@ -103,11 +104,29 @@ def _why_claimed(job: Job, since: str) -> str:
     return text
 
 
+def pause_of(job: Job) -> Pause | None:
+    """One that covers a pending job, whether or not it holds the job yet."""
+    covering = pauses_of([job.number]) if job.state == State.PENDING else {}
+    return Pause.objects.filter(pk__in=covering.values()).first()
+
+
 def _why_waiting(job: Job, now: datetime, show_data: bool) -> Why:
-    if job.phase == Phase.HELD or (job.due_at <= now and pauses_of([job.number])):
-        words = Words(show_data, partial(when, now=now), partial(relative, now=now))
-        released = Why("Its wait is over. It is sent by the next sweep.")
-        return admission.why_waiting(job, words) or released
+    pause = pause_of(job)
+    if not (pause or job.phase == Phase.HELD):
+        return _why_not_taken(job, now, show_data)
+    words = Words(show_data, partial(when, now=now), partial(relative, now=now))
+    why = admission.why_waiting(job, words) or Why(
+        "Its wait is over. It is sent by the next sweep."
+    )
+    if pause and (reason := pause.reason.rstrip(".")) and why.text.endswith(f"{reason}."):
+        shown = pauses.reason(pause, show_data=show_data).rstrip(".")
+        why = Why(f"{why.text.removesuffix(f'{reason}.')}{shown}.")
+    if job.phase == Phase.WAITING and job.due_at > now:
+        return Why(f"{_why_not_taken(job, now, show_data).text} {why.text}")
+    return why
+
+
+def _why_not_taken(job: Job, now: datetime, show_data: bool) -> Why:
     if job.phase == Phase.SENT:
         return Why(
             f"Sent to the queue {job.queue} at {when(job.wake_at, now)}, "
@@ -134,6 +153,11 @@ def _why_waiting(job: Job, now: datetime, show_data: bool) -> Why:
         return Why(f"Snoozed until {until_text}.")
     if job.attempts:
         return Why(f"Backing off after attempt {job.attempts}, until {until_text}.")
+    if (key := job.key(Kind.DEBOUNCE)) and key.held:
+        return Why(
+            f"Debounced until {until_text}. Another call with its debounce key "
+            "gives it new arguments, and may put it off."
+        )
     return Why(f"Not due until {until_text}.")
 
 
@@ -201,6 +225,8 @@ def details(job: Job, now: datetime) -> dict[str, Any]:
         "idempotency_key",
         "ordering_key",
         "breaker_key",
+        "debounce_key",
+        "limit_keys",
         "scheduled_for",
         "expires_at",
     )

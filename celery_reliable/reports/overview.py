@@ -9,13 +9,14 @@ from typing import Any
 from django.db.models import Count, Max, QuerySet
 
 from ..db.clock import database_now
-from ..ledger import dispatch, lost, processes, recovery
+from ..ledger import processes, recovery
 from ..ledger.states import CLAIMED
-from ..models import Attempt, BreakerState, FollowUp, Job, Key, Kind, Outcome, Phase, Process
+from ..models import Attempt, BreakerState, FollowUp, Job, Key, Kind, Outcome, Pause, Phase, Process
 from ..models.follow_up import OWED
 from ..policy.timing import MISFIRE_AFTER
-from . import periods, problems
+from . import pauses, periods, problems, waiting
 from .jobs import PHASES, in_state, key_text
+from .overdue import overdue
 from .schedules import MOST_READ, broken_schedules, late_schedules
 from .words import error_text
 
@@ -24,10 +25,7 @@ COUNT_CAP = 100_000
 #: Rows of each list, unless more are asked for.
 LISTED = 20
 _RECENT_FAILURES = 10_000
-_BACKLOG_READ = 1_000
-_RESEND_WAIT = timedelta(seconds=dispatch.LONGEST_WAIT)
 _CHARTED = (Phase.SUCCEEDED, Phase.GAVE_UP, Phase.CANCELLED)
-_MAY_BE_HELD = Kind.ORIGINAL | Kind.ORDERING | Kind.BREAKER
 
 Row = dict[str, Any]
 
@@ -47,32 +45,6 @@ def counts(cap: int | None, exact: Collection[str] = ()) -> tuple[dict[str, int]
         if found[state] == limit:
             capped.append(state)
     return found, capped
-
-
-def overdue(now: datetime) -> list[Row]:
-    """The oldest job of each queue that is due and that neither a key nor a breaker holds."""
-    columns = ("id", "task", "queue", "kinds", "due_at", "wake_at")
-    waiting = Job.objects.filter(phase=Phase.WAITING).order_by("wake_at")
-    resent = waiting.filter(wake_at__gt=now, wake_at__lte=now + _RESEND_WAIT, sends__gt=0)
-    postponed = Job.objects.filter(phase=Phase.POSTPONED).order_by("due_at")
-    rows: list[Any] = []
-    for jobs in (waiting.filter(wake_at__lte=now), resent, postponed):
-        while batch := list(jobs.values_list(*columns)[:_BACKLOG_READ]):
-            rows += batch
-            if len(batch) < _BACKLOG_READ:
-                break
-            jobs = jobs.exclude(queue__in={row[2] for row in batch})  # others may be behind them
-    for route in lost.routes([Job]):
-        sent = Job.objects.filter(phase=Phase.SENT, queue=route.queue, priority=route.priority)
-        rows += sent.order_by("wake_at").values_list(*columns)[:20]
-    # Time spent behind a key or a breaker is not time that a worker has kept it waiting.
-    since = [(wake if kinds & _MAY_BE_HELD else due, job) for *job, kinds, due, wake in rows]
-    oldest: dict[str, Row] = {}
-    for due_at, (job_id, task, queue) in sorted(since, key=lambda pair: pair[0]):
-        if due_at <= now:
-            age = (now - due_at).total_seconds()
-            oldest.setdefault(queue, {"queue": queue, "id": job_id, "task": task, "seconds": age})
-    return list(oldest.values())
 
 
 def _claimed(jobs: QuerySet[Job], now: datetime) -> list[Row]:
@@ -145,10 +117,17 @@ def outcomes(now: datetime, step: timedelta, buckets: int) -> list[Row]:
 
 
 def start_delays(now: datetime) -> list[float]:
-    """Seconds from due to start, of the newest successes of the last five minutes, sorted."""
+    """Seconds from due to start, of the newest successes of the last five minutes, sorted.
+
+    Not of jobs that have limits or were paused: that wait was asked for, and is not known apart.
+    """
     jobs = Job.objects.filter(phase=Phase.SUCCEEDED, wake_at__gt=now - timedelta(minutes=5))
-    times = jobs.order_by("-wake_at").values_list("due_at", "started_at")[:1000]
-    return sorted(max((start - due).total_seconds(), 0) for due, start in times if start)
+    times = jobs.order_by("-wake_at").values_list("due_at", "started_at", "kinds")[:1000]
+    return sorted(
+        max((start - due).total_seconds(), 0)
+        for due, start, kinds in times
+        if start and not kinds & (Kind.PAUSE | Kind.LIMITS)
+    )
 
 
 @dataclass(frozen=True)
@@ -172,7 +151,10 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
     silent = {row["id"] for row in expired}
     long_ago = now - timedelta(seconds=limits.running)
     started = _claimed(Job.objects.filter(started_at__lt=long_ago), now)
+    backlogs = waiting.backlogs(listed)
     lists = {
+        "pauses": pauses.rows(listed, show_data=show_data),
+        "waiting_keys": waiting.busiest_keys(backlogs, listed, show_data=show_data),
         "overdue": overdue(now),
         "long_running": [row for row in started if row["id"] not in silent],
         "expired_leases": expired,
@@ -192,7 +174,12 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
     totals = {name: len(rows) for name, rows in lists.items()}
     if totals["failing_follow_ups"] == listed:
         totals["failing_follow_ups"] = max(_failing_follow_ups().count(), listed)
+    if totals["pauses"] == listed:
+        totals["pauses"] = max(Pause.objects.count(), listed)
+    totals["waiting_keys"] = sum(backlog.keys for backlog in backlogs.values())
     at_least += ["failing_tasks"] * sampled
+    at_least += ["pauses"] * any(row["held"] >= pauses.MOST_HELD for row in lists["pauses"])
+    at_least += ["waiting_keys"] * any(backlog.is_capped for backlog in backlogs.values())
     at_least += [n for n in ("broken_schedules", "late_schedules") if totals[n] >= MOST_READ]
     gave_up = in_state(Job.objects.all(), "gave_up")
     report: Row = {
@@ -214,9 +201,12 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
 def footnote(report: Row, name: str) -> str:
     """What the list `name` leaves out, if anything."""
     more, inexact = report["more"][name], name in report["at_least"]
+    inexact &= name != "pauses"  # all of them are counted, and a row says if its jobs are not
     notes = [f"and {'at least ' * inexact}{more:,} more"] if more else []
     if inexact and name == "failing_tasks":
         notes.append(f"counting only the newest {_RECENT_FAILURES:,} unsuccessful attempts")
+    elif inexact and name == "waiting_keys":
+        notes.append(f"counting stopped at {waiting.MOST_COUNTED:,}, so more jobs may be waiting")
     elif inexact and not more:
         notes.append("there may be more")
     return ", ".join(notes)

@@ -54,6 +54,7 @@ def warnings(totals: dict[str, int], gave_up: int) -> dict[str, str]:
     return {
         name: f"{counts[name]:,} {one if counts[name] == 1 else many} {rest}."
         for name, one, many, rest in (
+            ("pauses", "pause is", "pauses are", "in force"),
             ("gave_up_last_day", "job", "jobs", "gave up in the last day"),
             ("open_breakers", "breaker is", "breakers are", "open"),
             ("expired_leases", "job has", "jobs have", "an expired lease"),

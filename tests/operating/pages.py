@@ -10,6 +10,7 @@ from django.utils.html import strip_tags
 JOBS, SCHEDULES, OVERVIEW = (
     f"/admin/celery_reliable/{name}/" for name in ("job", "schedule", "overview")
 )
+PAUSES = "/admin/celery_reliable/pause/"
 MARKUP = "<img src=x onerror=alert(1)>"
 
 

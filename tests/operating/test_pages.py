@@ -12,7 +12,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
-from celery_reliable.admin import breaker_links
+from celery_reliable import operations
+from celery_reliable.admin import gate_links
 from celery_reliable.ledger import lost
 from celery_reliable.metrics import metrics_view
 from celery_reliable.models import Attempt, BreakerState, Lease, Phase, Process, Schedule
@@ -38,7 +39,8 @@ def test_every_admin_url_opens(staff):
     add_jobs("j", **ended_as("gave_up"))
     open_breakers("host")
     schedule = Schedule.objects.create(name="s", task="shop.echo", cron="@daily")
-    keys = {"job": "j", "schedule": schedule.pk, "overview": breaker_links.name(digest("host"))}
+    keys = {"job": "j", "schedule": schedule.pk, "overview": gate_links.name(digest("host"))}
+    keys["pause"] = gate_links.name(operations.pause(task="shop.echo").pk)
     addresses = [
         reverse(f"admin:celery_reliable_{model._meta.model_name}_changelist")
         + re.sub(r"<.*?>", str(keys[model._meta.model_name]), str(url.pattern))
@@ -50,7 +52,7 @@ def test_every_admin_url_opens(staff):
     addresses += [f"{JOBS}{no}/{page}/" for no in ("x", "%00") for page in ("change", "history")]
     for client, forbidden in (
         (staff(), r"/job/.*(add|delete)/$"),
-        (staff("view_job", "view_schedule"), r"/(add|delete|reset)/$"),
+        (staff("view_job", "view_schedule"), r"/(add|delete|reset|resume)/$"),
     ):
         for address in addresses:
             expected = 403 if re.search(forbidden, address) else 200
@@ -131,7 +133,7 @@ def test_the_overview_leads_with_trouble_and_each_count_opens_what_it_counted(st
     assert "overdue" not in top
     assert "Last hour 1 succeeded 0 cancelled 3 gave up" in text(page)
     links = re.findall(rf'href="({JOBS}\?[^"]*)">(?:<strong>)?(\d+)', page.content.decode())
-    assert len(links) == 7
+    assert len(links) == 8
     for address, count in links:
         assert len(listed(client, unescape(address))) == int(count), address
     assert run("status", "--check") == "OK\n"

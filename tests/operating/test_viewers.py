@@ -72,7 +72,8 @@ def test_only_those_who_may_see_keys_can_search_by_them(staff, jobs):
 def test_a_breaker_can_be_operated_without_learning_or_guessing_its_key(staff, jobs):
     client = staff("view_job", "reset_breaker")
     overview = client.get(OVERVIEW)
-    held, reset = re.findall(r'href="([^"]*(?:held_by=|/reset/)[^"]*)"', overview.content.decode())
+    links = re.findall(r'href="([^"]*(?:held_by=|/reset/)[^"]*)"', overview.content.decode())
+    held, reset = links[-2:]
     assert listed(client, held) == ["held"]
     assert listed(client, f"{JOBS}?held_by={digest(HOST)}") == []
     assert client.get(f"{OVERVIEW}breakers/{digest(HOST)}/reset/").status_code == 302

@@ -11,7 +11,7 @@ from ...models import Job
 from ...reports import jobs as reports
 from ...reports import periods
 from ...reports.words import clock, counted, span
-from .. import base
+from .. import base, pausing
 
 _CHANGES = {
     "retry": (operations.retry, "retried"),
@@ -34,14 +34,16 @@ def state(text: str) -> str:
 
 
 class Command(base.Command):
-    help = "List, inspect, retry, run, cancel and delete jobs, by id or by filters."
+    help = "List, inspect, retry, run, cancel and delete jobs, or pause a task, queue or key."
     examples = """examples:
   reliable_jobs list --state gave_up --since 2h
   reliable_jobs show 019b76da-a800-7c1e-8f3a-5d2b9e41c7aa
   reliable_jobs retry --task shop.tasks.charge --since 1d --dry-run
   reliable_jobs list --enqueued-since "2027-01-31 09:00" --enqueued-before "2027-01-31 10:00"
   reliable_jobs cancel --key account:7
-  reliable_jobs delete --state gave_up --before 30d"""
+  reliable_jobs delete --state gave_up --before 30d
+  reliable_jobs pause --task shop.tasks.export --reason "vendor outage"
+  reliable_jobs resume --task shop.tasks.export"""
 
     def add_arguments(self, parser: Any) -> None:
         group = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
@@ -57,13 +59,14 @@ class Command(base.Command):
             self._add_selection(change)
             change.add_argument("--all", action="store_true", help="every job to which it applies")
             change.add_argument("--dry-run", action="store_true", help="change nothing")
+        pausing.add_actions(self, group)
 
     def _add_selection(self, parser: Any) -> None:
         parser.add_argument("ids", nargs="*", metavar="ID")
         parser.add_argument("--state", type=state, choices=list(reports.PHASES))
         parser.add_argument("--task", type=str.strip, help="the task's full name")
         parser.add_argument("--queue", type=str.strip)
-        parser.add_argument("--key", help="an idempotency, ordering or breaker key")
+        parser.add_argument("--key", help=reports.ANY_KEY)
         for prefix, (_, event) in _TIMES.items():
             for bound in _BOUNDS:
                 text = f"{event} {bound} this time, or this long ago: '2027-01-31 09:30' or 2h"
@@ -75,6 +78,10 @@ class Command(base.Command):
             self.show(Job.objects.get(id=self._find(options["id"])), as_json=options["json"])
         elif action == "list":
             self.list(options)
+        elif action == "pause":
+            pausing.pause(self, options)
+        elif action == "resume":
+            pausing.resume(self, options)
         else:
             self.change(action, options)
 
@@ -121,6 +128,7 @@ class Command(base.Command):
             return
         history = details.pop("history")
         del details["id"], details["state"]
+        details["limit_keys"] = ", ".join(details["limit_keys"])
         self.table(("id", job.id), [(k.replace("_", " "), v) for k, v in details.items() if v])
         for attempt in history:
             began = f" at {clock(attempt['started_at'])}" if attempt["started_at"] else ""

@@ -3,12 +3,21 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from ...reports import overview
-from ...reports.words import relative, span
+from ...reports import overview, pauses
+from ...reports.words import capped, relative, span, when
 from .. import base
 
 #: Each list of the report, with the column under each heading.
 _TABLES = {
+    "pauses": {
+        "PAUSED": "kind",
+        "NAME": "name",
+        "HELD JOBS": "held",
+        "BY": "paused_by",
+        "SINCE": "paused_at",
+        "REASON": "reason",
+    },
+    "waiting_keys": {"KEY": "key", "KIND": "gate", "WAITING JOBS": "waiting", "ALLOWS": "allows"},
     "overdue": {"QUEUE": "queue", "OLDEST DUE JOB": "id", "TASK": "task", "WAITING FOR": "seconds"},
     "long_running": {
         "LONG-RUNNING JOB": "id",
@@ -115,4 +124,10 @@ def _cell(row: dict[str, Any], key: str, now: datetime) -> object:
         return span(row[key])
     if key == "open_until":
         return relative(row[key], now)
-    return base.shortened(row[key], 100) if key.endswith("error") else row[key]
+    if key == "paused_at":
+        return when(row[key], now)
+    if key == "held" and "paused_at" in row:
+        return capped(row[key], pauses.MOST_HELD)
+    if key in ("held", "waiting"):
+        return f"{row[key]:,}"
+    return base.shortened(row[key], 100) if key.endswith(("error", "reason")) else row[key]
