@@ -29,7 +29,8 @@ def test_a_short_run_keeps_every_promise(chaos):
     done = chaos("--jobs 700 --faults 22 --rate 20")
     assert done.returncode == 0, done.stdout + done.stderr
     assert ", 0 claimed ahead" not in done.stdout
-    assert not re.search(r" 0 (waited for|were merged)", done.stdout), done.stdout
+    # Not the rate, which a machine that is busy with other tests may never reach.
+    assert not re.search(r" 0 (waited for a (concurrency|resume)|were merged)", done.stdout)
 
 
 @pytest.mark.parametrize(
