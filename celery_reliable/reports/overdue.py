@@ -62,9 +62,9 @@ def _not_about_to_be_held() -> QuerySet[Job]:
     if Pause.objects.exists():
         jobs = jobs.exclude(is_paused())
     if Limit.objects.exists():
-        # Its `room` is counted again only when it is asked, so it may be 0 in an idle limit.
-        used_up = Q(Exists(Place.objects.filter(gate=OuterRef("pk"))), room=0)
-        full = Exists(Limit.objects.filter(Q(has_queue=True) | used_up, pk=OuterRef("gate")))
+        # A limit in use may be full. If its jobs are stuck, those that have its places tell of it.
+        in_use = Exists(Place.objects.filter(gate=OuterRef("pk"), started_by=None))
+        full = Exists(Limit.objects.filter(Q(has_queue=True) | Q(in_use), pk=OuterRef("gate")))
         at_full = Exists(Key.objects.filter(full, job=OuterRef("number")))
         jobs = jobs.exclude(at_full, has_places=False, kinds__gte=Kind.LIMITS)
     return jobs

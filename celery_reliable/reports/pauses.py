@@ -68,6 +68,7 @@ def _newest_first() -> QuerySet[Pause]:
 
 def rows(listed: int | None, *, show_data: bool) -> list[dict[str, Any]]:
     holds_any = Exists(Key.objects.filter(queued_gate=OuterRef("pk")))
+    found: Any = _newest_first().annotate(holds_any=holds_any)[:listed]
     return [
         {
             "id": pause.id,
@@ -78,7 +79,7 @@ def rows(listed: int | None, *, show_data: bool) -> list[dict[str, Any]]:
             "paused_at": pause.paused_at,
             "reason": reason(pause, show_data=show_data),
         }
-        for pause in _newest_first().annotate(holds_any=holds_any)[:listed]
+        for pause in found
     ]
 
 

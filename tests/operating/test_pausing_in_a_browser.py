@@ -22,7 +22,7 @@ def test_pausing_and_resuming(page, shot):
     sweep()
     for name in ("trusted", "operator"):
         for title, address in (("overview", OVERVIEW), ("job", job_page(limited)), ("all", PAUSES)):
-            page.goto(address)
+            assert page.goto(address).ok
             shot(f"pauses-{title}-{name}")
         User.objects.update(is_superuser=False)
         permissions = Permission.objects.filter(codename__in=("view_job", "pause_jobs"))

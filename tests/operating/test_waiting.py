@@ -52,7 +52,7 @@ def backlog(db):
     tasks.ordered.delay_many((f"o{n}", "ok", 1) for n in range(4))
     tasks.ordered.delay("alone", key=2)
     BreakerState.objects.create(id=digest("acme.test"), key="acme.test", open_until=ago(hours=-1))
-    add_jobs("b1", "b2", phase=Phase.HELD, wake_at=ago(hours=-1), breaker="acme.test")
+    add_jobs("b1", "b2", task="t", phase=Phase.HELD, wake_at=ago(hours=-1), breaker="acme.test")
     running = flow.debounced.delay("d1", key=1)
     operations.run_now(running.id), claim(running)
     flow.debounced.delay("d2", key=1)
