@@ -113,7 +113,7 @@ def _similar(name: str, known: Collection[str]) -> list[str]:
         folded = other.casefold()[-_COMPARED:]
         for form in {folded, folded.rpartition(".")[2], folded.rpartition(":")[2]}:
             forms.setdefault(form, []).append(other)
-    close = difflib.get_close_matches(name.casefold()[-_COMPARED:], forms, _SUGGESTED, cutoff=0.7)
+    close = difflib.get_close_matches(name.casefold()[-_COMPARED:], forms, _SUGGESTED, cutoff=0.75)
     return list(dict.fromkeys(other for form in close for other in forms[form]))[:_SUGGESTED]
 
 
