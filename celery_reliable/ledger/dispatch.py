@@ -14,7 +14,7 @@ from ..db.base import Statement
 from ..db.clock import Now
 from ..db.statements import dialect
 from ..db.transactions import transaction
-from ..models import FollowUp, Job, Phase, Reason
+from ..models import FollowUp, Job, Kind, Phase, Reason
 from ..policy.backoff import growing
 from ..policy.rules import NewerRules, Rules
 from ..policy.text import MAX_ERROR, Failure, storable
@@ -29,6 +29,7 @@ LONGEST_WAIT = 600
 #: With waits that double from a second to ten minutes, this is three days.
 MOST_SENDS = 443
 
+_HOLDS_LONG = Kind.PAUSE | Kind.LIMITS
 _ONE_MORE = Statement("sends + 1")
 
 
@@ -213,10 +214,14 @@ def recall(ids: Collection[str]) -> None:
     """These jobs' messages are not on the broker. They keep their order."""
     with transaction():
         rows = without_payload().filter(id__in=ids).select_for_update(skip_locked=True)
-        numbers = [
-            job.number for job in rows if job.phase == Phase.SENT or _is_plain_in_flight(job)
-        ]
-        states.move_all(Event.WAKE, numbers, wake_at=Statement("due_at"), sends=0)
+        times = {
+            # The time for which a pause or a limit held it must not make it overdue.
+            job.number: min(job.wake_at, job.now) if job.kinds & _HOLDS_LONG else job.due_at
+            for job in rows
+            if job.phase == Phase.SENT or _is_plain_in_flight(job)
+        }
+        if times:
+            states.move_all(Event.WAKE, times, wake_at=states.each("wake_at", times), sends=0)
 
 
 def forwarded(jobs: Collection[Outgoing]) -> None:

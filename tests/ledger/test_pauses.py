@@ -5,11 +5,12 @@ from django.db import transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.db.clock import database_now
-from celery_reliable.ledger import claims, pauses
+from celery_reliable.ledger import claims, dispatch, pauses, time_travel
 from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.maintenance import duties
 from celery_reliable.models import Job, Pause, Phase
 from celery_reliable.reports.jobs import explain
+from celery_reliable.reports.overdue import overdue
 from tests.project.shop import flow, tasks
 from tests.site import job
 
@@ -106,3 +107,12 @@ def test_a_pause_needs_one_name_that_can_be_stored():
     for target in ({"task": " "}, {"queue": "q" * 256}, {"queue": "a\0"}, {"key": ""}, {"task": 7}):
         with pytest.raises(operations.Refused):
             operations.pause(**target)
+
+
+def test_a_resumed_job_that_the_broker_does_not_take_is_not_overdue_for_its_pause():
+    operations.pause(task=tasks.echo)
+    result = tasks.echo.delay()
+    hold_sent(), time_travel.let_pass(7200)
+    operations.resume(task=tasks.echo), sweep()
+    dispatch.recall([result.id])
+    assert [row["seconds"] < 60 for row in overdue(database_now())] == [True]
