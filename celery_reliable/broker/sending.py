@@ -25,8 +25,13 @@ def send_due(app: App, jobs: Collection[str] | Collection[int]) -> None:
 
 def after_end(app: App, numbers: Collection[int], marks_left: int | None = None) -> bool:
     """Returns whether any job was waiting for these."""
-    send_due(app, woken := looks.after_end(numbers, marks_left))
+    send_woken(app, woken := looks.after_end(numbers, marks_left))
     return bool(woken)
+
+
+def send_woken(app: App, numbers: Sequence[int]) -> None:
+    if numbers and publisher(app).usable:
+        publish(app, dispatch.take_woken(numbers))
 
 
 def after_change(app: App, job: Job) -> None:

@@ -139,7 +139,7 @@ class Dialect:
         return cursor
 
     def execute_hot(self, connection: Any, sql: str, params: Sequence[object]) -> Any:
-        """`execute` for a worker, of a statement that returns only integers and text."""
+        """`execute` for a worker, of a statement that returns only integers, bytes and text."""
         return self.execute(connection, sql, params, once=False)
 
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:

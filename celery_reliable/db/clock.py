@@ -37,6 +37,11 @@ def to_utc(value: datetime) -> datetime:
     return value.astimezone(UTC)
 
 
+def from_selected(value: object) -> datetime:
+    """A `Dialect.selected_time` that Django has not read."""
+    return datetime.fromisoformat(str(value)).replace(tzinfo=UTC)
+
+
 def to_database(value: datetime | None, wrapper: Any = None) -> datetime | str | None:
     return value and dialect_of(wrapper or connection()).to_database(to_utc(value))
 

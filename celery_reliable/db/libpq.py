@@ -3,10 +3,12 @@
 A batch has many parameters, for which Django's and psycopg's cursors take long, with the GIL held.
 """
 
+from binascii import a2b_hex
 from collections.abc import Sequence
 from typing import Any
 
-_INTEGER_TYPES = (20, 21, 23)
+#: By the id of a type, which is otherwise read as text.
+_READERS = dict.fromkeys((20, 21, 23), int) | {17: lambda value: a2b_hex(value[2:])}
 _IDLE = 0  # PQTRANS_IDLE
 _OK = (1, 2)  # PGRES_COMMAND_OK and PGRES_TUPLES_OK
 #: Each size of batch is a statement of its own, whose plan takes the server's memory.
@@ -19,7 +21,7 @@ def numbered(sql: str) -> str:
 
 
 class Result:
-    """The part of a cursor that callers use, for rows of integers and text."""
+    """The part of a cursor that callers use, for rows of integers, bytes and text."""
 
     def __init__(self, result: Any, readers: list[Any]) -> None:
         #: One for each column. All results of a statement share the list, and the first fills it.
@@ -30,7 +32,7 @@ class Result:
         result, readers = self.result, self.readers
         if not readers:
             types = map(result.ftype, range(result.nfields))
-            readers += [int if each in _INTEGER_TYPES else bytes.decode for each in types]
+            readers += [_READERS.get(each, bytes.decode) for each in types]
         return [
             [
                 None if (value := result.get_value(row, column)) is None else read(value)

@@ -15,7 +15,7 @@ from .libpq import Statements, numbered
 # that index has: even the order by id that Django's first() adds can make a query walk the table.
 _SESSION = f"""
     SET enable_seqscan = off; SET enable_sort = off; SET jit = off;
-    SET plan_cache_mode = force_generic_plan;
+    SET plan_cache_mode = force_generic_plan; SET datestyle = ISO; SET bytea_output = hex;
     SET default_transaction_isolation = 'read committed';
     SET idle_in_transaction_session_timeout = {IDLE_TIMEOUT * 1000}
 """

@@ -10,7 +10,7 @@ from .base import Dialect, Statement
 from .clock import frozen_time, with_clock
 from .connections import connection
 from .support import dialect_of
-from .transactions import transaction
+from .transactions import in_transaction, transaction
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def dialect() -> Dialect:
 
 
 def execute(sql: str, params: Sequence[object] = (), *, hot: bool = False) -> Any:
-    """Run a `Statement` that returns only integers and text. Gives its rows and their count.
+    """Run a `Statement` that returns only integers, bytes and text. Gives its rows and their count.
 
     One that workers run for each job is `hot`. No signal interrupts that, so it must not wait long.
     """
@@ -45,6 +45,11 @@ def execute(sql: str, params: Sequence[object] = (), *, hot: bool = False) -> An
 def in_batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
     """Few enough for the parameters of one statement."""
     return (values[start : start + 500] for start in range(0, len(values), 500))
+
+
+def may_be_lost() -> str:
+    """A true condition, with which a statement on its own need not wait for the disk."""
+    return "1 = 1" if in_transaction() else dialect().may_be_lost
 
 
 def marks(values: Collection[object]) -> str:

@@ -1,6 +1,6 @@
 """Which jobs and follow-ups go to the broker now, and what happens when they cannot."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -11,8 +11,9 @@ from django.db.models.functions import Length
 
 from ..conf import settings
 from ..db.base import Statement
-from ..db.clock import Now
-from ..db.statements import dialect
+from ..db.clock import Now, from_selected
+from ..db.connections import connection
+from ..db.statements import all_of, dialect, may_be_lost, one_of, write
 from ..db.transactions import transaction
 from ..models import FollowUp, Job, Kind, Phase, Reason
 from ..policy.backoff import growing
@@ -31,6 +32,12 @@ MOST_SENDS = 443
 
 _HOLDS_LONG = Kind.PAUSE | Kind.LIMITS
 _ONE_MORE = Statement("sends + 1")
+#: A plain task has no key but a pause's.
+_IS_SIMPLY_DUE = f"""
+    phase + 0 = {Phase.WAITING.value} AND wake_at <= {{now}} AND kinds <> {Kind.PAUSE.value}
+    AND kinds > 0 AND LENGTH(message) <= {BATCH_BYTES // BATCH}"""
+#: In the order of the model's fields.
+_SENT = "queue priority sends number id task message revision stored_rules kinds".split()
 
 
 @dataclass
@@ -95,6 +102,36 @@ def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
     rows = Job.objects.defer("result").annotate(now=Now()) if len(jobs) == 1 else without_payload()
     with transaction(at_gates=True):
         return _take(rows.filter(**{f"{by}__in": jobs}))[1]
+
+
+def take_woken(numbers: Sequence[int]) -> list[Outgoing]:
+    """`take` for jobs that a gate has let go, in their order. Most need only one statement."""
+    numbers = numbers[:BATCH]
+    sent = {job.number: job for job in _send_if_open(numbers)}
+    if rest := [number for number in numbers if number not in sent]:
+        sent |= {job.number: job for job in take(rest)}
+    return [sent[number] for number in numbers if number in sent]
+
+
+def _send_if_open(numbers: Sequence[int]) -> Iterator[Outgoing]:
+    """Those about which nobody has to be asked. A claim finds out if rules are unreadable."""
+    if not dialect().can_return(connection()):
+        return
+    where = all_of(
+        one_of("number", numbers),
+        _IS_SIMPLY_DUE,
+        f"NOT ({gates.maybe_closed(sum(Kind))})",
+        may_be_lost(),
+    )
+    sending = states.statement(Event.SEND, {"wake_at": NOW, "sends": _ONE_MORE}, where)
+    columns = ", ".join([*_SENT, *map(dialect().selected_time, ("started_at", "wake_at"))])
+    for *values, started, now in write(sending, columns, [], list):
+        job = Job.from_db(None, _SENT, values)
+        job.started_at = started and from_selected(started)
+        job.now = from_selected(now)
+        outgoing = Outgoing.of(job, sends=job.sends)
+        outgoing.message = bytes(job.message)
+        yield outgoing
 
 
 def _take(rows: QuerySet[Job]) -> tuple[int, list[Outgoing]]:

@@ -7,8 +7,8 @@ from django.db.models import QuerySet
 
 from ..db.base import Statement
 from ..db.connections import connection
-from ..db.statements import all_of, by_row, dialect, execute, marks, one_of
-from ..db.transactions import in_transaction, transaction
+from ..db.statements import all_of, by_row, dialect, execute, marks, may_be_lost, one_of
+from ..db.transactions import transaction
 from ..models import Key, Kind, Phase
 from . import gates, states
 from .gates.base import SOON, Look, Mark, call_for_look, mark
@@ -41,7 +41,7 @@ def after_end(numbers: Collection[int], marks_left: int | None = None) -> list[i
             "celery_reliable_key.gate", "celery_reliable_key.job", {n: str(n) for n in numbers}
         )
         unawaited = Statement(_NOBODY_WAITS.format(own_gate=gate.sql), gate.params)
-        sql, params = all_of(theirs, unawaited, _may_be_lost())
+        sql, params = all_of(theirs, unawaited, may_be_lost())  # and the mark is then back too
         clear = f"UPDATE celery_reliable_key SET look_at = NULL WHERE {sql}"
         if execute(clear, params, hot=True).rowcount == marks_left:
             return []
@@ -55,11 +55,6 @@ def look_at_due() -> tuple[int, list[int]]:
         return _look(Statement(due))
     ids = [id for (id,) in execute(f"SELECT id FROM celery_reliable_key WHERE {due}").fetchall()]
     return _look(one_of("id", ids)) if ids else (0, [])
-
-
-def _may_be_lost() -> str:
-    """If a crash undoes a look, its mark is back too. That is not for a caller's transaction."""
-    return "1 = 1" if in_transaction() else dialect().may_be_lost
 
 
 def _look(where: Statement) -> tuple[int, list[int]]:

@@ -1,12 +1,12 @@
 """Jobs and follow-ups that are marked as sent and that no worker has taken."""
 
 from collections.abc import Collection
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.db.models import Exists, OuterRef, QuerySet
 
-from ..db.clock import Now
+from ..db.clock import Now, from_selected
 from ..db.connections import connection
 from ..db.statements import dialect
 from ..db.transactions import transaction
@@ -37,7 +37,7 @@ def routes(models: Collection[Any] = (Job, FollowUp)) -> dict[Route, datetime]:
         with connection().cursor() as cursor:
             cursor.execute(dialect().first_of_each(*sent, "phase, queue, priority", "wake_at"))
             for _, queue, priority, least in cursor.fetchall():
-                at = datetime.fromisoformat(str(least)).replace(tzinfo=UTC)
+                at = from_selected(least)
                 route = Route(queue, priority)
                 oldest[route] = min(at, oldest.get(route, at))
     return oldest

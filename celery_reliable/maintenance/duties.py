@@ -110,7 +110,7 @@ def _wake(look: Callable[[], tuple[int, list[int]]], sweep: Sweep) -> int:
     """Sends them itself, as only it knows their order."""
     count, woken = look()
     if woken and sweep.can_send and not sweep.full_queues():
-        sweep.send(dispatch.take(woken[: dispatch.BATCH]))
+        sweep.send(dispatch.take_woken(woken))
     return count + len(woken)
 
 

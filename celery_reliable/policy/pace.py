@@ -11,6 +11,8 @@ LIFE = 0.5
 SHORT, STREAK = 0.05, 3
 #: While claims are in stock, seconds between commits that no slot waits for.
 LINGER = 0.01
+#: Seconds that a finish which frees a place waits for those of short jobs that are under way.
+GATHER = 0.005
 
 
 class Pace:

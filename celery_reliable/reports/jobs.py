@@ -111,16 +111,13 @@ def pause_of(job: Job) -> Pause | None:
 
 
 def _why_waiting(job: Job, now: datetime, show_data: bool) -> Why:
-    pause = pause_of(job)
-    if not (pause or job.phase == Phase.HELD):
+    if not (job.phase == Phase.HELD or pause_of(job)):
         return _why_not_taken(job, now, show_data)
-    words = Words(show_data, partial(when, now=now), partial(relative, now=now))
+    history = partial(pauses.history, now=now, show_data=show_data)
+    words = Words(show_data, partial(when, now=now), partial(relative, now=now), history)
     why = admission.why_waiting(job, words) or Why(
         "Its wait is over. It is sent by the next sweep."
     )
-    if pause and (reason := pause.reason.rstrip(".")) and why.text.endswith(f"{reason}."):
-        shown = pauses.reason(pause, show_data=show_data).rstrip(".")
-        why = Why(f"{why.text.removesuffix(f'{reason}.')}{shown}.")
     if job.phase == Phase.WAITING and job.due_at > now:
         return Why(f"{_why_not_taken(job, now, show_data).text} {why.text}")
     return why

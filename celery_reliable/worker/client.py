@@ -24,7 +24,7 @@ from ..execution.slot import succeed_alone
 from ..integrations.consumer_thread import ConsumerThread, Waker
 from ..integrations.protocols import App, WorkerRequest
 from ..integrations.shutdown import is_cold_shutdown
-from ..ledger import attempts, claims
+from ..ledger import attempts, claims, gates
 from ..ledger.attempts import Success
 from ..ledger.claims import Claim
 from ..maintenance.background import BackgroundTasks
@@ -45,6 +45,7 @@ class _Finish(NamedTuple):
     success: Success
     #: If a slot waits: is told whether the commit has recorded it.
     answer: Future[bool] | None
+    at: float
 
 
 class Client:
@@ -64,6 +65,7 @@ class Client:
         self.finishes: deque[_Finish] = deque()
         #: Successes that are recorded, and whose gates have yet to be looked at.
         self.passed: deque[Claim] = deque()
+        self.to_look_at: deque[Claim] = deque()
         self.is_idle = self.is_closed = False
         #: While jobs wait for each other's finishes, none is put off.
         self.hurry_until = 0.0
@@ -118,7 +120,7 @@ class Client:
             finally:
                 self.free_connections.release()
         if not success.claim.asked:
-            self.finishes.append(_Finish(holding, success, answer := Future[bool]()))
+            self.finishes.append(_Finish(holding, success, answer := Future[bool](), -math.inf))
             self.waker.wake()
             if answer.result():
                 return True
@@ -130,7 +132,7 @@ class Client:
         if fields is None:
             self.passed.append(claim)
         else:
-            self.finishes.append(_Finish(holding, Success(claim, *fields), None))
+            self.finishes.append(_Finish(holding, Success(claim, *fields), None, time.monotonic()))
         if self.is_idle:
             self._wake_from_idle()
 
@@ -158,7 +160,7 @@ class Client:
         now = time.monotonic()
         self.holdings.read()
         self.offers.give_back_unstarted(now)
-        asks, finishes = _some(self.asks), _some(self.finishes)
+        asks, finishes = _some(self.asks), [] if self._gathering(now) else _some(self.finishes)
         ahead = self.holdings.next_to_claim(now, _MOST)
         done: set[int] = set()
         try:
@@ -176,13 +178,24 @@ class Client:
             for finish in finishes:
                 self._finished(finish, finish.success.claim.number in done)
         if passed := _some(self.passed):
-            self.alone.add(partial(self._look_at_gates, passed))
+            self.to_look_at += passed
+            self.alone.add(self._look_at_gates)
         if self.heartbeat.is_failing:
             with suppress(Exception), private(self.connection):
                 self.heartbeat.beat()
 
-    def _look_at_gates(self, passed: list[Claim]) -> None:
-        if after_success(self.app, passed):
+    def _gathering(self, now: float) -> float:
+        """Seconds for which finishes wait for more. A limit's places pass on fastest together."""
+        if not (
+            0 < len(self.finishes) < _MOST and gates.is_shared(self.finishes[0].success.claim.kinds)
+        ):
+            return 0
+        left = min(each.at for each in list(self.finishes)) + pace.GATHER - now
+        return left if left > 0 and self.holdings.has_short_job_under_way() else 0
+
+    def _look_at_gates(self) -> None:
+        """For all that have come since the last look, as that takes no longer than for one."""
+        if (passed := _some(self.to_look_at)) and after_success(self.app, passed):
             self.hurry_until = time.monotonic() + pace.WINDOW
 
     def _pass_on(self, ahead: list[Holding]) -> None:
@@ -215,7 +228,7 @@ class Client:
         return done
 
     def _finished(self, finish: _Finish, recorded: bool) -> None:
-        holding, success, answer = finish
+        holding, success, answer, _ = finish
         if recorded and may_free_others(success.claim):
             self.passed.append(success.claim)
         if answer:
@@ -243,10 +256,10 @@ class Client:
             events = self.urgent.select(pace.LINGER)
         else:
             self.is_idle = True
-            has_work = (
-                self.finishes or self.passed or self.holdings.has_one_to_claim(time.monotonic())
-            )
-            pause = pace.LIFE / 5 if self.holdings.offered else self.heartbeat.period
+            gathering = self._gathering(now := time.monotonic())
+            has_finishes = self.finishes and not gathering
+            has_work = has_finishes or self.passed or self.holdings.has_one_to_claim(now)
+            pause = gathering or (pace.LIFE / 5 if self.holdings.offered else self.heartbeat.period)
             events = [] if has_work else self.any_news.select(pause)
             self.is_idle = False
         if events:

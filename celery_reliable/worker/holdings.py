@@ -190,6 +190,10 @@ class Holdings:
         first = list(islice(self.queued.values(), min(room, most)))  # in one step
         return list(takewhile(lambda each: self.pace.is_short(each.task.name), first))
 
+    def has_short_job_under_way(self) -> bool:
+        unfinished = (each for each in list(self.all.values()) if not each.is_finishing)
+        return any(self.pace.is_short(each.task.name) for each in unfinished)
+
     def has_stock(self) -> bool:
         """Whether enough claims are waiting for slots that the next commit can wait for more."""
         return len(self.offered) > 2 * len(self.chosen)

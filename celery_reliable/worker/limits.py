@@ -44,7 +44,8 @@ class LimitWork:
 
     def stop(self) -> None:
         self.stopped.set()
-        self.thread.join(2)
+        if self.thread.is_alive():
+            self.thread.join(2)
 
     def _run(self) -> None:
         self.app.set_current()
@@ -87,7 +88,7 @@ class LimitWork:
             woken = starts.record([Start(c.number, c.token, time.monotonic() - t) for c, t in some])
             if woken is not None:
                 self.sweeper.wake()  # the next place may be free sooner than it means to look
-                sending.send_due(self.app, woken)
+                sending.send_woken(self.app, woken)
 
         # One that is not recorded counts as a start at the end of its first lease.
         for offset in range(0, len(known), _STARTS_PER_WRITE):

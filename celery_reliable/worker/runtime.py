@@ -79,7 +79,9 @@ class Runtime:
             self.worker, self.name, self.consumer_thread, self.background, self.sweeper
         )
         self.limits = LimitWork(app, holdings, self.sweeper)
-        self.limits.start(tasks)
+        if limited := [task for task in tasks if task.reliable.limits]:
+            self.heartbeat.wait_until_tried()
+            self.limits.start(limited)
         self._make_room()
         self.sweeper.start()
         if server:

@@ -16,6 +16,7 @@ from ...db.base import Statement
 from ...db.clock import Now
 from ...db.statements import by_row, execute, one_of
 from ...models import Job, Key, Kind, Phase, Reason
+from ...models import Pause as PauseRow
 
 #: Jobs that one look lets go.
 BATCH = 500
@@ -68,6 +69,8 @@ class Words(NamedTuple):
     show_data: bool
     when: Callable[[datetime], str]
     relative: Callable[[datetime], str]
+    #: Who made a pause, when and why.
+    history: Callable[[PauseRow], str]
 
 
 class Why(NamedTuple):

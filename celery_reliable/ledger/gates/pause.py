@@ -107,6 +107,4 @@ class Pause(Gate):
         if (pause := covering.first()) is None:
             return None
         named = f"The {pause}" if words.show_data or pause.kind != "key" else "One of its keys"
-        who = f" by {pause.paused_by}" if pause.paused_by else ""
-        why = f": {pause.reason.rstrip('.')}" if pause.reason else ""
-        return Why(f"{named} was paused{who} at {words.when(pause.paused_at)}{why}.")
+        return Why(f"{named} was paused {words.history(pause)}.")
