@@ -121,6 +121,11 @@ def one_of(column: str, values: Collection[object]) -> Statement:
     return Statement(f"{column} IN ({marks(values)})", list(values))
 
 
+def unindexed(condition: str) -> str:
+    """For rows that are found by a key. A planner may otherwise read all that meet the condition."""
+    return f"CASE WHEN {condition} THEN 1 END = 1"
+
+
 def equals(column: str, value: Statement) -> Statement:
     return Statement(f"{column} = {value.sql}", value.params)
 

@@ -13,7 +13,7 @@ from ..conf import settings
 from ..db.base import Statement
 from ..db.clock import Now, from_selected
 from ..db.connections import connection
-from ..db.statements import all_of, dialect, may_be_lost, one_of, write
+from ..db.statements import all_of, dialect, may_be_lost, one_of, unindexed, write
 from ..db.transactions import transaction
 from ..models import FollowUp, Job, Kind, Phase, Reason
 from ..policy.backoff import growing
@@ -32,10 +32,11 @@ MOST_SENDS = 443
 
 _HOLDS_LONG = Kind.PAUSE | Kind.LIMITS
 _ONE_MORE = Statement("sends + 1")
-#: A plain task has no key but a pause's.
+#: Of jobs that are woken one after another. Each further kind would slow the statement for all.
+_HANDED_ON = Kind.ORDERING | Kind.CONCURRENCY | Kind.RATE | Kind.LIMITS
 _IS_SIMPLY_DUE = f"""
-    phase + 0 = {Phase.WAITING.value} AND wake_at <= {{now}} AND kinds <> {Kind.PAUSE.value}
-    AND kinds > 0 AND LENGTH(message) <= {BATCH_BYTES // BATCH}"""
+    phase + 0 = {Phase.WAITING.value} AND {unindexed("wake_at <= {now}")} AND kinds > 0
+    AND (kinds | {_HANDED_ON}) = {_HANDED_ON} AND LENGTH(message) <= {BATCH_BYTES // BATCH}"""
 #: In the order of the model's fields.
 _SENT = "queue priority sends number id task message revision stored_rules kinds".split()
 
@@ -120,7 +121,7 @@ def _send_if_open(numbers: Sequence[int]) -> Iterator[Outgoing]:
     where = all_of(
         one_of("number", numbers),
         _IS_SIMPLY_DUE,
-        f"NOT ({gates.maybe_closed(sum(Kind))})",
+        f"NOT ({gates.maybe_closed(_HANDED_ON)})",
         may_be_lost(),
     )
     sending = states.statement(Event.SEND, {"wake_at": NOW, "sends": _ONE_MORE}, where)

@@ -10,7 +10,7 @@ from celery_reliable import operations
 from celery_reliable.ledger import looks
 from celery_reliable.models import Job, Schedule
 from tests.harness.waiting import wait_for
-from tests.project.shop import tasks
+from tests.project.shop import flow, tasks
 from tests.site import ended, started
 
 DOUBLINGS = 14
@@ -85,6 +85,7 @@ def test_a_long_history_is_never_read(site, statistics):
 
     processes = [site.worker(), site.beat()]
     operations.set_enabled(Schedule.objects.all(), True)
+    operations.pause(key="other")
     hung = tasks.work.delay("hung", "wait ok")
     started("hung")
     processes[0].kill()
@@ -96,6 +97,8 @@ def test_a_long_history_is_never_read(site, statistics):
         *(hung, lost, tasks.keyed.delay("a", key=1), tasks.keyed.delay("a", key=1)),
         *(tasks.guarded_line.delay(f"n{n}", "fail fail ok", "k", "h") for n in range(2)),
         tasks.ordered.delay("alone", "snooze die ok", 1),
+        *(flow.export.delay(f"e{n}", "ok" if n else "fail ok", 1, "v") for n in range(12)),
+        *(flow.debounced_single.delay("d", key=1, host=host) for host in "ab"),
         chain(tasks.add.s(1, 1), tasks.atomic_add.s(1))(),
     ]:
         ended(result)

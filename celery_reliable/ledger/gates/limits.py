@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...db.base import Statement
 from ...db.clock import Now
-from ...db.statements import execute, one_of
+from ...db.statements import execute, one_of, unindexed
 from ...models import Job, Key, Kind, Lane, Limit, Place
 from ...policy.quotas import Given, limits_of, load_terms
 from ..limits import declared, lanes
@@ -37,7 +37,7 @@ class Rate(_Named):
 
     @classmethod
     def on_start(cls, lease: float) -> list[Statement]:
-        unused = "job IN ({numbers}) AND period + 0 > 0 AND started_by IS NULL"
+        unused = "job IN ({numbers}) AND " + unindexed("period > 0 AND started_by IS NULL")
         sql = f"UPDATE celery_reliable_place SET started_by = {{later}} WHERE {unused}"
         return [Statement(sql, [float(lease)])]
 
@@ -119,14 +119,14 @@ class Limits(Gate):
 
     @classmethod
     def on_start(cls, lease: float) -> list[Statement]:
-        # As for an ordering key. The CASE keeps MySQL from locking every marked key on its way.
+        # As for an ordering key.
         sql, params = cls.update("look_at = NULL")
-        return [Statement(f"{sql} AND CASE WHEN look_at IS NOT NULL THEN 1 END = 1", params)]
+        return [Statement(f"{sql} AND {unindexed('look_at IS NOT NULL')}", params)]
 
     @classmethod
     def on_end(cls, key_ttl: float | None) -> list[Statement]:
         # A success must not touch its rates' places, which change while an `AtomicTask` runs.
-        unused = "started_by IS NULL" if key_ttl is None else "period = 0"
+        unused = unindexed("started_by IS NULL") if key_ttl is None else "period = 0"
         return [
             Statement(f"DELETE FROM {_THEIR_PLACES} AND {unused}"),
             cls.update("position = NULL, look_at = {now}"),

@@ -7,7 +7,7 @@ Its worker then gives the true time, so that the wait for a slot neither bunches
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...db.statements import execute, marks
+from ...db.statements import execute, marks, unindexed
 from ...db.transactions import transaction
 from ...models import Phase
 from . import lanes
@@ -23,7 +23,7 @@ class Start(NamedTuple):
 def record(starts: Sequence[Start]) -> list[int] | None:
     """Returns the jobs that this wakes, or None if nobody waits for these rates."""
     numbers, tokens = [each.number for each in starts], [each.token for each in starts]
-    theirs = f"job IN ({marks(numbers)}) AND period + 0 > 0"  # by the index of jobs
+    theirs = f"job IN ({marks(numbers)}) AND {unindexed('period > 0')}"
     # A job that has been claimed again has a start that is not ours to tell of.
     is_ours = f"""
         SELECT 1 FROM celery_reliable_job j WHERE j.number = celery_reliable_place.job
@@ -31,7 +31,7 @@ def record(starts: Sequence[Start]) -> list[int] | None:
     update = f"""
         UPDATE celery_reliable_place
         SET started_by = CASE job{" WHEN %s THEN {later}" * len(starts)} END
-        WHERE {theirs} AND started_by > {{now}} AND ({is_ours}) IS NOT NULL"""
+        WHERE {theirs} AND {unindexed("started_by > {now}")} AND ({is_ours}) IS NOT NULL"""
     awaited = f"""
         SELECT gate FROM celery_reliable_place p WHERE {theirs}
         AND (SELECT has_queue FROM celery_reliable_limit l WHERE l.id = p.gate)"""
