@@ -122,7 +122,7 @@ def one_of(column: str, values: Collection[object]) -> Statement:
 
 
 def unindexed(condition: str) -> str:
-    """For rows that are found by a key. A planner may otherwise read all that meet the condition."""
+    """For rows that are found by a key. A planner might read all that meet the condition."""
     return f"CASE WHEN {condition} THEN 1 END = 1"
 
 
