@@ -91,7 +91,8 @@ def test_a_backlog_stops_within_a_second_and_resumes_in_order_and_in_batches(sit
     started("n50")
     operations.pause(task=flow.noted)
     paused_at = time.time()
-    flow.noted.delay_many({"name": name} for name in names[500:])
+    # With a countdown they are not published, which spares the worker as many stale messages.
+    flow.noted.delay_many(({"name": name} for name in names[500:]), countdown=0.2)
     all_held()
     assert max(run["at"] for run in notes("start")) < paused_at + 1
     assert len(order()) <= 500
