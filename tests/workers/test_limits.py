@@ -184,7 +184,7 @@ def test_one_tenants_backlog_is_not_in_anothers_way(site):
     assert (worker.output.count("] received"), site.depth()) == (4, 0)
 
 
-@on("postgresql redis", "mariadb redis")
+@pytest.mark.databases
 def test_a_place_passes_on_without_a_sweep(site):
     unstarted, behind = (flow.single.delay(name, key=0) for name in ("unstarted", "behind"))
     held(behind)
