@@ -1,7 +1,7 @@
 PYTHON ?= python3
 EXAMPLE = EXAMPLE_HURRY=1 .venv-demo/bin/python example_project/manage.py
 
-.PHONY: demo serve test lint docs chaos bench
+.PHONY: demo serve test test-repeats lint docs chaos bench
 
 demo: .venv-demo/installed
 	@var=$$(mktemp -d) && EXAMPLE_VAR=$$var $(EXAMPLE) demo && rm -r $$var
@@ -10,7 +10,10 @@ serve: .venv-demo/installed
 	@$(EXAMPLE) serve $(ARGS)
 
 test: .venv/installed
-	.venv/bin/pytest -n 5 --dist worksteal $(ARGS)
+	.venv/bin/pytest -n 5 --dist worksteal -m "not repeat" $(ARGS)
+
+test-repeats: .venv/installed
+	.venv/bin/pytest -n 5 --dist worksteal -m repeat $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -1,5 +1,6 @@
 """Limits, debounces and pauses."""
 
+import json
 import time
 from bisect import bisect_left
 from functools import partial
@@ -27,11 +28,11 @@ def _drain(task, count, slow, **load):
         return rig.rate(count)
 
 
-def _with_loads(measure):
-    return {
-        "alone": measure,
-        f"{LARGE:,} more jobs waiting": partial(measure, waiting=LARGE),
-        f"{LARGE:,} other keys": partial(measure, keys=LARGE),
+def _alone_and_loaded(options, measure):
+    """The loaded case takes minutes to fill, so it runs once."""
+    rates = alternate(options.runs, {"alone": measure})
+    return rates | {
+        f"{LARGE:,} more waiting, and as many other keys": measure(waiting=LARGE, keys=LARGE)
     }
 
 
@@ -44,16 +45,19 @@ def limits_not_reached(options):
         "Rate, one key": "roomy_rate",
     }
     cases = {name: partial(_drain, task, 8000, True) for name, task in tasks.items()}
-    cases[f"Concurrency, {LARGE:,} keys"] = partial(
-        _drain, "limited_apart", 8000, True, waiting=LARGE
-    )
-    table("Empty jobs, 2 ms commits", alternate(options.runs, cases), "jobs/s", "plain")
+    rates = alternate(options.runs, cases)
+    rates[f"Concurrency, {LARGE:,} keys"] = _drain("limited_apart", 8000, True, waiting=LARGE)
+    table("Empty jobs, 2 ms commits", rates, "jobs/s", "plain")
 
 
 def saturated(options):
     for title, slow in DISKS:
         measure = partial(_drain, "saturated", 3000, slow)
-        rates = alternate(options.runs, _with_loads(measure) if slow else {"alone": measure})
+        rates = (
+            alternate(options.runs, {"alone": measure})
+            if slow
+            else _alone_and_loaded(options, measure)
+        )
         table(f"One Concurrency(key, 4), {title}", rates, "jobs/s", "alone")
 
 
@@ -67,7 +71,7 @@ def rate(options):
         return 2000 / (times[-1] - times[199])  # an idle key's first 200 start at once
 
     fullest = []
-    rates = alternate(options.runs, _with_loads(measure))
+    rates = _alone_and_loaded(options, measure)
     table('One Rate(key, "200/s"), 2 ms commits', rates, "jobs/s", "alone")
     table("In the bodies", {"most starts in any second": max(fullest)}, "")
 
@@ -83,37 +87,36 @@ def limited_calls(options):
         "the limit is full": "saturated",
         "debounced, and merged": "debounced",
     }
-    for title, count, bulk in (("delay()", 600, False), ("delay_many()", 3000, True)):
+    for title, count, bulk in (("delay()", 300, False), ("delay_many()", 1000, True)):
         cases = {name: partial(measure, task, count, bulk) for name, task in tasks.items()}
         table(f"{title}, 2 ms commits", alternate(options.runs, cases), "calls/s", "plain")
 
 
 def resume(options):
-    """One slot, so that the order of the starts is that of the messages."""
-    with Rig(OURS, slow=True, slots=1) as rig:
-        rig.step("call_operation", "pause", "numbered")
-        rig.step("fill", "numbered", LARGE)
-        worker, began = rig.worker(), time.monotonic()
-        held = "SELECT count(*) FROM celery_reliable_job WHERE phase = 6"
-        wait_for(
-            lambda: rig.sql(held) == (LARGE,) and not rig.broker.depth("celery"), 900, interval=1
-        )
-        figures = {"seconds to hold them, and drop their messages": time.monotonic() - began}
-        memory = [megabytes(worker.popen.pid)]
-        rig.step("call_operation", "resume", "numbered")
-        began = time.monotonic()
+    """No worker reads their queue, so the broker shows the order in which they were sent."""
+    with Rig(OURS, slow=True) as rig:
+        rig.step("call_operation", "pause", "job")
+        rig.step("fill", "job", LARGE, 0, {"queue": "unread"})
+        worker, memory = rig.worker(), []
 
-        def until(condition):
-            wait_for(
-                lambda: memory.append(megabytes(worker.popen.pid)) or condition(), 900, interval=1
-            )
+        def seconds_until_held(count):
+            def are_held():
+                memory.append(megabytes(worker.popen.pid))
+                return rig.sql("SELECT count(*) FROM celery_reliable_job WHERE phase = 6") == (
+                    count,
+                )
+
+            began = time.monotonic()
+            wait_for(are_held, 900, interval=1)
             return time.monotonic() - began
 
-        figures["seconds to send them again"] = until(lambda: rig.sql(held) == (0,))
-        until(lambda: rig.marks_file.read_text().count("\n") >= LARGE)
-        order = list(map(int, rig.marks_file.read_text().split()))
-    figures["furthest that one started from its place"] = max(
-        abs(n - i) for i, n in enumerate(order)
-    )
-    figures |= {"worker's MB, paused": memory[0], "worker's MB, at most": max(memory)}
+        figures = {"seconds to hold them": seconds_until_held(LARGE), "worker's MB": memory[-1]}
+        rig.broker.flush("unread")
+        rig.step("call_operation", "resume", "job")
+        figures["seconds to send them again"] = seconds_until_held(0)
+        wait_for(lambda: rig.broker.depth("unread") >= LARGE)
+        sent = reversed(rig.broker.client().lrange("unread", 0, -1))
+        order = [int(json.loads(each)["headers"]["argsrepr"].strip("(,)")) for each in sent]
+    figures["worker's MB, at most"] = max(memory)
+    figures["jobs out of order"] = sum(number != place for place, number in enumerate(order))
     table(f"{LARGE:,} jobs are paused on the broker, and resumed", figures, "")

@@ -46,10 +46,6 @@ if CONFIG["system"] == "celery_reliable":
     def rated(number):
         note(time.time())
 
-    @reliable_task(name="numbered")
-    def numbered(number):
-        note(number)
-
     @reliable_task(name="backing_off", backoff=Backoff([0.5, 1, 2], jitter=0))
     def backing_off():
         raise ValueError

@@ -20,6 +20,7 @@ from .db.connections import alias, connection
 from .db.transactions import transaction
 from .enqueue import old_results
 from .enqueue.calls import is_usable
+from .integrations.protocols import Task
 from .integrations.state import get_current_app
 from .ledger import interventions, pauses
 from .ledger.gates import breaker
@@ -161,7 +162,7 @@ def reset_breaker(key: str) -> None:
 
 def pause(
     *,
-    task: Any = None,
+    task: Task | str | None = None,
     queue: str | None = None,
     key: object = None,
     reason: str = "",
@@ -171,7 +172,9 @@ def pause(
     return pauses.add(_target(task, queue, key), reason.strip(), by)
 
 
-def resume(*, task: Any = None, queue: str | None = None, key: object = None) -> Pause:
+def resume(
+    *, task: Task | str | None = None, queue: str | None = None, key: object = None
+) -> Pause:
     """End a pause. Its jobs are sent in the order in which they fell due."""
     target = _target(task, queue, key)
     if (ended := pauses.remove(target.id)) is None:
@@ -179,7 +182,7 @@ def resume(*, task: Any = None, queue: str | None = None, key: object = None) ->
     return ended
 
 
-def _target(task: Any, queue: str | None, key: object) -> pauses.Target:
+def _target(task: Task | str | None, queue: str | None, key: object) -> pauses.Target:
     named = {"task": getattr(task, "name", task), "queue": queue, "key": key}
     given = [(kind, name) for kind, name in named.items() if name is not None]
     if len(given) != 1:

@@ -13,6 +13,7 @@ import django
 django.setup()
 
 import pytest  # noqa: E402
+from django.conf import settings  # noqa: E402
 from django.core.management import call_command  # noqa: E402
 from django.db import connection  # noqa: E402
 
@@ -32,6 +33,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "databases(*names): run on these, or on all three")
     config.addinivalue_line("markers", "in_turn(name, values): each value on the next database")
     config.addinivalue_line("markers", "brokers(*names): run on these, or on both")
+    config.addinivalue_line("markers", "repeat: real processes again, on a further server")
 
 
 def pytest_generate_tests(metafunc):
@@ -43,7 +45,9 @@ def pytest_generate_tests(metafunc):
             name, values = turn.args
             metafunc.parametrize((fixture, name), list(zip(cycle(every), values)))
         elif found := metafunc.definition.get_closest_marker(marker):
-            metafunc.parametrize(fixture, found.args or every)
+            first, *others = found.args or every
+            marks = [pytest.mark.repeat] * ("site" in metafunc.fixturenames)
+            metafunc.parametrize(fixture, [first, *(pytest.param(o, marks=marks) for o in others)])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -111,6 +115,12 @@ def site(db, servers, broker_kind):
     """The same with a real broker, ready for workers and beats."""
     db.use_broker(servers(broker_kind))
     return db
+
+
+@pytest.fixture
+def with_flow(site):
+    """Workers know the tasks with limits and debounces, which would slow every other's start."""
+    site.configure(CELERY_IMPORTS=[*settings.CELERY_IMPORTS, flow.__name__])
 
 
 @pytest.fixture

@@ -32,8 +32,9 @@ LISTED = {
 }
 #: Any other underscored attribute counts as Celery's, since syntax cannot tell whose it is.
 OF_PYTHON_AND_DJANGO = set(
-    "_asdict _make _replace _exit _get_running_loop _set_running_loop _meta _db _base_manager "
-    "_default_manager _prepare_cursor _get_obj_does_not_exist_redirect _model_indexes_sql".split()
+    "_asdict _fields _make _replace _exit _get_running_loop _set_running_loop _meta _db "
+    "_base_manager _default_manager _prepare_cursor _get_obj_does_not_exist_redirect "
+    "_model_indexes_sql".split()
 )
 
 

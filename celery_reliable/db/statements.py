@@ -66,7 +66,7 @@ def write(
 ) -> Rows:
     """Change some jobs, and other tables for just those jobs, all or nothing.
 
-    Returns `columns` of the changed rows, the first of which is ``number``. Where the database
+    Returns `columns` of the changed rows, with `then` ``number`` first. Where the database
     cannot say which those are, `read_back` finds them, given the cursor. In `then`, ``{numbers}``
     lists their numbers, and ``{changed}`` is a table of them.
     """
@@ -83,7 +83,7 @@ def write(
         else:
             cursor = execute(*first)
             rows = read_back(cursor) if cursor.rowcount else []
-        for_jobs([row[0] for row in rows], then)
+        for_jobs([row[0] for row in rows] if then else [], then)
     return rows
 
 

@@ -76,6 +76,10 @@ class Task(Protocol):
 
     reliable: Any
     runs_atomically: bool
+    limits: Any
+    breaker: Any
+    debounce: Any
+    ordering_key: Any
     apply_async_without_overrides: Callable[..., Any]
 
     def __hash__(self) -> int: ...

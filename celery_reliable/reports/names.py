@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..calls.kinds import is_reliable
 from ..enqueue.calls import is_usable
-from ..integrations.protocols import App
+from ..integrations.protocols import App, Task
 from ..integrations.state import get_current_app
 from ..ledger.interventions import Refused
 from ..ledger.pauses import Target
@@ -161,7 +161,7 @@ def _declared(app: App, kind: str) -> set[str]:
     return {name for name in (*names, *every) if name and isinstance(name, str)}
 
 
-def _fixed_keys(task: Any) -> Iterator[str]:
+def _fixed_keys(task: Task) -> Iterator[str]:
     limits = task.limits if isinstance(task.limits, list | tuple) else [task.limits]
     for option in (*limits, task.breaker, task.debounce, task.ordering_key):
         if isinstance(key := getattr(option, "key", option), str) and "{" not in key:

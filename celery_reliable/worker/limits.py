@@ -20,7 +20,7 @@ from .holdings import Holding, Holdings
 
 logger = logging.getLogger("celery_reliable")
 
-_TICK, _IDLE_TICK = 0.025, 0.1
+_TICK, _IDLE_TICK, _FAILING_TICK = 0.025, 0.1, 0.5
 #: Seconds after its slot's notice by which a body that is still running has surely begun.
 _BEGUN_WITHIN = 0.03
 #: Seconds that a job with places waits for a slot before others get a copy. It doubles each time.
@@ -62,7 +62,7 @@ class LimitWork:
             self.has_tried.set()
             if is_last:
                 break
-            pause = _TICK if self.holdings.all and not is_failing else _IDLE_TICK
+            pause = _FAILING_TICK if is_failing else _TICK if self.holdings.all else _IDLE_TICK
         close_djangos()
 
     def _work(self) -> None:

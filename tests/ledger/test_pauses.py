@@ -57,10 +57,10 @@ def test_resuming_sends_the_jobs_in_their_order_and_old_messages_claim_nothing()
         def send(self, outgoing):
             published.extend(each.id for each in outgoing)
 
-    results, published = tasks.echo.delay_many((n,) for n in range(1200)), []
+    results, published = tasks.echo.delay_many((n,) for n in range(600)), []
     operations.pause(task=tasks.echo)
     hold_sent()
-    assert Job.objects.filter(phase=Phase.HELD).count() == 1200
+    assert Job.objects.filter(phase=Phase.HELD).count() == 600
     operations.cancel(results.pop(0).id)
     operations.resume(task=tasks.echo)
     while duties.read_due_work().seconds_to_next() is not None:

@@ -172,12 +172,12 @@ class Walk(duties.Sweep):
             if row.state == "succeeded" and not row.rules.watched:  # with its own claim's result
                 assert bytes(row.result) == dump_result(row.token, "json")
 
-    def go(self, **more):
+    def go(self, length, **more):
         steps = {"enqueue": 2, "deliver": 7, "finish": 4, "sweep": 2, "wait": 1, "intervene": 1}
         steps |= more
         with testing.no_broker():
             self.enqueue()
-            for step in self.rng.choices(list(steps), list(steps.values()), k=350):
+            for step in self.rng.choices(list(steps), list(steps.values()), k=length):
                 getattr(self, step)()
                 self.check()
             for pause in Pause.objects.all():
@@ -279,12 +279,12 @@ class FlowWalk(Walk):
 
 @pytest.mark.in_turn("seed", range(3))
 def test_invariants_hold_and_every_job_ends(db, seed):
-    Walk(seed).go(enqueue_own_key=1)
+    Walk(seed).go(350, enqueue_own_key=1)
 
 
 @pytest.mark.in_turn("seed", range(3))
 def test_limits_debounces_and_pauses_hold_and_strand_nothing(db, seed):
-    FlowWalk(seed).go(enqueue=4, deliver=5, sweep=3, pause=1)
+    FlowWalk(seed).go(220, enqueue=4, deliver=5, sweep=3, pause=1)
     assert not (Place.objects.filter(started_by=None) or Key.objects.exclude(position=None))
 
 

@@ -20,7 +20,7 @@ CELERY_RELIABLE_LEASE = 2
 CELERY_BROKER_URL = "memory://"
 CELERY_BEAT_SCHEDULER = "celery_reliable.beat:DatabaseScheduler"
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
-CELERY_IMPORTS = [f"tests.project.shop.{name}" for name in ("tasks", "flow", "habits", "payments")]
+CELERY_IMPORTS = [f"tests.project.shop.{name}" for name in ("tasks", "habits", "payments")]
 
 if "SITE" in os.environ:
     globals().update(

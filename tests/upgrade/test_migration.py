@@ -323,7 +323,7 @@ def test_permissions_stay(db):
     rows = Permission.objects.values_list("pk", "codename", "content_type", "content_type__model")
     before = set(rows.all())
     migrate()
-    assert set(rows.all()) == before
+    assert set(rows.exclude(codename="pause_jobs")) == before
     assert {"retry_job", "reset_breaker"} <= {row[1] for row in before}
 
 
@@ -336,6 +336,6 @@ def test_postgresql_vacuums_the_busy_tables_early_and_keeps_no_temporary_name(db
         """)
         options = {name.removeprefix(tables.PREFIX): rest for name, *rest in cursor.fetchall()}
     assert not [name for name in options if re.search(r"(^|_)(old|new)_|pkey\d", name)]
-    for table in ("job", "key", "followup", "member"):
+    for table in ("job", "key", "followup", "member", "limit", "lane"):
         for found in options[table]:
             assert "autovacuum_vacuum_scale_factor=0.01" in found

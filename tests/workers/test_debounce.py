@@ -4,6 +4,7 @@ import random
 import time
 from datetime import timedelta
 
+import pytest
 from django.db import transaction
 
 from celery_reliable import operations, testing
@@ -13,6 +14,8 @@ from tests.project.shop import flow, tasks
 from tests.project.shop.journal import notes
 from tests.site import all_ended, elsewhere, ended, foreign, job, started
 from tests.workers.test_limits import held, most_at_once, on, order, received, states
+
+pytestmark = pytest.mark.usefixtures("with_flow")
 
 #: Four processes, each with 25 calls that commit, and then one more that does not.
 PRODUCERS = """

@@ -13,6 +13,8 @@ from tests.harness.waiting import wait_for
 from tests.project.shop import flow, tasks
 from tests.site import ended, started
 
+pytestmark = pytest.mark.usefixtures("with_flow")
+
 DOUBLINGS = 14
 HISTORY = 2**DOUBLINGS
 #: Each table's columns, and what a copy has in them. Its numbers go down, out of the way.

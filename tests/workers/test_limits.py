@@ -18,6 +18,8 @@ from tests.project.shop.journal import note, notes
 from tests.project.shop.models import Entry
 from tests.site import LEASE, all_ended, ended, job, runs, started
 
+pytestmark = pytest.mark.usefixtures("with_flow")
+
 NO_SWEEPER = """
 import celery_reliable.hooks
 from celery import signals

@@ -17,6 +17,8 @@ from tests.project.shop.journal import notes
 from tests.site import LEASE, all_ended, ended, job, runs, started
 from tests.workers.test_limits import held, on, order, received, states
 
+pytestmark = pytest.mark.usefixtures("with_flow")
+
 
 def all_held():
     wait_for(lambda: not Job.objects.unsettled().exclude(phase=Phase.HELD).exists(), 60)
