@@ -20,6 +20,8 @@ from .holdings import Notice, Offer
 
 #: Bytes of result that a notice can carry.
 _SMALL = 300
+#: A body's beginning is told again, so many times at most, if that took longer than this.
+_TELLS, _PROMPT = 5, 0.01
 
 
 class Line(Protocol):
@@ -86,8 +88,12 @@ class WorkerSlot(Slot):
             self._tell(Notice.SUCCEEDED)
 
     def body_begins(self, claim: Claim) -> None:
-        if gates.counts_starts(claim.kinds):
+        # Telling wakes the main process, which may take this one's processor for long.
+        for _ in range(_TELLS if gates.counts_starts(claim.kinds) else 0):
+            before = time.monotonic()
             self._tell(Notice.BODY_BEGINS)
+            if time.monotonic() - before < _PROMPT:
+                return
 
     def body_ended(self, *, succeeded: bool) -> None:
         self._tell(Notice.BODY_ENDED, succeeded)

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+import time_machine
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
@@ -10,7 +11,7 @@ from celery_reliable import Rate, operations, testing
 from celery_reliable.db.clock import database_now
 from celery_reliable.ledger import attempts, dispatch, recovery, retention, time_travel
 from celery_reliable.ledger.attempts import Success
-from celery_reliable.ledger.limits import declared
+from celery_reliable.ledger.limits import declared, starts
 from celery_reliable.maintenance import duties
 from celery_reliable.models import Job, Key, Lane, Limit, Phase, Place, Reason
 from celery_reliable.policy.limits import parse_concurrency, parse_rate
@@ -96,6 +97,14 @@ def test_a_start_that_nobody_tells_of_counts_from_the_end_of_its_lease():
     assert sent() == []
     time_travel.let_pass(6), sweep()
     assert sent() == [third]
+
+
+def test_a_start_that_is_told_again_counts_from_then():
+    running = claim(flow.hourly.delay("a", host="v"))
+    with time_machine.travel(database_now(), tick=False):
+        for ages in ([0.4], [0.3, 0.1]):
+            starts.record([starts.Start(running.number, running.token, age) for age in ages])
+        assert 0.09 < (database_now() - Place.objects.get().started_by).total_seconds() < 0.11
 
 
 def test_retries_count_and_a_claim_that_is_given_back_does_not():

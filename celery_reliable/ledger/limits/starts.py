@@ -12,6 +12,9 @@ from ...db.transactions import transaction
 from ...models import Phase
 from . import lanes
 
+#: Seconds within which a start may be told again, as a later one.
+_CORRECTED_WITHIN = 0.5
+
 
 class Start(NamedTuple):
     number: int
@@ -22,6 +25,7 @@ class Start(NamedTuple):
 
 def record(starts: Sequence[Start]) -> list[int] | None:
     """Returns the jobs that this wakes, or None if nobody waits for these rates."""
+    starts = list({each.number: each for each in starts}.values())
     numbers, tokens = [each.number for each in starts], [each.token for each in starts]
     theirs = f"job IN ({marks(numbers)}) AND {unindexed('period > 0')}"
     # A job that has been claimed again has a start that is not ours to tell of.
@@ -31,12 +35,12 @@ def record(starts: Sequence[Start]) -> list[int] | None:
     update = f"""
         UPDATE celery_reliable_place
         SET started_by = CASE job{" WHEN %s THEN {later}" * len(starts)} END
-        WHERE {theirs} AND {unindexed("started_by > {now}")} AND ({is_ours}) IS NOT NULL"""
+        WHERE {theirs} AND {unindexed("started_by > {later}")} AND ({is_ours}) IS NOT NULL"""
     awaited = f"""
         SELECT gate FROM celery_reliable_place p WHERE {theirs}
         AND (SELECT has_queue FROM celery_reliable_limit l WHERE l.id = p.gate)"""
     ages = [value for each in starts for value in (each.number, -float(each.age))]
     with transaction(at_gates=True):
-        execute(update, [*ages, *numbers, *tokens], hot=True)
+        execute(update, [*ages, *numbers, -_CORRECTED_WITHIN, *tokens], hot=True)
         ids = {id for (id,) in execute(awaited, numbers, hot=True).fetchall()}
         return lanes.release(ids) if ids else None
