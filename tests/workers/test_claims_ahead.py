@@ -19,6 +19,14 @@ from celery_reliable.policy import pace
 pace.SHORT = pace.WINDOW = pace.HORIZON = 60
 """
 NO_GIVING_BACK = EAGER + "pace.LIFE = 60"
+NOTING_ACCEPTS = """
+from celery.worker.request import Request
+from tests.project.shop.journal import note
+def on_accepted(self, *args, accept=Request.on_accepted):
+    accept(self, *args)
+    note("accepted", self.id)
+Request.on_accepted = on_accepted
+"""
 
 
 def behind_a_long_body(site, *arguments, count=3, **options):
@@ -115,12 +123,13 @@ def test_threads_and_the_consumer_acknowledge_a_message_once(site):
 
 
 def test_a_cold_shutdown_stops_a_late_acknowledged_job_that_was_claimed_ahead(site):
-    worker = site.worker(concurrency=1, prelude=NO_GIVING_BACK)
+    worker = site.worker(concurrency=1, prelude=NOTING_ACCEPTS + NO_GIVING_BACK)
     for n in range(4):
         ended(tasks.late_ack.delay(f"warm{n}"))
     result = tasks.late_ack.delay("a", "wait")
     started("a")
     assert job(result).ahead
+    wait_for(lambda: notes("accepted", result.id))  # or Celery 5.5 waits for the body's end
     worker.stop(signal.SIGQUIT, timeout=20)
     assert outcomes(result) == ["handed_back"]
 
