@@ -26,6 +26,15 @@ from .project.shop import journal
 
 ROOT = Path(__file__).parent.parent
 LEASE = 2
+#: A prelude. In a cold shutdown, Celery 5.5 waits for a body whose start it has not heard of yet.
+NOTING_ACCEPTS = """
+from celery.worker.request import Request
+from tests.project.shop.journal import note
+def on_accepted(self, *args, accept=Request.on_accepted):
+    accept(self, *args)
+    note("accepted", self.id)
+Request.on_accepted = on_accepted
+"""
 _numbers = itertools.count()
 
 

@@ -11,7 +11,7 @@ from celery_reliable.policy import pace
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
-from tests.site import all_ended, ended, job, outcomes, runs, started
+from tests.site import NOTING_ACCEPTS, all_ended, ended, job, outcomes, runs, started
 
 #: However busy the machine is, every body counts as short and every start as recent.
 EAGER = """
@@ -19,14 +19,6 @@ from celery_reliable.policy import pace
 pace.SHORT = pace.WINDOW = pace.HORIZON = 60
 """
 NO_GIVING_BACK = EAGER + "pace.LIFE = 60"
-NOTING_ACCEPTS = """
-from celery.worker.request import Request
-from tests.project.shop.journal import note
-def on_accepted(self, *args, accept=Request.on_accepted):
-    accept(self, *args)
-    note("accepted", self.id)
-Request.on_accepted = on_accepted
-"""
 
 
 def behind_a_long_body(site, *arguments, count=3, **options):
@@ -129,7 +121,7 @@ def test_a_cold_shutdown_stops_a_late_acknowledged_job_that_was_claimed_ahead(si
     result = tasks.late_ack.delay("a", "wait")
     started("a")
     assert job(result).ahead
-    wait_for(lambda: notes("accepted", result.id))  # or Celery 5.5 waits for the body's end
+    wait_for(lambda: notes("accepted", result.id))
     worker.stop(signal.SIGQUIT, timeout=20)
     assert outcomes(result) == ["handed_back"]
 

@@ -11,7 +11,7 @@ from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
 from tests.project.shop.models import Entry
-from tests.site import LEASE, all_ended, ended, job, outcomes, runs, started
+from tests.site import LEASE, NOTING_ACCEPTS, all_ended, ended, job, outcomes, runs, started
 
 
 @pytest.mark.databases("postgresql", "sqlite")
@@ -132,10 +132,11 @@ def test_a_warm_shutdown_keeps_the_lease_while_it_drains(site, pool):
 def test_a_worker_that_abandons_a_job_hands_it_back_unspent(site, pool, how):
     patience = {"soft": 1.0, "soft group": 3.0}.get(how, 0.0)
     site.configure(CELERY_RELIABLE_LEASE="1h", CELERY_WORKER_SOFT_SHUTDOWN_TIMEOUT=patience)
-    first = site.worker("-P", pool)
+    first = site.worker("-P", pool, prelude=NOTING_ACCEPTS * (pool == "prefork"))
     # Under gevent, a signal's handler runs in whichever greenlet has the CPU.
     result = tasks.once.delay("a", "spin:60 wait" if how == "in the body" else "wait ok")
     started("a")
+    wait_for(lambda: pool != "prefork" or notes("accepted", result.id))
     if how == "group":  # as systemd does by default
         first.signal_all(signal.SIGTERM)
     elif how == "soft group":
