@@ -9,6 +9,7 @@ from .policy.debounce import Debounce
 from .policy.limits import Concurrency, Rate
 from .tasks.base import AtomicTask, IdempotentTask, ReliableTask
 from .tasks.decorator import reliable_task
+from .tasks.resumable import asend_event, current_job, send_event
 
 __all__ = [
     "AtomicTask",
@@ -25,7 +26,10 @@ __all__ = [
     "ReliableTask",
     "RetryAfter",
     "Snooze",
+    "asend_event",
+    "current_job",
     "reliable_task",
+    "send_event",
 ]
 
 _hooks.connect()

@@ -13,6 +13,7 @@ from .calls.chords import headers_are_reliable
 from .calls.kinds import is_reliable
 from .calls.redaction import cut_record
 from .calls.reuse import copy_if_it_makes_jobs
+from .integrations.backends import answer_without_backend
 from .integrations.canvas import before_replacement_is_sent, substitute_canvases
 from .integrations.chords import around_chords
 from .integrations.private_names import require_private_names
@@ -76,7 +77,7 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def close(self, worker: Any) -> None:
         # Not stopped here: this step stops while the pool is still draining.
         if worker.reliable:
-            worker.reliable.stopping = True
+            worker.reliable.begin_to_stop()
 
     def register_with_event_loop(self, worker: Any, hub: Any) -> None:
         if worker.reliable:
@@ -134,10 +135,12 @@ def connect() -> None:
 def patch_celery() -> None:
     from .enqueue import chords
     from .execution.atomic import keep_connections_by_age
+    from .reports import results
     from .tasks import accumulate  # noqa: F401  (it registers the task)
 
     add_request_attributes("scheduled_for", "reliable_attempt", "reliable_scope", "reliable_caller")
     filter_task_logs(cut_record)
+    answer_without_backend(results.meta_of, results.wait_for)
     try:
         substitute_canvases(copy_if_it_makes_jobs)
         before_replacement_is_sent(pass_on_heirs_marks)

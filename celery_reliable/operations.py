@@ -22,6 +22,7 @@ from .enqueue import old_results
 from .enqueue.calls import is_usable
 from .integrations.protocols import Task
 from .integrations.state import get_current_app
+from .integrations.tasks import load_tasks
 from .ledger import interventions, pauses
 from .ledger.gates import breaker
 from .ledger.interventions import Refused
@@ -49,9 +50,12 @@ __all__ = [
 _PAGE = 500
 
 
-def retry(job_id: str) -> Job:
-    """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
-    job = interventions.retry(job_id)
+def retry(job_id: str, *, afresh: bool = False) -> Job:
+    """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays.
+
+    It resumes after the steps that it has recorded. `afresh`, it forgets those.
+    """
+    job = interventions.retry(job_id, afresh=afresh)
     connection().on_commit(partial(_forget_result, job))
     return _then_publish(job)
 
@@ -60,7 +64,7 @@ def _forget_result(job: Job) -> None:
     app = get_current_app()
     with old_results.or_warn(job.id):
         if not old_results.is_read_by_chord(job):
-            task = app.tasks.get(job.task) or checking.load_tasks(app).get(job.task)
+            task = app.tasks.get(job.task) or load_tasks(app).get(job.task)
             old_results.forget((task or app).backend, job.id, old_results.later_steps(job))
 
 
@@ -84,7 +88,7 @@ APPLIES_TO: dict[Callable[[str], Job], tuple[State, ...]] = {
     retry: (State.GAVE_UP, State.CANCELLED),
     run_now: (State.PENDING,),
     cancel: (State.PENDING, State.RUNNING),
-    delete: (State.SUCCEEDED, State.GAVE_UP, State.CANCELLED),
+    delete: (State.SUCCEEDED, State.GAVE_UP, State.CANCELLED, State.SENT),
 }
 _STARTING = (retry, run_now)
 

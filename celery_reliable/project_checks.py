@@ -15,7 +15,7 @@ def check_task_class(**_: Any) -> list[checks.CheckMessage]:
     app = get_current_app()
     if not (app.autofinalize or app.finalized) or not issubclass(app.Task, ReliableTask):
         return []
-    from .scheduling.checking import load_tasks
+    from .integrations.tasks import load_tasks
 
     try:
         tasks = load_tasks(app)

@@ -16,7 +16,7 @@ def check(occurrences):
 
     `occurrences` are the effects that schedules owe.
     """
-    jobs = {job.id: job for job in Job.objects.defer("message", "result", "stored_rules")}
+    jobs = {job.id: job for job in Job.objects.defer("message", "stored_result", "stored_rules")}
     orders, effects = list(Order.objects.order_by("pk")), list(Effect.objects.order_by("pk"))
     notes = defaultdict(lambda: defaultdict(list))
     entries = journal.read()

@@ -85,7 +85,7 @@ class JobAdmin(LedgerAdmin):
         return JobList
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
-        return Job.objects.defer("message", "result").order_by(*_ORDER)
+        return Job.objects.defer("message", "stored_result").order_by(*_ORDER)
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         # PostgreSQL refuses even to compare with such text.

@@ -5,8 +5,8 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from ..integrations.state import get_current_app
+from ..integrations.tasks import load_tasks
 from ..models import Schedule
-from ..scheduling.checking import load_tasks
 
 
 class HealthFilter(admin.SimpleListFilter):

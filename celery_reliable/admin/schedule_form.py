@@ -11,6 +11,7 @@ from django.utils.html import format_html, format_html_join
 
 from ..db.clock import database_now, to_utc
 from ..integrations.state import get_current_app
+from ..integrations.tasks import load_tasks
 from ..models import Schedule
 from ..models.schedule import OFF
 from ..models.schedule_definition import DEFINITION
@@ -18,7 +19,7 @@ from ..models.schedule_fields import to_json
 from ..policy.keys import digest
 from ..policy.times import parse_time, place, zone_names
 from ..reports.schedules import zone_of
-from ..scheduling.checking import check_call, load_tasks
+from ..scheduling.checking import check_call
 
 _TIMES = {"at", "starts_at", "ends_at"}
 _RULES = {"cron", "every", "at"}

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from celery.app.task import Context
-from kombu import compression, serialization
+from kombu import serialization
 from kombu.exceptions import DecodeError, EncodeError
 from kombu.utils import json
 
+from ..integrations.values import load_payload
 from ..policy.envelope import FORMAT as FORMAT
 from ..policy.envelope import NO_ARGUMENTS, pack, unpack
 from ..policy.envelope import NewerFormat as NewerFormat
@@ -62,14 +63,7 @@ class Message:
 
     def payload(self, accept: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         """The arguments, keyword arguments and canvas, if the content type is in `accept`."""
-        body = self.body
-        if method := self.headers.get("compression"):
-            body = compression.decompress(body, method)
-        accept = serialization.prepare_accept_content(accept)
-        args, kwargs, canvas = serialization.loads(
-            body, self.content_type, self.content_encoding, accept=accept
-        )
-        return args, kwargs, canvas or {}
+        return load_payload(vars(self), self.body, accept)
 
     def canvas(self, accept: Any) -> dict[str, Any]:
         with suppress(Exception):  # one that cannot be read leads nowhere

@@ -2,9 +2,20 @@
 
 import json
 from dataclasses import replace
+from typing import TypeVar
 
 from ..policy.text import MAX_ERROR, Failure
 from . import redaction
+
+E = TypeVar("E", bound=BaseException)
+
+FINAL = "reliable_final"
+
+
+def final(error: E, reason: str = "not_retryable") -> E:
+    """No further attempt follows this error, whatever `retry_on` says. It has a `Reason`."""
+    vars(error)[FINAL] = str(reason)
+    return error
 
 
 def describe(error: BaseException) -> Failure:

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from ..integrations.protocols import Request, Task
+from ..policy.parameters import by_name
 from .project_class import call_in_place_of_body
 
 
@@ -26,10 +27,7 @@ class GivenUpJob:
 
 def run_hook(task: Task, request: Request, attempts: int, error: str, reason: str) -> None:
     args, kwargs = tuple(request.args), dict(request.kwargs)
-    try:
-        arguments = task.reliable.bind(args, kwargs).arguments
-    except TypeError:  # the call no longer fits the task, which may be why it gave up
-        arguments = dict(zip(task.reliable.signature.parameters, args, strict=False)) | kwargs
+    arguments = by_name(task.reliable.signature, args, kwargs)
     call = (request.id, task.name, args, kwargs, arguments)
     job = GivenUpJob(*call, attempts, error, str(reason), request.scheduled_for)
     # So that retry() only raises. It would run the body of a job that has given up.

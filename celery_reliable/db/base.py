@@ -41,6 +41,8 @@ class Dialect:
     survives_fork = True
     #: One process may lose touch with it while others go on.
     can_be_cut_off = True
+    #: While one transaction has written, no other can.
+    has_one_writer = False
     #: `socket_of` works. Otherwise a connection keeps the deadline that it was opened with.
     can_be_broken_off = False
     #: Ends a ``SELECT`` that locks the rows which it can have at once.

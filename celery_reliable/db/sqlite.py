@@ -11,6 +11,7 @@ class SQLite(Dialect):
     # A child inherits SQLite's record of this process's file locks, but not the locks.
     survives_fork = False
     can_be_cut_off = False
+    has_one_writer = True
     skip_locked = for_update = ""  # the one writer has them all
 
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:

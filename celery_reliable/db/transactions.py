@@ -37,6 +37,11 @@ def in_transaction() -> bool:
     return bool(current.in_atomic_block or not current.get_autocommit())
 
 
+def will_hear_of_commit() -> bool:
+    current = connection()
+    return bool(current.get_autocommit() or (current.in_atomic_block and current.commit_on_exit))
+
+
 def lock_for_writing() -> None:
     """Where there is one lock for all writers, take it now."""
     dialect_of(connection()).lock_for_writing(connection())

@@ -29,6 +29,7 @@ from ..policy.ids import first_revision, job_id
 from ..policy.keys import digest, typed_text
 from ..policy.nesting import require_shallow
 from ..policy.rules import Rules
+from ..policy.tags import read_tags
 from ..policy.text import Failure, storable
 from ..policy.values import plain_text
 from . import scopes
@@ -94,6 +95,7 @@ def build(
     options = dict(options)
     name, reliable = (task, None) if isinstance(task, str) else (task.name, task)
     literal = options.pop("idempotency_key", None)
+    tags = read_tags(options.pop("tags", None)) if reliable and "tags" in options else ()
     for unused in ("connection", "publisher"):
         options.pop(unused, None)
     given_id = options.get("task_id")
@@ -136,6 +138,8 @@ def build(
     )
     if keyed and reliable:
         set_keys(job, reliable, message, args, kwargs, literal, compare=chose_id and not in_canvas)
+    if tags:
+        job.tags = read_tags([*job.tags, *tags])
     if chose_id and reliable:
         job.revision = first_revision()
     kind = (in_canvas, literal is not None, chose_id, predecessor is not None)
@@ -229,6 +233,7 @@ def set_keys(
     job.breaker_key = render("breaker", options.breaker_key)
     job.debounce_key, job.debounce = render("debounce", options.debounce_key), options.debounce
     job.limits = render("limits", options.limits.of_call) or ()
+    job.tags = render("tags", options.tags) or ()
     if job.idempotency_key is not None or compare:
         job.arguments_digest = digest(typed_text(call, as_sent))
 

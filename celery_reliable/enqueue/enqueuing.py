@@ -24,9 +24,9 @@ from ..calls import redaction
 from ..calls.collector import Collector
 from ..conf import settings
 from ..db import missing_tables
-from ..db.connections import UNAVAILABLE, after_commit, connection, is_private, private
+from ..db.connections import UNAVAILABLE, after_commit, is_private, private
 from ..db.retries import in_caller, retry_while_down
-from ..db.transactions import transaction
+from ..db.transactions import transaction, will_hear_of_commit
 from ..integrations.config import settled_config
 from ..integrations.protocols import App, Task
 from ..ledger import chords, dispatch, insert
@@ -208,15 +208,10 @@ def _spread(task: Task, item: Any) -> dict[str, Any]:
 
 
 def _prepare(app: App, calls: Sequence[Call]) -> float:
-    direct = publisher(app).usable and _will_hear_of_commit()
+    direct = publisher(app).usable and will_hear_of_commit()
     for call in calls:
         call.job.sent = direct and call.job.may_go_at_once and not call.failure
     return time.monotonic()
-
-
-def _will_hear_of_commit() -> bool:
-    current = connection()
-    return bool(current.get_autocommit() or (current.in_atomic_block and current.commit_on_exit))
 
 
 def _resolve(app: App, call: Call, existing: Existing | None) -> None:
@@ -239,7 +234,7 @@ def _publish_on_commit(app: App, calls: Sequence[Call], started: float) -> None:
     fresh = [call for call in calls if not call.dropped]
     if after_storing:
         after_storing[-1]()
-    elif fresh and _will_hear_of_commit():
+    elif fresh and will_hear_of_commit():
         for call in fresh:
             if call.hides_failure:
                 after_commit(partial(in_caller, partial(conflicts.forget_failure, app, call)))

@@ -15,6 +15,7 @@ from celery.exceptions import (
 from django.db.transaction import atomic
 
 from ..broker.after_commit import dispatch_next
+from ..calls.bodies import Body, running_body
 from ..calls.canvas import as_data, heir_mark, mark_heir
 from ..calls.user_code import guarded
 from ..db.connections import UNAVAILABLE, alias, is_shared
@@ -33,10 +34,14 @@ from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
 from ..ledger.gates.ordering import has_anothers_place
 from ..ledger.rows import column_of
-from ..models import FollowUp, Job, Kind, Reason, State
+from ..models import FollowUp, Job, Kind, Outcome, Reason, State
 from ..policy.text import Failure
+from ..resuming.job import CurrentJob
+from ..resuming.records import Records
+from ..resuming.stores import Interruption, LedgerStore
+from ..resuming.transactions import depths_now
 from .atomic import BodyTransaction
-from .kept_results import keep
+from .kept_results import dump_if_possible, keep
 from .replacing import prepare_replacement
 from .retrying import Retries
 from .slot import Slot, has_succeeded, stand_down
@@ -45,6 +50,7 @@ from .verdicts import as_error, judge
 
 logger = logging.getLogger("celery_reliable")
 
+GOES_ON_LATER = "the job goes on later"
 _NOT_OURS = "the job is no longer this worker's"
 
 
@@ -84,6 +90,8 @@ class Attempt:
 
     def run(self, body: Callable[[], Any]) -> Any:
         self.request = self.task.request
+        #: Set if it runs in a test's own thread and transaction.
+        self.test_depths = depths_now() if is_shared() else None
         try:
             if self.task.runs_atomically:
                 success = self._run_atomically(body)
@@ -91,6 +99,8 @@ class Attempt:
                 success = self._run_body(body)
         except _ClaimLost:
             self._stand_down()
+        except Interruption as interruption:
+            self._leave(interruption)
         except BaseException as error:
             self._fail(as_error(error))
         if self.task.runs_atomically:
@@ -104,7 +114,8 @@ class Attempt:
             raise self.early_error
         self.slot.body_begins(self.claim)
         try:
-            value = guarded(body)
+            with Body(self._current_job):
+                value = guarded(body)
         except Ignore:
             if self.replacement is not None:
                 self.further = self.retries.further(job_retries=False)
@@ -114,6 +125,29 @@ class Attempt:
         if self.retries.asked:  # with throw=False
             raise self.retries.as_error()
         return self._returned(value)
+
+    def _current_job(self) -> CurrentJob:
+        task, claim, in_test = self.task, self.claim, self.test_depths is not None
+        store = LedgerStore(
+            claim, self.slot.is_worker_stopping, is_named=task.runs_atomically, in_test=in_test
+        )
+        records = Records(store, self.test_depths or {})
+        return CurrentJob(task, claim.job_id, claim.attempts, records)
+
+    def update_state(self, state: str | None, meta: Any) -> None:
+        body = running_body.get()
+        if body and not (body.is_direct or calls.has_backend(self.task.backend)):
+            body.get_job().report_state(state or "", dump_if_possible(self.task, meta))
+
+    def _leave(self, interruption: Interruption) -> NoReturn:
+        """It has begun in time, so it no longer expires."""
+        self.slot.body_ended(succeeded=False)
+        suspension, revised = interruption.suspension, {"expires_at": None}
+        outcome = Outcome.SUSPENDED if suspension else Outcome.HANDED_BACK
+        failure = Failure("" if suspension else str(interruption))
+        self.result = AttemptResult(outcome, failure, 0, revised=revised, suspension=suspension)
+        logger.info("Job %r leaves its worker, because %s", self.claim.job_id, interruption)
+        raise Ignore(GOES_ON_LATER) from None
 
     def _returned(self, value: Any) -> _Success:
         task, claim, request = self.task, self.claim, self.request

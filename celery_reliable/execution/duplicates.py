@@ -15,9 +15,10 @@ from ..db.retries import retry_while_down
 from ..enqueue import calls
 from ..follow_ups.chords import note_ignored
 from ..follow_ups.replay import replay
-from ..follow_ups.results import dump_result, load_result
+from ..follow_ups.results import dump_result
 from ..follow_ups.successors import takes_value
 from ..integrations.protocols import Request, Task
+from ..integrations.values import load_value
 from ..ledger import attempts, endings
 from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
@@ -34,7 +35,7 @@ _NOT_KEPT = "kept no result to pass on, because of ignore_result or of a secret 
 def follow_first(task: Task, claim: Claim) -> None:
     key, first = retry_while_down(partial(_original, claim))
     state = first.state if first else None
-    result = bytes(first.result) if first and first.result else None
+    result = bytes(first.stored_result) if first and first.stored_result else None
     if first and first.reason == Reason.REPLACED:
         state, result = _outcome_of_replacement(task, first)
     brief = bool(first and rules_or_safest(first).brief_result)
@@ -76,7 +77,7 @@ def follow_first(task: Task, claim: Claim) -> None:
 def _original(claim: Claim) -> tuple[Key, Job | None]:
     key = Key.objects.get(job=claim.number, kind=Kind.ORIGINAL)
     if first := original_of(key):
-        first.refresh_from_db(fields=["result"])
+        first.refresh_from_db(fields=["stored_result"])
     return key, first
 
 
@@ -117,7 +118,7 @@ def _needs_value(task: Task, claim: Claim, *, or_stores: bool) -> bool:
 
 def _outcome_of_replacement(task: Task, first: Job) -> tuple[str, bytes | None]:
     """Until a reliable replacement takes over the id, only the result backend knows."""
-    step = step_with_id(load_result(task.app, first.result), first.id) or {"options": {}}
+    step = step_with_id(load_value(task.app, first.stored_result), first.id) or {"options": {}}
     heir = task.app.tasks.get(step.get("task", ""))
     stores = calls.stores(heir or task, step["options"].get("ignore_result"))
     if not (stores or is_reliable(heir)):

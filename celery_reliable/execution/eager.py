@@ -3,17 +3,23 @@
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 from django.db.transaction import atomic
 
+from ..calls.bodies import Body
 from ..calls.eager_throw import eager_throw
 from ..calls.give_up_hook import run_hook
 from ..conf import settings
 from ..exceptions import RetryAfter
 from ..integrations.protocols import Request, Task
 from ..models import Outcome
+from ..resuming.in_memory import records_in_memory
+from ..resuming.job import CurrentJob
+from ..resuming.records import Records
 from .retrying import call_retry
 from .verdicts import judge
 
@@ -21,6 +27,10 @@ logger = logging.getLogger("celery_reliable")
 
 #: Nothing changes between eager attempts, so a body that snoozes may well snooze for ever.
 MAX_SNOOZES = 100
+#: Celery makes an eager ``self.retry()`` a new call, which needs the steps of the one before.
+_before_retry: ContextVar[tuple[str | None, Records | None]] = ContextVar(
+    "before_retry", default=(None, None)
+)
 
 
 class EagerAttempts:
@@ -31,12 +41,22 @@ class EagerAttempts:
 
     def run(self, body: Callable[[], Any]) -> Any:
         task, request = self.task, self.request
-        snoozes = 0
+        snoozes, (earlier_id, records) = 0, _before_retry.get()
+        if not (records and request.retries and earlier_id == request.id):
+            records = records_in_memory()
+        _before_retry.set((None, None))
         while True:
+            job = partial(CurrentJob, task, request.id, request.retries + 1, records)
             try:
-                with atomic(settings().database) if task.runs_atomically else nullcontext():
+                with (
+                    Body(job),
+                    atomic(settings().database) if task.runs_atomically else nullcontext(),
+                ):
                     return body()
-            except (Retry, Ignore):
+            except Retry:
+                _before_retry.set((request.id, records))
+                raise
+            except Ignore:
                 raise
             except Exception as error:
                 result = judge(task, task.reliable.rules, request.retries + 1, error)
@@ -65,6 +85,9 @@ class EagerAttempts:
                 if self._propagates():
                     raise
                 logger.exception("The give-up hook of %s raised", task.name)
+
+    def update_state(self, state: str | None, meta: Any) -> None:
+        pass
 
     def retry(self, celery_retry: Callable[..., Any], options: dict[str, Any]) -> Any:
         return call_retry(self.task, celery_retry, options)

@@ -11,7 +11,7 @@ from celery.exceptions import MaxRetriesExceededError, Reject, Retry
 
 from ..broker.message import SCHEDULED_FOR
 from ..calls.collector import Collector
-from ..calls.errors import describe
+from ..calls.errors import describe, final
 from ..db.retries import retry_while_down
 from ..enqueue.calls import Call, moment, new_id
 from ..exceptions import GiveUp
@@ -21,7 +21,7 @@ from ..ledger.claims import Claim
 from ..ledger.rows import key_of
 from ..models import Key, Kind, Outcome, Reason
 from ..policy.keys import digest
-from .verdicts import mark_final, steers
+from .verdicts import steers
 
 
 def call_retry(task: Task, celery_retry: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -33,14 +33,13 @@ def call_retry(task: Task, celery_retry: Callable[..., Any], options: dict[str, 
         return celery_retry(**options)
     except Reject as error:  # how Celery reports that the new arguments cannot be sent
         if isinstance(error.reason, Exception):
-            mark_final(error.reason, Reason.NOT_RETRYABLE)
-            raise error.reason from None
+            raise final(error.reason) from None
         raise
     except Exception as error:
         if isinstance(error, MaxRetriesExceededError) and error is not cause:
             error.args = (f"Can't retry {task.name}",)  # Celery's text ignores argsrepr
         if error is cause or isinstance(error, MaxRetriesExceededError):
-            mark_final(error, Reason.EXHAUSTED)
+            final(error, Reason.EXHAUSTED)
         raise
 
 

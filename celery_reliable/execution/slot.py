@@ -40,6 +40,10 @@ class Slot:
     def body_begins(self, claim: Claim) -> None:
         """Comes just before the body."""
 
+    def is_worker_stopping(self) -> bool:
+        """Cheap enough to ask between any two items."""
+        return False
+
     def body_ended(self, *, succeeded: bool) -> None:
         """Comes before any write of the attempt's own that ends the claim."""
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerShutdown, WorkerTerminate
 
-from ..calls.errors import describe
+from ..calls.errors import FINAL, describe
 from ..db.connections import is_shared
 from ..exceptions import GiveUp, RetryAfter, Snooze
 from ..integrations.protocols import Task
@@ -16,17 +16,12 @@ from ..policy.rules import Rules
 from ..policy.text import Failure
 
 _REQUEUE_WAIT = 1.0
-_FINAL = "reliable_final"
-
-
-def mark_final(error: BaseException, reason: Reason) -> None:
-    """No further attempt follows this error, whatever `retry_on` says."""
-    vars(error)[_FINAL] = reason.value
 
 
 def steers(task: Task, error: BaseException | None) -> bool:
     """Whether `error` decides for itself, so that ``autoretry_for`` must let it pass."""
-    return isinstance(error, (GiveUp, RetryAfter, Snooze, *task.reliable.give_up_on))
+    own = (GiveUp, RetryAfter, Snooze, *task.reliable.give_up_on)
+    return isinstance(error, own) or getattr(error, FINAL, None) == Reason.NOT_RETRYABLE
 
 
 def as_error(error: BaseException) -> BaseException:
@@ -62,7 +57,7 @@ def judge(task: Task, rules: Rules, attempts: int, error: BaseException) -> Atte
         return AttemptResult(Outcome.SNOOZED, failure, _REQUEUE_WAIT, revised=revised)
     if isinstance(error, GiveUp | Reject):
         return end(Reason.REQUESTED)
-    if final := vars(error).pop(_FINAL, None):
+    if final := vars(error).pop(FINAL, None):
         return end(Reason(final), blame=final == Reason.EXHAUSTED)
     wait = rules.wait_after_failure(attempts)
     if isinstance(error, RetryAfter):

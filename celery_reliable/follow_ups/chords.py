@@ -22,11 +22,12 @@ from ..exceptions import MessageTooLarge
 from ..integrations.chords import fail_callback, intercept
 from ..integrations.protocols import App, Request
 from ..integrations.state import get_current_app
+from ..integrations.values import load_value
 from ..ledger import chords
 from ..models import Member, State
 from ..policy.text import Failure
 from . import successors
-from .results import dump_result, load_result
+from .results import dump_result
 
 logger = logging.getLogger("celery_reliable")
 
@@ -101,7 +102,7 @@ def _send(app: App, request: Request, signature: Any, group_id: str) -> None:
     if _takes_results(signature):
         if (stored := retry_while_down(partial(chords.results, group_id))) is None:
             return
-        values = chords.mapped(stored, partial(load_result, app))
+        values = chords.mapped(stored, partial(load_value, app))
     batch = successors.collect(app, request, lambda: signature.delay(values))
     _finish(app, group_id, request.id, batch)
 

@@ -1,6 +1,5 @@
 """Running a follow-up from the row alone: after a crash, or for an end that no attempt saw."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from celery import signals, states
-from celery.exceptions import WorkerLostError
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from ..broker.message import SCHEDULED_FOR, Message, NewerFormat, blank
@@ -22,10 +20,11 @@ from ..enqueue import next_steps
 from ..exceptions import GiveUp
 from ..integrations.protocols import App, Request, Task
 from ..integrations.state import as_current_task
+from ..integrations.values import load_value
 from ..ledger.rows import key_of, rules_or_safest
-from ..models import Attempt, Job, Kind, Reason, State
+from ..models import Job, Kind, Reason, State
 from . import successors
-from .results import load_result
+from .results import last_traceback, rebuild_error
 from .running import FollowUpRun
 
 logger = logging.getLogger("celery_reliable")
@@ -47,13 +46,8 @@ def replay(app: App, task: Task | None, job: Job) -> None:
 
 
 def _stored(number: int) -> Any:
-    columns = ("message", "former__task_id", "result", "follow_up__replacement")
+    columns = ("message", "former__task_id", "stored_result", "follow_up__replacement")
     return Job.objects.filter(number=number).values_list(*columns).first()
-
-
-def _last_traceback(number: int) -> str | None:
-    attempts = Attempt.objects.filter(job=number).order_by("-id")
-    return attempts.values_list("traceback", flat=True).first()
 
 
 def _replay(
@@ -73,18 +67,18 @@ def _replay(
         with suppress(Exception):  # if the backend is away, the next step says so
             successors.release_chord(backend, follow_up.request)
     if job.state == State.SUCCEEDED:
-        value, replaced = load_result(follow_up.app, result), job.reason == Reason.REPLACED
+        value, replaced = load_value(follow_up.app, result), job.reason == Reason.REPLACED
         with _signalled(
             follow_up, job, *((states.IGNORED, None) if replaced else (states.SUCCESS, value))
         ):
-            signature = load_result(follow_up.app, replacement or result) if replaced else None
+            signature = load_value(follow_up.app, replacement or result) if replaced else None
             follow_up.succeeded(value, result and bytes(result), signature, has_more=True)
     elif job.state == State.CANCELLED:
         with _signalled(follow_up, job, states.REVOKED, None):
             follow_up.cancelled(job)
     else:
-        trace = retry_while_down(partial(_last_traceback, job.number))
-        error = _rebuild_error(backend, job, result)
+        trace = retry_while_down(partial(last_traceback, job.number))
+        error = rebuild_error(backend, job, result)
         with _signalled(follow_up, job, states.FAILURE, error):
             follow_up.gave_up(job, error, trace or "", replay=True)
 
@@ -144,16 +138,6 @@ def _rebuild_request(app: App, job: Job, stored: bytes, former_id: str | None) -
         request.scheduled_for = datetime.fromisoformat(occurrence)
     request.retries = max(job.attempts - 1, 0)
     return request
-
-
-def _rebuild_error(backend: Any, job: Job, stored: bytes | None) -> BaseException:
-    with suppress(Exception):
-        error: BaseException = backend.exception_to_python(json.loads(bytes(stored or b"")))
-        return error
-    if job.reason == Reason.CRASHED:
-        lost: BaseException = WorkerLostError(job.error.removeprefix("WorkerLostError: "))
-        return lost
-    return GiveUp(job.error)
 
 
 @contextmanager

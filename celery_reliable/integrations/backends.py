@@ -1,10 +1,11 @@
 """Result backends."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from celery.app.task import Context
+from celery.backends.base import DisabledBackend
 from django.apps import apps
 from django.db import router
 
@@ -62,3 +63,24 @@ def skip_subscription(backend: Any, producer_class: type) -> None:
         backend.on_task_call = lambda producer, task_id: (
             None if isinstance(producer, producer_class) else original(producer, task_id)
         )
+
+
+def answer_without_backend(meta_of: Callable[..., Any], wait_for: Callable[..., Any]) -> None:
+    """Results ask these two where there is no backend, in place of raising."""
+
+    def wait_for_pending(
+        backend: Any,
+        result: Any,
+        timeout: float | None = None,
+        interval: float | None = 0.5,
+        on_interval: Callable[[], Any] | None = None,
+        callback: Any = None,
+        propagate: bool = True,
+        **_: object,
+    ) -> Any:
+        result._maybe_set_cache(
+            wait_for(backend, result, timeout, interval or 0.5, on_interval or int)
+        )
+        return result.maybe_throw(propagate=propagate, callback=callback)
+
+    DisabledBackend.get_task_meta, DisabledBackend.wait_for_pending = meta_of, wait_for_pending

@@ -26,6 +26,7 @@ ATTRIBUTES = {
     "celery.canvas:chord": "run",
     "celery.fixups.django:DjangoWorkerFixup": "close_database validate_models",
     "celery.local:Proxy": "_get_current_object",
+    "celery.result:AsyncResult": "_maybe_set_cache",
     "celery.utils.dispatch:Signal": "_live_receivers",
     "celery.utils.functional": "_regen",
     "celery.utils.log": "_in_sighandler",

@@ -82,10 +82,13 @@ def routing_options(task: Task) -> dict[str, Any]:
     return options
 
 
-def import_task_modules(app: App) -> None:
+@functools.cache
+def load_tasks(app: App) -> Any:
+    """Outside workers and beats, Celery imports task modules only when asked."""
     # Celery would also set Django up again, which disables loggers and resets the script prefix.
     DjangoWorkerFixup.validate_models = lambda self: None
     try:
         app.loader.import_default_modules()
     finally:
         DjangoWorkerFixup.validate_models = _VALIDATE_MODELS
+    return app.tasks

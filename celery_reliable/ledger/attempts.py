@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..db.transactions import limiting_idle_time, transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
 from ..policy.text import Failure
-from . import endings, erasure, events, gates, rekeying, states
+from . import endings, erasure, events, gates, rekeying, states, steps
 from .claims import Claim
 from .endings import Ending
 from .gates import original
@@ -16,6 +16,9 @@ from .gates.base import Verdict
 from .new_job import NewJob
 from .rows import lock, lock_claimed
 from .states import CLAIMED, Event
+
+#: A job may do these without end, so its history keeps only the latest.
+_ENDLESS = (Outcome.SNOOZED, Outcome.SUSPENDED)
 
 
 class Success(NamedTuple):
@@ -48,6 +51,8 @@ class AttemptResult:
     new_call: NewJob | None = None
     #: It uses no attempt, though its outcome would.
     is_free: bool = False
+    #: What decides when it goes on, in place of `wait`.
+    suspension: steps.Suspension | None = None
 
 
 def succeed(successes: Sequence[Success]) -> set[int]:
@@ -73,9 +78,9 @@ def _erases(success: Success) -> bool:
 
 def _ending(success: Success, drop_result: bool) -> Ending:
     claim = success.claim
-    columns = {"error": "", "reason": success.reason, "result": success.result}
+    columns = {"error": "", "reason": success.reason, "stored_result": success.result}
     if drop_result:
-        columns["result"] = None
+        columns["stored_result"] = None
     if success.brief:
         columns["stored_rules"] = replace(claim.rules, brief_result=True).stored
     if success.follow_up:
@@ -124,27 +129,29 @@ def record_locked(job: Job, result: AttemptResult, *, keep_claim: bool = False) 
     if result.wait is None:
         return endings.give_up(job, result.reason, result.failure, keep_claim=keep_claim)
     due = job.now + timedelta(seconds=result.wait)
+    if result.suspension:
+        due = steps.suspend(job, result.suspension)
     columns: dict[str, Any] = {
         "due_at": due,
         "wake_at": due,
         "token": None,
         "error": result.failure.error,
     }
-    if result.is_free or result.outcome in (Outcome.SNOOZED, Outcome.HANDED_BACK):
+    if result.is_free or result.outcome in (*_ENDLESS, Outcome.HANDED_BACK):
         columns["attempts"] = job.attempts - 1
     if "message" in result.revised:
         columns["revision"] = job.revision + 1
     gates.stand_aside(job)
     if result.new_call:
         rekeying.change_keys(job, Kind.BREAKER | rekeying.ALL_LIMITS, result.new_call.key_rows())
-    states.move(Event.BACK_OFF, job, **columns, **result.revised)
+    states.move(Event.BACK_OFF, job, **columns | result.revised)
     if result.outcome == Outcome.FAILED:
         events.retrying(job, result.wait)
     return job
 
 
 def _add_to_history(job: Job, outcome: Outcome, failure: Failure) -> None:
-    if outcome == Outcome.SNOOZED:  # a job may snooze without end, so keep only the latest
+    if outcome in _ENDLESS:
         Attempt.objects.filter(job=job.number, number=job.attempts, outcome=outcome).delete()
     Attempt.objects.create(
         job_id=job.number,

@@ -100,7 +100,11 @@ def take_due(phase: Phase, full_queues: Collection[str] = ()) -> tuple[int, list
 def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
     """Those of these jobs, by id or by number, that are to be sent now. At most a batch."""
     by = "id" if any(isinstance(job, str) for job in jobs) else "number"
-    rows = Job.objects.defer("result").annotate(now=Now()) if len(jobs) == 1 else without_payload()
+    rows = (
+        Job.objects.defer("stored_result").annotate(now=Now())
+        if len(jobs) == 1
+        else without_payload()
+    )
     with transaction(at_gates=True):
         return _take(rows.filter(**{f"{by}__in": jobs}))[1]
 
@@ -233,7 +237,7 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
 
 def copy_if_sent(job_id: str, revision: int, offers: int) -> list[Outgoing]:
     """One more message for a job that is still waiting for a worker."""
-    rows = Job.objects.defer("result").annotate(now=Now()).filter(id=job_id)
+    rows = Job.objects.defer("stored_result").annotate(now=Now()).filter(id=job_id)
     jobs = [job for job in rows if (job.phase, job.revision) == (Phase.SENT, revision)]
     outgoing = [Outgoing.of(job, sends=job.sends, offers=offers) for job in jobs]
     _add_messages(outgoing, jobs)

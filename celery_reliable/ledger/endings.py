@@ -118,7 +118,12 @@ def give_up(job: Job, reason: Reason, failure: Failure, *, keep_claim: bool = Fa
     hook = Hook.OWED if rules_or_safest(job).hook else Hook.NONE
     owed = follow_up(job.token if keep_claim else None, hook=hook)
     _end_locked(
-        Event.GIVE_UP, job, owed, reason=reason, error=failure.error, result=failure.exception
+        Event.GIVE_UP,
+        job,
+        owed,
+        reason=reason,
+        error=failure.error,
+        stored_result=failure.exception,
     )
     events.gave_up(job, logged_by_celery=keep_claim)
     return job

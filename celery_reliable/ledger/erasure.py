@@ -6,16 +6,20 @@ A job that gave up or was cancelled keeps everything, so that it can be retried.
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..models import Job, Kind, Phase, State
+from ..models import Job, Kind, Phase, Report, State, Step
 from ..policy.envelope import emptied
 from .gates.original import awaited
 from .rows import lock, rules_or_safest, without_payload
 
+_NOTHING = b"application/json utf-8\nnull"
+
 
 def erase_message(number: int) -> None:
-    """Of a locked job that has secrets."""
+    """Of a locked job that has secrets, which may also be in what its body has recorded."""
     row = Job.objects.filter(number=number)
     row.update(message=emptied(row.values_list("message", flat=True).get()))
+    Step.objects.filter(job=number, stored_value__isnull=False).update(stored_value=_NOTHING)
+    Report.objects.filter(job=number).update(stored_meta=None)
 
 
 def trim_canvas(number: int, trimmed: Callable[[bytes], tuple[bytes, str | None]]) -> None:
@@ -23,7 +27,7 @@ def trim_canvas(number: int, trimmed: Callable[[bytes], tuple[bytes, str | None]
 
     `trimmed` gives the message without its canvas, and the `Rules.place` that stands for that.
     """
-    job = Job.objects.defer("result").get(number=number)
+    job = Job.objects.defer("stored_result").get(number=number)
     if not job.rules.secrets:
         message, place = trimmed(bytes(job.message))
         rules = replace(job.rules, place=place).stored
@@ -50,4 +54,4 @@ def _drop_brief_result(job: Job | None) -> None:
         and rules_or_safest(job).brief_result
         and not (job.owed or awaited([job.number]))
     ):
-        Job.objects.filter(number=job.number).update(result=None)
+        Job.objects.filter(number=job.number).update(stored_result=None)

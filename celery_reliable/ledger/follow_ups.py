@@ -133,7 +133,7 @@ def owe_result(job: Job, token: str | None = None) -> Job | None:
     if job.phase != Phase.SUCCEEDED or not ours or job.reason or not job.rules.watched:
         return None
     # A result that was too large to keep has gone to the backend alone.
-    if not Job.objects.filter(number=job.number, result__isnull=False).update(token=None):
+    if not Job.objects.filter(number=job.number, stored_result__isnull=False).update(token=None):
         return None
     route = {"queue": job.queue, "priority": job.priority}
     job.remember(FollowUp.objects.create(job_id=job.number, **route, outcome_owed=True))

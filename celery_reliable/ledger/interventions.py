@@ -11,8 +11,8 @@ from django.db.models import Q, QuerySet
 
 from ..db.clock import Now
 from ..db.transactions import transaction
-from ..models import FollowUp, Hook, Job, Key, Kind, Phase, Reason, State
-from . import chords, endings, follow_ups, gates, replacements, states
+from ..models import FollowUp, Hook, Job, Key, Kind, Phase, Reason, State, Step
+from . import chords, endings, follow_ups, gates, replacements, states, steps
 from .follow_ups import HOOK_TRIES
 from .gates.pause import pauses_of
 from .rows import UNFINISHED, lock, rules_or_safest
@@ -22,7 +22,7 @@ _BATCH = 500
 _CLEAN_SLATE = {
     **dict.fromkeys(("attempts", "crashes", "deaths", "sends"), 0),
     **dict.fromkeys(("reason", "error"), ""),
-    **dict.fromkeys(("started_at", "finished_at", "result", "token")),
+    **dict.fromkeys(("started_at", "finished_at", "stored_result", "token")),
 }
 
 
@@ -56,9 +56,11 @@ def check_cancel(job: Job) -> None:
 
 
 def run_now(job_id: str) -> Job:
-    """End a job's wait for its time, or send its message again."""
+    """End a job's wait for its time, or its sleep, or send its message again."""
     with _locked(job_id) as job:
         check_run_now(job)
+        if sleep := steps.sleep_of(job):
+            Step.objects.filter(pk=sleep.pk).update(until=job.now)
         return states.move(
             Event.WAKE, job, due_at=min(job.due_at, job.now), wake_at=job.now, sends=0
         )
@@ -68,6 +70,8 @@ def check_run_now(job: Job) -> None:
     if job.state != State.PENDING:
         raise Refused(f"it is not pending ({job.status})")
     # None names the key, which is made from arguments that the reader may not be allowed to see.
+    if (key := job.key(Kind.EVENT)) and key.position is not None:
+        raise Refused("it waits for an event; send that, or cancel the job")
     if pauses_of([job.number]):
         raise Refused("it is paused; resume its task, its queue or its key")
     if job.phase == Phase.HELD and (key := job.key(Kind.LIMITS)) and key.position is not None:
@@ -80,7 +84,7 @@ def check_run_now(job: Job) -> None:
         raise Refused("it waits for the end of another job with the same key or id")
 
 
-def retry(job_id: str) -> Job:
+def retry(job_id: str, *, afresh: bool = False) -> Job:
     """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
     with _locked(job_id) as job:
         check_retry(job)
@@ -91,6 +95,7 @@ def retry(job_id: str) -> Job:
         if not all(gate.rejoin(job) for gate in gates.among(job.kinds)):
             conflict = key_conflicts([job]).get(job.id)
             raise Refused(conflict or "its idempotency key now belongs to another job")
+        steps.before_retry(job.number, afresh=afresh)
         rules = replace(job.rules, retried=True).stored
         fresh = {"revision": job.revision + 1, "stored_rules": rules, "due_at": job.now}
         return states.move(Event.RETRY, job, **fresh, **_CLEAN_SLATE, wake_at=job.now)

@@ -10,6 +10,7 @@ from ..db.connections import connection
 from ..db.statements import all_of, by_row, dialect, execute, marks, may_be_lost, one_of
 from ..db.transactions import transaction
 from ..models import Key, Kind, Phase
+from ..models.key import NO_JOB
 from . import gates, states
 from .gates.base import SOON, Look, Mark, call_for_look, mark
 from .states import Event
@@ -46,6 +47,13 @@ def after_end(numbers: Collection[int], marks_left: int | None = None) -> list[i
         if execute(clear, params, hot=True).rowcount == marks_left:
             return []
     return _look(theirs)[1]
+
+
+def after_event(gate: str) -> list[int]:
+    """Once it has committed. Returns the jobs that this wakes."""
+    marks = marked().filter(kind=Kind.EVENT, gate=gate, job=NO_JOB).order_by("-look_at")
+    ids = list(marks.values_list("id", flat=True)[:1])
+    return _look(one_of("id", ids))[1] if ids else []
 
 
 def look_at_due() -> tuple[int, list[int]]:

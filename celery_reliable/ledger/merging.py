@@ -24,7 +24,7 @@ def merge(
     """Returns the job of this key, or None if it takes no more calls and `new` needs its own."""
     assert new.debounce
     # Locking reads see past a snapshot. By their own ids, MySQL locks no gaps beside them.
-    rows = Job.objects.defer("result").annotate(now=Now()).select_for_update()
+    rows = Job.objects.defer("stored_result").annotate(now=Now()).select_for_update()
     job = next(iter(rows.filter(number=found.job_id)), None)
     key = next(iter(Key.objects.select_for_update().filter(pk=found.pk)), None)
     if job is None or key is None or key.held != new.held_key:

@@ -12,6 +12,7 @@ from ..policy.keys import debounce_gate, digest, held_key, next_key, open_key, o
 from ..policy.quotas import Term
 from ..policy.rules import Rules
 from ..policy.secrets import Secrets
+from ..policy.tags import scope_digest
 from ..policy.text import storable
 
 #: How much of a key is kept for display. Its digest always covers all of it.
@@ -57,6 +58,7 @@ class NewJob:
     debounce: DebounceRules | None = None
     #: Each with its key.
     limits: Sequence[tuple[str, Term]] = ()
+    tags: Sequence[str] = ()
     parent_id: str | None = None
     root_id: str | None = None
     schedule_id: int | None = None
@@ -65,7 +67,7 @@ class NewJob:
     retried: bool = False
     error: str = ""
     secrets: Secrets = field(default_factory=Secrets)
-    #: Set once it is stored, if it has keys.
+    #: Set once it is stored, if it has keys or tags.
     number: int = 0
 
     def shown(self, key: str) -> str:
@@ -112,6 +114,15 @@ class NewJob:
         """Its message can go out when it commits, unless a gate turns out to be closed."""
         waits = self.rules.plain or self.inherits_key or self.original
         return self.first_due is None and not waits
+
+    @property
+    def has_rows(self) -> bool:
+        """In other tables, which need its number."""
+        return bool(self.tags or self.kinds)
+
+    def tag_rows(self) -> list[tuple[str, str, str]]:
+        scope = scope_digest(self.rules.scope)
+        return [(self.shown(tag), digest(tag), scope) for tag in self.tags]
 
     def key_rows(self) -> list[NewKey]:
         def key(kind: Kind, text: str, gate: str, held: Any = None, position: Any = None) -> None:

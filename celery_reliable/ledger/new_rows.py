@@ -1,4 +1,4 @@
-"""The statements that store new jobs and their keys, and skip those that meet a conflict."""
+"""The statements that store new jobs, keys and tags, and skip those that meet a conflict."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -19,6 +19,7 @@ from .new_job import AT_THE_BACK, NewJob, NewKey
 
 _OPTIONAL = ("schedule_id", "revision", "error", "parent_id", "root_id")
 _INTO_KEYS = "INTO celery_reliable_key (kind, text, digest, gate, held, terms, position, job)"
+_INTO_TAGS = "INTO celery_reliable_tag (text, digest, scope, job)"
 
 
 def add_jobs(jobs: list[NewJob]) -> list[NewJob]:
@@ -34,9 +35,10 @@ def _insert_alone(job: NewJob) -> bool:
     """In one statement where that is possible. A race for its key undoes the whole of that."""
     (columns, values), params = _row(job)
     sql = dialect().insert_ignoring(f"INTO celery_reliable_job ({columns}) VALUES {values}")
-    if not job.kinds:
+    if not job.has_rows:
         return bool(execute(sql, params).rowcount)
-    then = []
+    tag = f"INSERT {_INTO_TAGS} SELECT %s, %s, %s, number FROM {{changed}}"
+    then = [Statement(tag, row) for row in job.tag_rows()]
     for *head, position, terms in job.key_rows():
         fields = [*head, terms]
         place = Statement("number") if position == AT_THE_BACK else Statement("%s", [position])
@@ -66,6 +68,7 @@ def _insert_in_transaction(jobs: list[NewJob]) -> list[NewJob]:
         losers = {job.number for job in stored if job.held_key and job.number not in winners}
         Job.objects.filter(number__in=losers).only("pk").delete()
         stored = [job for job in stored if not (job.kinds and job.number in losers)]
+    add_tags([(job.number, job) for job in stored if job.tags])
     ids = {job.id for job in stored}
     return [job for job in jobs if job.id not in ids]
 
@@ -76,7 +79,7 @@ def _insert_alike(rows: list[tuple[Any, NewJob]]) -> list[NewJob]:
     sql, params = dialect().insert_ignoring(into), [v for (_, row), _ in rows for v in row]
     if dialect().can_return(connection()):
         numbers = dict(execute(f"{sql} RETURNING id, number", params).fetchall())
-    elif execute(sql, params).rowcount == len(jobs) and not any(job.kinds for job in jobs):
+    elif execute(sql, params).rowcount == len(jobs) and not any(job.has_rows for job in jobs):
         return jobs
     else:
         # Of two jobs with one id, at least one has a random revision, or they are one call.
@@ -98,10 +101,19 @@ def add_keys(keys: Sequence[tuple[int, NewKey]]) -> int:
         (*fields, terms, number if position == AT_THE_BACK else position, number)
         for number, (*fields, position, terms) in sorted(keys, key=lambda pair: pair[1].held or "")
     ]
+    return _add_rows(_INTO_KEYS, rows)
+
+
+def add_tags(jobs: Sequence[tuple[int, NewJob]]) -> None:
+    """Give each number the tags of a call."""
+    _add_rows(_INTO_TAGS, [(*tag, number) for number, job in jobs for tag in job.tag_rows()])
+
+
+def _add_rows(into: str, rows: Sequence[Sequence[object]]) -> int:
     count = 0
     for some in in_batches(rows):
         values = ", ".join([f"({marks(some[0])})"] * len(some))
-        sql = dialect().insert_ignoring(f"{_INTO_KEYS} VALUES {values}")
+        sql = dialect().insert_ignoring(f"{into} VALUES {values}")
         count += execute(sql, [value for row in some for value in row]).rowcount
     return count
 

@@ -44,7 +44,8 @@ def remove_dead() -> Iterator[None]:
         )
         last = Q(phase=Phase.SUCCEEDED, wake_at__range=window)
         for among in (last, Q(id__in=process.holding)) if process.kind == Process.SWEEPER else ():
-            jobs = Job.objects.filter(among, worker=process.name, result__isnull=False)
+            jobs = Job.objects.filter(among, worker=process.name, stored_result__isnull=False)
+            jobs = jobs.filter(stored_rules__contains='"watched"')  # no other has a backend
             for number in list(jobs.values_list("number", flat=True)):
                 follow_ups.owe_result_of(number)
                 yield

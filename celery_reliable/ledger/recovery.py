@@ -16,7 +16,7 @@ from ..models import Attempt, FollowUp, Job, Lease, Outcome, Phase, Reason
 from ..policy.deaths import APART_AFTER, Death
 from ..policy.rules import NewerRules
 from ..policy.text import Failure
-from . import endings, events, follow_ups, gates, states
+from . import endings, events, follow_ups, gates, states, steps
 from .attempts import AttemptResult, record_locked
 from .claims import Claim, ClaimRequest
 from .rows import lock, lock_claimed, rules_or_safest, upsert
@@ -133,6 +133,7 @@ def forgive(claim: Claim, worker: str, why: str) -> None:
             return
         rows.filter(pk=max(taken_for_crash)).update(outcome=Outcome.HANDED_BACK, error=why)
         charged = int(Death(claim.deaths + 1, False, True, False).is_charged)
+        charged &= job.crashes > claim.crashes  # not if it had got further
         counts = {name: F(name) - charged for name in ("attempts", "crashes")}
         Job.objects.filter(number=job.number).update(**counts, deaths=F("deaths") - 1)
 
@@ -143,7 +144,7 @@ def _die(job: Job, failure: Failure, *, seen_running: bool) -> Job:
     job.deaths += 1
     once = rules_or_safest(job).backoff.attempts == 1 or result.reason == Reason.CORRUPT
     death = Death(job.deaths, unstarted, must_stop_if_cut_off(job.kinds), once)
-    if not death.is_charged:
+    if not (death.is_charged or result.is_free):
         outcome = Outcome.HANDED_BACK if unstarted else Outcome.CRASHED
         result = replace(result, outcome=outcome, wait=0, is_free=True)
     elif result.wait is None and death.may_earn_run_apart and _had_company(job):
@@ -169,6 +170,8 @@ def _crash(job: Job, claimed: Job | FollowUp, failure: Failure) -> Job:
 
 
 def _after_crash(job: Job, failure: Failure) -> AttemptResult:
+    if steps.has_got_further(job):
+        return AttemptResult(Outcome.CRASHED, failure, 0, is_free=True)
     try:
         wait = job.rules.wait_after_crash(job.attempts, job.crashes + 1)
         return AttemptResult(Outcome.CRASHED, failure, wait, Reason.CRASHED)

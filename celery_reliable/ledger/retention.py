@@ -22,6 +22,7 @@ from ..models import (
     Phase,
     Place,
     Process,
+    SentEvent,
     Skip,
 )
 from ..models.follow_up import OWED
@@ -99,15 +100,28 @@ def purge_the_rest() -> Iterator[int]:
         # Until then, code elsewhere may still report that member's result.
         yield from _purge_ignored_chords(max(retention, _DAY))
     for rows in stale:
-        while True:
-            with transaction():
-                ids = list(
-                    rows.select_for_update(skip_locked=True).values_list("pk", flat=True)[:BATCH]
-                )
-                rows.model.objects.filter(pk__in=ids).only("pk").delete()
-            if not ids:
-                break
-            yield len(ids)
+        yield from _delete(rows)
+
+
+def purgeable_events(age: float) -> QuerySet[SentEvent]:
+    """Not one that has woken a job which may yet have to read it."""
+    readers = Key.objects.filter(digest=OuterRef("pk")).exclude(job__phase=Phase.SUCCEEDED)
+    return SentEvent.objects.filter(~Exists(readers), sent_at__lt=Now(-age))
+
+
+def purge_events(age: float | None) -> Iterator[int]:
+    return iter(()) if age is None else _delete(purgeable_events(age))
+
+
+def _delete(rows: QuerySet[Any]) -> Iterator[int]:
+    while True:
+        with transaction():
+            free = rows.select_for_update(skip_locked=True)
+            ids = list(free.values_list("pk", flat=True)[:BATCH])
+            rows.model.objects.filter(pk__in=ids).only("pk").delete()
+        if not ids:
+            return
+        yield len(ids)
 
 
 def _periods() -> Iterator[float]:

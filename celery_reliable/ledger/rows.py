@@ -16,7 +16,7 @@ _SAFEST = Rules(hook=True, watched=True)
 
 def without_payload() -> QuerySet[Job]:
     """Jobs without their large columns, and with the database's time as `now`."""
-    return Job.objects.defer("message", "result").annotate(now=Now())
+    return Job.objects.defer("message", "stored_result").annotate(now=Now())
 
 
 def lock(job: str | int, *, skip_locked: bool = False) -> Job | None:

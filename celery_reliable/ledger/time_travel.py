@@ -5,7 +5,7 @@ from datetime import timedelta
 from django.db.models import F
 
 from ..db.clock import Now
-from ..models import BreakerState, FollowUp, Job, Key, Kind, Limit, Phase, Place
+from ..models import BreakerState, FollowUp, Job, Key, Kind, Limit, Phase, Place, Step
 from ..models.follow_up import OWED
 from . import states
 
@@ -21,6 +21,7 @@ def let_pass(seconds: float) -> None:
     open_jobs.filter(keys__kind=Kind.DEBOUNCE).update(**earlier("enqueued_at"))  # for `max_wait`
     FollowUp.objects.filter(phase__in=OWED).update(**earlier("wake_at"))
     Key.objects.update(**earlier("held_until", "waiting_since", "look_at"))
+    Step.objects.filter(job__in=open_jobs).update(**earlier("until"))
     BreakerState.objects.update(**earlier("open_until"))
     Limit.objects.update(**earlier("look_at", "used_at", "count_after"))
     Place.objects.update(**earlier("started_by"))

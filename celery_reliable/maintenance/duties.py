@@ -123,6 +123,7 @@ def _sending(name: str, model: Any, phase: Phase, take: Any) -> Duty:
 
 def _purge(sweep: Sweep) -> Iterator[object]:
     yield from retention.purge_jobs(_retentions())
+    yield from retention.purge_events(settings().retention)
     yield from retention.purge_the_rest()
 
 

@@ -32,7 +32,7 @@ REBUILT = {"Job": "policy", "Attempt": "job_id", "BreakerState": "probe"}
 ADDED = ("Key", "FormerId", "FollowUp", "Chord", "Member", "Opening")
 BUSY = ("Job", "Key", "FollowUp", "Member")
 STATE_OF_EACH_PHASE = (
-    "pending pending running cancelled pending pending succeeded gave_up cancelled succeeded"
+    "pending pending running cancelled pending pending succeeded gave_up cancelled sent"
 ).split()
 CALL_ORDER = models.Index(fields=["enqueued_at", "position", "id"], name="reliable_old_job_order")
 #: A beat of version 0.1.0 reads this column before it writes any schedule, and so fails there.
@@ -79,6 +79,7 @@ MODELS = [
                         ("succeeded", "succeeded"),
                         ("gave_up", "gave up"),
                         ("cancelled", "cancelled"),
+                        ("sent", "sent"),
                     ],
                     db_default="pending",
                     max_length=9,
@@ -121,7 +122,7 @@ MODELS = [
                 ),
             ),
             ("error", AnyTextField(db_default="")),
-            ("result", models.BinaryField(null=True)),
+            ("stored_result", models.BinaryField(null=True)),
             ("parent_id", ExactCharField(max_length=512, null=True)),
             ("root_id", ExactCharField(max_length=512, null=True)),
             (
@@ -236,6 +237,7 @@ MODELS = [
                         ("failed", "Failed"),
                         ("crashed", "Crashed"),
                         ("snoozed", "Snoozed"),
+                        ("suspended", "Suspended"),
                         ("handed_back", "Handed Back"),
                         ("cancelled", "Cancelled"),
                     ],
@@ -297,6 +299,7 @@ MODELS = [
                         (64, "Concurrency"),
                         (128, "Rate"),
                         (256, "Limits"),
+                        (512, "Event"),
                     ]
                 ),
             ),
@@ -490,6 +493,7 @@ MODELS = [
                         ("succeeded", "succeeded"),
                         ("gave_up", "gave up"),
                         ("cancelled", "cancelled"),
+                        ("sent", "sent"),
                     ],
                     db_default="pending",
                     max_length=9,

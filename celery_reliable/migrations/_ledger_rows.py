@@ -59,7 +59,7 @@ _JOB = {
     **{name: name for name in ("schedule_id", "scheduled_for")},
     **{n: f"CASE WHEN {n} < 0 THEN 0 ELSE {n} END" for n in ("attempts", "crashes", "sends")},
     "stored_rules": "policy",
-    "state": _if_sound("state", "'gave_up'"),
+    "state": _if_sound("CASE WHEN phase = 10 THEN 'sent' ELSE state END", "'gave_up'"),
     "phase": _if_sound(_PHASE, GAVE_UP),
     "wake_at": _if_sound(_WAKE_AT, _ENDED_AT),
     "finished_at": _if_sound("finished_at", _ENDED_AT),
@@ -67,7 +67,7 @@ _JOB = {
     "expires_at": _if_sound("expires_at", "NULL"),
     "reason": _if_sound("reason", "'corrupt'"),
     "error": _if_sound("error", f"'{_CORRUPT}'"),
-    "result": _if_sound("result", "NULL"),
+    "stored_result": _if_sound("result", "NULL"),
     "kinds": " + ".join(
         f"CASE WHEN {column} IS NULL THEN 0 ELSE {kind} END"
         for column, kind in (("line", ORDERING), ("key_digest", IDEMPOTENCY), ("breaker", BREAKER))
@@ -170,7 +170,7 @@ class Rows:
         self.follow_ups.bulk_create(follow_ups)
         owed = {follow_up.job_id for follow_up in follow_ups if follow_up.next_owed}
         if replaced := [j.number for j in batch if j.number in owed and j.reason == "replaced"]:
-            result = Subquery(self.jobs.filter(number=OuterRef("job")).values("result"))
+            result = Subquery(self.jobs.filter(number=OuterRef("job")).values("stored_result"))
             self.follow_ups.filter(job__in=replaced).update(replacement=result)
         if changes:
             with self.connection.cursor() as cursor:

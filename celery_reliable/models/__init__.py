@@ -3,7 +3,7 @@
 from . import schedule_fixtures  # noqa: F401  (it connects a receiver)
 from .attempt import Attempt
 from .breaker import BreakerState
-from .choices import Hook, Kind, Outcome, Phase, Reason, State
+from .choices import Hook, Kind, Outcome, Phase, Reason, State, StepKind
 from .chord import Chord, Member
 from .follow_up import FollowUp
 from .job import Job, Overview
@@ -11,7 +11,10 @@ from .key import FormerId, Key
 from .limit import DeclaredLimit, Lane, Limit, Place
 from .pause import Pause
 from .process import Lease, Opening, Process, Tally
+from .report import Progress, Report
 from .schedule import Schedule, Skip
+from .step import SentEvent, Step
+from .tag import Tag
 
 __all__ = [
     "Attempt",
@@ -35,9 +38,15 @@ __all__ = [
     "Phase",
     "Place",
     "Process",
+    "Progress",
     "Reason",
+    "Report",
     "Schedule",
+    "SentEvent",
     "Skip",
     "State",
+    "Step",
+    "StepKind",
+    "Tag",
     "Tally",
 ]

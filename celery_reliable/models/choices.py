@@ -9,6 +9,7 @@ class State(models.TextChoices):
     SUCCEEDED = "succeeded", "succeeded"
     GAVE_UP = "gave_up", "gave up"
     CANCELLED = "cancelled", "cancelled"
+    SENT = "sent", "sent"  # a scheduled plain task, of which nothing more is known
 
 
 class Phase(models.IntegerChoices):
@@ -37,7 +38,7 @@ _STATES = {
     Phase.SUCCEEDED: State.SUCCEEDED,
     Phase.GAVE_UP: State.GAVE_UP,
     Phase.CANCELLED: State.CANCELLED,
-    Phase.FORWARDED: State.SUCCEEDED,
+    Phase.FORWARDED: State.SENT,
 }
 
 
@@ -53,6 +54,7 @@ class Kind(models.IntegerChoices):
     CONCURRENCY = 64
     RATE = 128
     LIMITS = 256  # stands for all of a job's keys of those two kinds
+    EVENT = 512  # the job waits for an event, or has waited for one
 
 
 class Reason(models.TextChoices):
@@ -77,6 +79,14 @@ class Reason(models.TextChoices):
     SENT = "sent", "its message was published, and no worker took it as a job"
 
 
+class StepKind(models.TextChoices):
+    STEP = "step", "step"
+    LOOP = "loop", "loop"
+    CHECKPOINT = "checkpoint", "checkpoint"
+    SLEEP = "sleep", "sleep"
+    WAIT = "wait", "wait"
+
+
 class Hook(models.TextChoices):
     NONE = "", "none"
     OWED = "owed", "still to run"
@@ -90,5 +100,6 @@ class Outcome(models.TextChoices):
     FAILED = "failed"
     CRASHED = "crashed"
     SNOOZED = "snoozed"
+    SUSPENDED = "suspended"  # it sleeps, or waits for an event
     HANDED_BACK = "handed_back"
     CANCELLED = "cancelled"

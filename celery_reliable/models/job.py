@@ -1,3 +1,4 @@
+import json
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, ClassVar, Self
@@ -8,16 +9,27 @@ from django.db.models import Q
 from django.db.models.functions import Least
 from django.db.models.lookups import Exact, GreaterThanOrEqual
 
+from ..db import tenants
 from ..db.clock import InstantField, Now
 from ..db.columns import AnyTextField, ExactCharField, IsNth, SparseIndex
 from ..db.connections import alias
+from ..integrations.state import get_current_app
+from ..integrations.tasks import load_tasks
+from ..integrations.values import load_payload, load_value
+from ..policy.envelope import NO_ARGUMENTS, unpack
+from ..policy.keys import digest
+from ..policy.parameters import by_name, signature_of
 from ..policy.rules import Rules, load_rules
+from ..policy.tags import scope_digest, tag_text
 from .attempt import Attempt
 from .base import MAX_ID, MAX_NAME, LedgerManager, LedgerModel, LedgerQuerySet
 from .choices import Hook, Kind, Outcome, Phase, Reason, State
 from .delivery import Delivery, delivery_indexes, in_phase
 from .follow_up import OWED, FollowUp
 from .key import FormerId, Key
+from .report import Progress, Report
+from .step import Step
+from .tag import Tag
 
 
 class JobQuerySet(LedgerQuerySet["Job"]):
@@ -31,6 +43,16 @@ class JobQuerySet(LedgerQuerySet["Job"]):
         """Those that have not ended, or that still owe a follow-up."""
         owing = FollowUp.objects.filter(phase__in=OWED).values("job")
         return self.filter(Q(phase__lt=Phase.SUCCEEDED) | Q(number__in=owing))
+
+    def tagged(self, tag: object, *more: object, any_tenant: bool = False) -> Self:
+        """Those that have all of these tags, and were enqueued in the caller's tenant."""
+        rows = Tag.objects.all()
+        if not any_tenant:
+            rows = rows.filter(scope=scope_digest(tenants.entered_or_inherited()))
+        jobs = self
+        for each in (tag, *more):
+            jobs = jobs.filter(number__in=rows.filter(digest=digest(tag_text(each))).values("job"))
+        return jobs
 
 
 def _text_as_id(lookups: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +71,9 @@ class JobManager(LedgerManager["Job"]):
 
     def unsettled(self) -> JobQuerySet:
         return self.get_queryset().unsettled()
+
+    def tagged(self, tag: object, *more: object, any_tenant: bool = False) -> JobQuerySet:
+        return self.get_queryset().tagged(tag, *more, any_tenant=any_tenant)
 
 
 class Job(Delivery):
@@ -85,8 +110,8 @@ class Job(Delivery):
 
     reason = models.CharField(max_length=16, choices=Reason, db_default="")
     error = AnyTextField(db_default="")
-    #: The return value or exception, kept if anything may need it after a crash.
-    result = models.BinaryField(null=True)
+    #: The return value, or the exception with which it gave up.
+    stored_result = models.BinaryField(null=True)
 
     #: The ids of the task that started it, and of the first in that line. Unset in a first.
     parent_id = ExactCharField(max_length=MAX_ID, null=True)
@@ -101,7 +126,10 @@ class Job(Delivery):
     now: datetime
     follow_up: FollowUp
     former: FormerId
+    report: Report
     keys: "models.Manager[Key]"
+    steps: "models.Manager[Step]"
+    tag_rows: "models.Manager[Tag]"
 
     objects: ClassVar[JobManager] = JobManager()
 
@@ -162,8 +190,40 @@ class Job(Delivery):
 
     @property
     def status(self) -> str:
-        """The state as people are shown it: a plain task was only ever sent."""
-        return "sent" if self.phase == Phase.FORWARDED else self.state.replace("_", " ")
+        """The state as people are shown it."""
+        return self.state.replace("_", " ")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """By name. Empty once a job that had a secret has succeeded."""
+        app, (envelope, body) = get_current_app(), unpack(self.message)
+        if body == NO_ARGUMENTS and self.rules.secrets:
+            return {}
+        accept = ["json", *app.conf.accept_content]
+        args, kwargs, _ = load_payload(json.loads(envelope), body, accept)
+        task = app.tasks.get(self.task) or load_tasks(app).get(self.task)
+        options = getattr(task, "reliable", None)
+        return by_name(
+            options.signature if options else task and signature_of(task.run), args, kwargs
+        )
+
+    @property
+    def result(self) -> Any:
+        """What its body returned. None until it has succeeded, and if the value was not kept."""
+        has_value = self.state == State.SUCCEEDED and self.reason != Reason.REPLACED
+        return load_value(get_current_app(), self.stored_result) if has_value else None
+
+    @property
+    def progress(self) -> Progress | None:
+        """For many jobs, use ``select_related("report")``."""
+        with suppress(ObjectDoesNotExist):
+            return self.report.progress
+        return None
+
+    @property
+    def tags(self) -> list[str]:
+        """For many jobs, use ``prefetch_related("tag_rows")``."""
+        return [tag.text for tag in sorted(self.tag_rows.all(), key=lambda tag: tag.id)]
 
     @property
     def owed(self) -> FollowUp | None:

@@ -32,7 +32,7 @@ class Key(LedgerModel):
     )
     #: What it has to itself. The unique index settles every race.
     held = digest_field()
-    #: When its hold lapses, once its job has succeeded.
+    #: When its hold lapses, once its job has succeeded, or its job's wait for an event does.
     held_until = InstantField(null=True)
     #: When this gate began to hold the job. One from before the job was last due is stale.
     waiting_since = InstantField(null=True)

@@ -42,6 +42,19 @@ def debounce_gate(task: str, key_digest: str, scope: str | None) -> str:
     return digest("debounce", held_key(task, key_digest, scope))
 
 
+def read_name(name: object, what: str) -> str:
+    """Of a step or an event. An id gives the same name as its text."""
+    if not isinstance(name, SCALARS):
+        raise TypeError(f"The {what}'s name is text, not a {type(name).__name__}")
+    if not (text := plain_text(name).strip()):
+        raise ValueError(f"The {what}'s name is empty")
+    return text
+
+
+def event_gate(name: str, scope: str | None) -> str:
+    return digest("event", name) if scope is None else digest("event", name, scope)
+
+
 def open_key(gate: str) -> str:
     """What the one job of a debounce key holds that still takes calls."""
     return digest("open", gate)

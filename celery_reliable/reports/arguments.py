@@ -6,11 +6,11 @@ from typing import Any
 from ..broker.message import Message, NewerFormat
 from ..calls.secrets import REPRS, masker_for
 from ..integrations.state import get_current_app
+from ..integrations.tasks import load_tasks
 from ..ledger.rows import rules_or_safest
 from ..models import Job
 from ..policy.reprs import mask_repr
 from ..policy.secrets import Secrets
-from ..scheduling.checking import load_tasks
 
 
 def of_job(job: Job) -> tuple[str, str]:

@@ -8,12 +8,12 @@ from ..calls.kinds import is_reliable
 from ..enqueue.calls import is_usable
 from ..integrations.protocols import App, Task
 from ..integrations.state import get_current_app
+from ..integrations.tasks import load_tasks
 from ..ledger.interventions import Refused
 from ..ledger.pauses import Target
 from ..models import BreakerState, Job, Key, Limit, Pause, Schedule
 from ..models.base import MAX_NAME
 from ..policy.keys import digest
-from ..scheduling.checking import load_tasks
 from . import pauses
 from .jobs import distinct
 

@@ -12,12 +12,13 @@ from django.db.models import QuerySet
 
 from ..db.clock import database_now
 from ..integrations.state import get_current_app
+from ..integrations.tasks import load_tasks
 from ..ledger.rows import without_payload
 from ..models import Job, Schedule
 from ..policy.durations import format_duration
 from ..policy.ids import fire_id
 from ..policy.timing import INSTANT, MISFIRE_AFTER
-from ..scheduling.checking import explain, load_tasks, masked_name
+from ..scheduling.checking import explain, masked_name
 from .words import clock
 
 #: The most broken or late ones that are read.

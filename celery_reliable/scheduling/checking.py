@@ -11,20 +11,13 @@ from django.core.exceptions import ValidationError
 from ..calls.kinds import is_reliable
 from ..calls.secrets import cut_secrets
 from ..integrations.protocols import App, Task
-from ..integrations.tasks import import_task_modules
+from ..integrations.tasks import load_tasks
 from ..models import Schedule
 from ..models.schedule_definition import blame
 from ..models.schedule_fields import from_json
 from ..policy import parameters
 from ..policy.durations import to_seconds
 from . import code_values
-
-
-@cache
-def load_tasks(app: App) -> Any:
-    """Outside workers and beats, Celery imports task modules only when asked."""
-    import_task_modules(app)
-    return app.tasks
 
 
 def unknown_task(app: App, name: str) -> str:

@@ -13,10 +13,11 @@ from ..calls.kinds import is_reliable
 from ..db.clock import database_now
 from ..enqueue import calls, enqueuing
 from ..integrations.protocols import App
+from ..integrations.tasks import load_tasks
 from ..models import Schedule
 from . import code_values
 from .celery_rules import as_celery_rule
-from .checking import check_call, load_tasks, masked_name
+from .checking import check_call, masked_name
 from .entries import Entry, each_entry
 
 #: The width of django-celery-results' column.

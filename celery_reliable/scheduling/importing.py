@@ -14,12 +14,13 @@ from ..db.clock import database_now, to_utc
 from ..db.connections import UNAVAILABLE
 from ..db.transactions import transaction
 from ..integrations.protocols import App
+from ..integrations.tasks import load_tasks
 from ..models import Schedule
 from ..models.schedule import OFF
 from ..models.schedule_definition import blame
 from ..models.schedule_fields import from_json
 from .celery_rules import timing_of
-from .checking import check_call, explain, load_tasks
+from .checking import check_call, explain
 from .declared import declaration
 from .entries import Entry, each_entry
 

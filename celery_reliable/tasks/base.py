@@ -13,6 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, transaction
 
 from ..calls import project_class, redaction, secrets
+from ..calls.bodies import Body
 from ..calls.canvas import copied
 from ..calls.collector import Collector
 from ..calls.eager_throw import eager_throw
@@ -49,6 +50,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     breaker: Breaker | None = None
     limits: Sequence[Concurrency | Rate] | Concurrency | Rate = ()
     debounce: Debounce | None = None
+    tags: Any = ()
     lease: Duration | None = None
     secret_args: str | Collection[str] = ()
     public_args: str | Collection[str] = ()
@@ -59,6 +61,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     reliable: ClassVar[Options]
     #: What `is_reliable` looks for.
     makes_jobs: ClassVar[bool] = True
+    outermost_call: ClassVar[Any]
     keyed_by_arguments: ClassVar[bool] = False
     runs_atomically: ClassVar[bool] = False
     #: Reliable only because the app's ``task_cls`` is, so errors mean what they do in Celery.
@@ -110,7 +113,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         shadow: str | None = None,
         **options: Any,
     ) -> AsyncResult:
-        """Store a job in the caller's transaction. Also takes ``idempotency_key``."""
+        """Store a job in the caller's transaction. Also takes ``idempotency_key``, ``tags``."""
         options.update(task_id=task_id, link=link, link_error=link_error, shadow=shadow)
         collector = producer if isinstance(producer, Collector) and producer.is_open else None
         if collector is None and getattr(producer, "made_up_for", False):
@@ -118,6 +121,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         eager = self.app.conf.task_always_eager
         if eager and collector is None:
             options.pop("idempotency_key", None)
+            options.pop("tags", None)
             result = super().apply_async(args, kwargs, **options)
             if isinstance(result, AsyncResult):
                 result.duplicate = False
@@ -182,6 +186,15 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
             return super().retry(**options)
         return self.request.reliable_attempt.retry(super().retry, options)
 
+    def update_state(
+        self, task_id: str | None = None, state: str | None = None, meta: Any = None, **options: Any
+    ) -> None:
+        """With no result backend, a job's own state goes to the ledger."""
+        attempt = self.request.get("reliable_attempt")
+        if attempt is not None and task_id in (None, self.request.id):
+            attempt.update_state(state, meta)
+        super().update_state(task_id, state, meta, **options)
+
     def replace(self, sig: Any) -> Any:
         sig = copied(sig)
         if self.request.get("reliable_attempt") is not None and not self.request.is_eager:
@@ -227,7 +240,7 @@ def _set_up(cls: Any) -> None:
         if getattr(cls, name) is getattr(DjangoTask, name):
             setattr(cls, name, getattr(ReliableTask, name))
     # On the final class, so that no override or mixin can get between us and Celery.
-    cls.__call__ = _conducted(cls.__call__)
+    cls.__call__ = cls.outermost_call = _conducted(cls.__call__)
     if cls.before_start is not Task.before_start:
         cls.before_start = _deferring_errors(cls.before_start)
 
@@ -235,6 +248,8 @@ def _set_up(cls: Any) -> None:
 def _conducted(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def conducted(task: "ReliableTask[Any, Any]", /, *args: Any, **kwargs: Any) -> Any:
+        if type(task).outermost_call is not conducted:  # a subclass's has come first
+            return call(task, *args, **kwargs)
         request = task.request
         if request.is_eager and request.get("reliable_attempt") is None:
             from ..execution.eager import EagerAttempts
@@ -242,11 +257,18 @@ def _conducted(call: Callable[..., Any]) -> Callable[..., Any]:
             request.reliable_attempt = EagerAttempts(task, request)
         attempt = request.get("reliable_attempt")
         if attempt is None or attempt.request_entered:
-            return call(task, *args, **kwargs)
+            with Body(functools.partial(_job_of_direct_call, task), is_direct=True):
+                return call(task, *args, **kwargs)
         attempt.request_entered = True
         return attempt.run(lambda: call(task, *args, **kwargs))
 
     return conducted
+
+
+def _job_of_direct_call(task: protocols.Task) -> Any:
+    from ..resuming.in_memory import job_of_direct_call
+
+    return job_of_direct_call(task)
 
 
 def _deferring_errors(before_start: Callable[..., None]) -> Callable[..., None]:

@@ -22,12 +22,13 @@ from ..policy.keys import Renderer, arguments_key, compile_key
 from ..policy.limits import Rate
 from ..policy.parameters import signature_of
 from ..policy.rules import BreakerRules, Rules
+from ..policy.tags import Tagger, compile_tags
 from .limits import Limits
 
 OURS = (
     *OUR_RETRYING,
     *("on_give_up", "idempotency_key", "idempotency_ttl", "ordering_key", "breaker", "lease"),
-    *("limits", "debounce", "secret_args", "public_args"),
+    *("limits", "debounce", "tags", "secret_args", "public_args"),
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
 #: What people mean by names that are not options.
@@ -61,6 +62,7 @@ class Options:
     limits: Limits
     debounce_key: Renderer | None
     debounce: DebounceRules | None
+    tags: Tagger | None
     own_lease: float | None
     secret_args: frozenset[str]
     public_args: frozenset[str]
@@ -75,9 +77,8 @@ class Options:
 
     @cached_property
     def has_keys(self) -> bool:
-        return any(
-            (self.idempotency_key, self.ordering_key, self.breaker_key, self.limits, self.debounce)
-        )
+        keys = (self.idempotency_key, self.ordering_key, self.breaker_key, self.tags)
+        return any((*keys, self.limits, self.debounce))
 
     @cached_property
     def watched_rules(self) -> Rules:
@@ -160,6 +161,8 @@ def read_options(cls: type[Any]) -> Options:
             raise ValueError("an idempotency key would drop the calls that it is to merge")
         debounce_key = compile_key(debounce.key, signature) if debounce else None
         debounce_rules = debounce.rules() if debounce else None
+    with option("tags") as value:
+        tags = compile_tags(value, signature)
     with option("lease") as value:
         lease = None if value is None else parse_lease(value)
     with option("secret_args") as value:
@@ -181,6 +184,7 @@ def read_options(cls: type[Any]) -> Options:
         limits=limits,
         debounce_key=debounce_key,
         debounce=debounce_rules,
+        tags=tags,
         own_lease=lease,
         secret_args=secret_args,
         public_args=public_args,

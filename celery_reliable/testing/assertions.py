@@ -8,10 +8,10 @@ from typing import Any
 from ..broker.message import Message, round_trip
 from ..calls.kinds import is_reliable
 from ..integrations.protocols import Task
+from ..integrations.tasks import load_tasks
 from ..models import Job, State
 from ..policy.keys import typed_text
 from ..policy.values import same_value
-from ..scheduling.checking import load_tasks
 from .delivering import the_app
 
 

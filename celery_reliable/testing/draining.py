@@ -10,13 +10,15 @@ from ..broker.publisher import switched_off
 from ..db.clock import to_utc
 from ..db.connections import shared
 from ..integrations.protocols import Task
+from ..integrations.tasks import load_tasks
 from ..ledger import schedules, time_travel
 from ..ledger.dispatch import Outgoing
 from ..maintenance import duties
 from ..models import Job
+from ..policy.keys import read_name
+from ..resuming import job as resuming
 from ..scheduling import ticking
 from ..scheduling.asking import Asker
-from ..scheduling.checking import load_tasks
 from ..scheduling.declared import Declared
 from ..scheduling.entries import read_entries
 from .delivering import Crash, deliver, running_commit_hooks, the_app
@@ -30,19 +32,38 @@ def no_broker() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def crashing(task: Task, times: int = 1) -> Iterator[None]:
-    """The task's next attempts crash at the worst moment: after the body, before its record."""
+def crashing(task: Task, times: int = 1, *, after_step: str | None = None) -> Iterator[None]:
+    """The task's next attempts crash at the worst moment: after the body, before its record.
+
+    With `after_step`, they crash as soon as they have recorded the step of that name.
+    """
     task = the_app().tasks[task.name]
-    body, left = task.run, iter(range(times))
+    body, left, seen = task.run, iter(range(times)), dict[str, None]()
+
+    def crash() -> None:
+        if next(left, None) is not None:
+            raise Crash
 
     def run(*args: Any, **kwargs: Any) -> Any:
         value = body(*args, **kwargs)
-        if next(left, None) is not None:
-            raise Crash
+        crash()
         return value
 
-    with mock.patch.object(task, "run", run):
+    def recorded(its_task: Task, step: str) -> None:
+        if its_task.name == task.name:
+            seen[step] = None
+            if step == name:
+                crash()
+
+    if after_step is None:
+        with mock.patch.object(task, "run", run):
+            yield
+        return
+    name = read_name(after_step, "step")
+    with mock.patch.object(resuming, "after_step", [*resuming.after_step, recorded]):
         yield
+    if name not in seen:  # or a slip in the name would give a test that cannot fail
+        raise AssertionError(f"{task.name} recorded no step {name!r}, but {list(seen)}")
 
 
 def drain(*, skip_waits: bool = False, limit: int = LIMIT) -> list[Job]:

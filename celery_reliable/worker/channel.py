@@ -2,16 +2,19 @@
 
 Celery's own pipes will not do: nobody reads them while the broker is away. Each process asks its
 questions on a socket of its own, which a thread answers. Notices share one pipe, and are read in
-bulk by whoever needs to be up to date, so they wake nobody.
+bulk by whoever needs to be up to date, so they wake nobody. A byte of shared memory says that the
+worker is stopping.
 """
 
 import copyreg
 import io
 import logging
+import mmap
 import os
 import pickle
 import socket
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -72,6 +75,8 @@ class Server:
         os.environ[_VARIABLE] = f"{os.getpid()} {self.address.removeprefix(_ABSTRACT)}"
         self.notices, self.pipe = os.pipe()
         os.set_blocking(self.notices, False)
+        self.flag = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.flag.truncate(1)
         #: Each open socket, with the id of its process.
         self.peers: dict[connection.Connection, int] = {}
         #: Those whose questions are being answered.
@@ -92,6 +97,11 @@ class Server:
         while stream.tell() < len(data):
             found.append(pickle.load(stream))
         return found
+
+    def tell_of_stop(self) -> None:
+        """Safe in a signal handler."""
+        if not self.flag.closed:
+            os.pwrite(self.flag.fileno(), b"\1", 0)
 
     def has_left(self, pid: int) -> bool:
         """Whether a process that has been in touch has ended, and has had all its answers."""
@@ -115,7 +125,8 @@ class Server:
             connection.deliver_challenge(peer, _secret())
             connection.answer_challenge(peer, _secret())
             self.peers[peer] = pid = peer.recv()
-            reduction.send_handle(peer, self.pipe, pid)
+            for handle in (self.pipe, self.flag.fileno()):
+                reduction.send_handle(peer, handle, pid)
             os.set_blocking(peer.fileno(), True)  # a default socket timeout has changed that
             while True:
                 question = peer.recv_bytes()
@@ -154,6 +165,7 @@ class Server:
         _servers.discard(self)
         for end in (self.notices, self.pipe):
             os.close(end)
+        self.flag.close()
 
 
 class _Client:
@@ -171,8 +183,15 @@ class _Client:
         line.send(os.getpid())
         self.pipe = reduction.recv_handle(line)
         os.set_inheritable(self.pipe, False)
+        with open(reduction.recv_handle(line), "rb") as flag:
+            self.flag = mmap.mmap(flag.fileno(), 1, access=mmap.ACCESS_READ)
         os.set_blocking(line.fileno(), True)
         return line
+
+    @property
+    def stopping(self) -> bool:
+        """Only once it has told or asked something."""
+        return bool(self.flag[0])
 
     def tell(self, notice: tuple[Any, ...]) -> None:
         """It must be small enough for a pipe to keep it in one piece."""

@@ -39,6 +39,8 @@ class LimitWork:
     def start(self, tasks: Sequence[Task]) -> None:
         """Before the first message, which may be of a job that a lowered limit has no place for."""
         self.fixed = {s: q for task in tasks for s, q in task.reliable.limits.fixed().items()}
+        #: Else it only looks now and then for jobs that have any.
+        self.has_limits = bool(tasks)
         self.thread.start()
         self.has_tried.wait(_START_PATIENCE)
 
@@ -62,7 +64,8 @@ class LimitWork:
             self.has_tried.set()
             if is_last:
                 break
-            pause = _FAILING_TICK if is_failing else _TICK if self.holdings.all else _IDLE_TICK
+            is_busy = self.has_limits and self.holdings.all
+            pause = _FAILING_TICK if is_failing else _TICK if is_busy else _IDLE_TICK
         close_djangos()
 
     def _work(self) -> None:
@@ -75,6 +78,7 @@ class LimitWork:
     def _record_starts(self) -> None:
         now, begun = time.monotonic(), self.holdings.begun
         self.holdings.read()
+        self.has_limits |= bool(begun)
         known = []
         for _ in range(len(begun)):
             holding, claim, at = entry = begun.popleft()

@@ -7,8 +7,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from billiard.einfo import ExceptionWithTraceback
+from celery import signals
 from celery.concurrency.thread import TaskPool as ThreadPool
-from celery.exceptions import Retry, TaskRevokedError
+from celery.exceptions import Ignore, Retry, TaskRevokedError
 from celery.utils.functional import maybe_list
 from celery.worker import state
 
@@ -19,6 +21,7 @@ from ..conf import settings
 from ..db.connections import close_djangos, close_private, private
 from ..db.retries import retry_while_down
 from ..execution import revoking
+from ..execution.attempt import GOES_ON_LATER
 from ..execution.tracing import claim_request_for
 from ..follow_ups.chords import count_plain_members
 from ..integrations import pools
@@ -81,7 +84,7 @@ class Runtime:
         self.limits = LimitWork(app, holdings, self.sweeper)
         if limited := [task for task in tasks if task.reliable.limits]:
             self.heartbeat.wait_until_tried()
-            self.limits.start(limited)
+        self.limits.start(limited)  # jobs may have limits that the code no longer has
         self._make_room()
         self.sweeper.start()
         if server:
@@ -89,7 +92,14 @@ class Runtime:
         self.running = True
         intercept(self, self.worker.consumer)
         before_revoke_is_handled(_hear_revoke)
+        signals.worker_shutting_down.connect(self.begin_to_stop)  # long before its steps stop
         atexit.register(self.close)  # for a worker that ends without stopping its pool
+
+    def begin_to_stop(self, **_: object) -> None:
+        """Safe in a signal handler."""
+        self.stopping = True
+        if self.server:
+            self.server.tell_of_stop()
 
     def _make_room(self) -> None:
         """Enough to declare our queues, or Celery would exit. The sweeper makes the rest."""
@@ -182,7 +192,9 @@ class Runtime:
         with self.closing:
             if not self.running:
                 return
-            self.running, self.stopping = False, True
+            self.running = False
+            self.begin_to_stop()
+            signals.worker_shutting_down.disconnect(self.begin_to_stop)
             for holding in self.holdings.started():
                 self.abandoned.add(holding, Stopped())
             self.intake.close()
@@ -202,8 +214,9 @@ class Runtime:
 
     def attempt_failed(self, exc_info: Any) -> None:
         """There may be a new due time, sooner than the sweeper means to look."""
-        error = getattr(exc_info.exception, "exc", None)
-        if isinstance(error, Retry) or isinstance(exc_info.exception, Retry):
+        error = exc_info.exception
+        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        if isinstance(error, Retry) or (isinstance(error, Ignore) and GOES_ON_LATER in error.args):
             self.sweeper.wake()
 
     def abandon(self, holding: Holding, error: BaseException, *, told_to_stop: bool) -> None:

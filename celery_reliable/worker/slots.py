@@ -1,6 +1,7 @@
 """A slot's side of its talk with the main process. It is the same on every pool."""
 
 import os
+import select
 import threading
 import time
 from collections.abc import Iterator
@@ -19,12 +20,15 @@ from . import channel
 from .holdings import Notice, Offer
 
 #: Bytes of result that a notice can carry.
-_SMALL = 300
+_SMALL = getattr(select, "PIPE_BUF", 512) - 212
 #: A body's beginning is told again, so many times at most, if that took longer than this.
 _TELLS, _PROMPT = 5, 0.01
 
 
 class Line(Protocol):
+    @property
+    def stopping(self) -> bool: ...
+
     def tell(self, notice: tuple[Any, ...]) -> None: ...
 
     def ask(self, question: str, *arguments: Any) -> Any: ...
@@ -94,6 +98,9 @@ class WorkerSlot(Slot):
             self._tell(Notice.BODY_BEGINS)
             if time.monotonic() - before < _PROMPT:
                 return
+
+    def is_worker_stopping(self) -> bool:
+        return self.line.stopping
 
     def body_ended(self, *, succeeded: bool) -> None:
         self._tell(Notice.BODY_ENDED, succeeded)

@@ -11,7 +11,7 @@ from .helpers import drain, send_each_follow_up_twice
 
 
 def kept():
-    return Job.objects.filter(result__isnull=False, task="shop.keyed_add").count()
+    return Job.objects.filter(stored_result__isnull=False, task="shop.keyed_add").count()
 
 
 @pytest.mark.databases

@@ -273,7 +273,7 @@ def test_a_duplicate_whose_result_is_gone_gives_up_and_does_not_return_none():
 def test_a_result_that_has_a_secret_as_a_key_is_dropped():
     tasks.echo.apply_async(({"usage": {"hunter_two": 3}},), headers={"token": "hunter_two"})
     (row,) = drain()
-    assert (row.state, row.result) == ("succeeded", None)
+    assert (row.state, row.stored_result) == ("succeeded", None)
 
 
 def test_public_args_are_not_masked():

@@ -170,7 +170,7 @@ class Walk(duties.Sweep):
             run_apart = row.deaths >= APART_AFTER and row.rules.backoff.attempts > 1
             assert 0 <= row.attempts <= row.rules.backoff.attempts + run_apart
             if row.state == "succeeded" and not row.rules.watched:  # with its own claim's result
-                assert bytes(row.result) == dump_result(row.token, "json")
+                assert bytes(row.stored_result) == dump_result(row.token, "json")
 
     def go(self, length, **more):
         steps = {"enqueue": 2, "deliver": 7, "finish": 4, "sweep": 2, "wait": 1, "intervene": 1}

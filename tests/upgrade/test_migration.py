@@ -142,7 +142,7 @@ def check_follow_ups(jobs):
         "revoke_owed": (True, False, True, "", 0),
     }
     replaced = FollowUp.objects.get(replacement__isnull=False)
-    assert bytes(replaced.replacement) == bytes(jobs["replacement_owed"].result)
+    assert bytes(replaced.replacement) == bytes(jobs["replacement_owed"].stored_result)
 
 
 @pytest.mark.databases

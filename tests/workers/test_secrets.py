@@ -19,12 +19,14 @@ def test_a_worker_logs_and_keeps_no_secret(site, results):
     worker = site.worker(concurrency=1)
     for result in (succeeding, foreign):
         row = ended(result)
-        assert b"hunter" not in bytes(row.message) + bytes(row.result or b"")
+        assert b"hunter" not in bytes(row.message) + bytes(row.stored_result or b"")
     assert (succeeding.get(30), waiting.get(30)) == ({"card": "hunter2"}, 1)
     for line in ("retry: Retry in", "raised unexpected", "cannot refund", "{'card': '********'}"):
         wait_for(lambda line=line: line in worker.output)
     assert ("hunter" in worker.output, job(failing).state) == (False, "gave_up")
-    wait_for(lambda: not Job.objects.filter(task="shop.keyed_add", result__isnull=False).exists())
+    wait_for(
+        lambda: not Job.objects.filter(task="shop.keyed_add", stored_result__isnull=False).exists()
+    )
 
 
 def test_a_crash_after_a_success_keeps_the_secret_for_the_next_step(site, results):

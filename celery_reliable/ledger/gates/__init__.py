@@ -6,6 +6,7 @@ from ...models import Job, Kind
 from .base import Gate
 from .breaker import Breaker
 from .debounce import Debounce
+from .event import Event
 from .idempotency import Idempotency
 from .limits import Concurrency, Limits, Rate
 from .ordering import Ordering
@@ -16,6 +17,7 @@ from .pause import Pause
 GATES: dict[Kind, type[Gate]] = {
     gate.kind: gate
     for gate in (
+        Event,
         Pause,
         Original,
         Debounce,

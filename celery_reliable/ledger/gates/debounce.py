@@ -3,16 +3,21 @@
 Until it starts, the newest job holds the key's `open_key`, by which calls find it and merge.
 """
 
-from ...models import Job, Key, Kind
+from ...models import Job, Key, Kind, Step, StepKind
 from ..states import PENDING
 from .base import Look, Wait, Why, Words, id_of, queue
 from .ordering import Ordering, front
 
 
 def between_attempts(gate: str) -> int | None:
-    """The job that has started, if it is not running just now."""
+    """The job that has started, if it is not running just now.
+
+    One that has been suspended is in the middle of its run, which is not to be dropped.
+    """
     found = Key.objects.filter(held=gate).values_list("job", "job__phase")
-    return next((number for number, phase in found if phase in PENDING), None)
+    number = next((number for number, phase in found if phase in PENDING), None)
+    waits = Step.objects.filter(job=number, kind__in=(StepKind.SLEEP, StepKind.WAIT))
+    return None if number is None or waits[:1].values("id") else number
 
 
 class Debounce(Ordering):

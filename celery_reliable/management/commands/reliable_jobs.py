@@ -92,7 +92,7 @@ class Command(base.Command):
         raise CommandError(f"There is no job {text!r}.")
 
     def _select(self, options: dict[str, Any]) -> QuerySet[Job]:
-        jobs = Job.objects.defer("message", "result")
+        jobs = Job.objects.defer("message", "stored_result")
         if options["ids"]:
             jobs = jobs.filter(id__in=[self._find(text) for text in options["ids"]])
         if options["state"]:

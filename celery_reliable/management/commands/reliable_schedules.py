@@ -9,13 +9,14 @@ from django.db.models import QuerySet
 from ... import operations
 from ...db.clock import database_now
 from ...integrations.state import get_current_app
+from ...integrations.tasks import load_tasks
 from ...models import Schedule
 from ...models.schedule_definition import blame
 from ...models.schedule_fields import from_json
 from ...policy.times import place, refuse_misleading_zone
 from ...reports import schedules as reports
 from ...reports.words import clock
-from ...scheduling.checking import check_call, load_tasks, masked_name, unknown_task
+from ...scheduling.checking import check_call, masked_name, unknown_task
 from ...scheduling.importing import import_beat
 from .. import base
 

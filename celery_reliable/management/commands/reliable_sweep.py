@@ -9,9 +9,9 @@ from ...checks import require_ready
 from ...conf import settings
 from ...db.connections import close_private, private
 from ...integrations.state import get_current_app
+from ...integrations.tasks import load_tasks
 from ...maintenance import duties
 from ...maintenance.sweeper import Sweeper
-from ...scheduling.checking import load_tasks
 from .. import base
 
 

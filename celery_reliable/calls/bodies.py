@@ -1,0 +1,32 @@
+"""Which body is running, for `current_job()`."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+
+class Body:
+    """The block in which a body runs. Its job is made only if the body asks for it."""
+
+    job: Any = None
+
+    def __init__(self, make_job: Callable[[], Any], *, is_direct: bool = False) -> None:
+        self.make_job = make_job
+        #: The task was called as a function.
+        self.is_direct = is_direct
+
+    def get_job(self) -> Any:
+        if self.job is None:
+            self.job = self.make_job()
+        return self.job
+
+    def __enter__(self) -> None:
+        self.token = running_body.set(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        running_body.reset(self.token)
+        if self.job is not None:
+            self.job.finish(error)
+
+
+running_body: ContextVar[Body | None] = ContextVar("running_body", default=None)

@@ -1,0 +1,163 @@
+"""What a body records, under its claim.
+
+A write in the body's own transaction must not lock the job's row, or nobody could cancel or
+recover the job for as long as that lasts. So each record has a fence of its own too: of two
+attempts that have read it, only one can write it.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from django.db.models import BooleanField, ExpressionWrapper, Q
+
+from ..db.base import Statement
+from ..db.clock import Now
+from ..db.statements import dialect, execute, write
+from ..models import Attempt, Job, Key, Kind, Outcome, Phase, Report, Step, StepKind
+from . import rekeying
+from .new_job import NewKey
+
+#: So that even a job whose checkpoint changes at every crash comes to an end.
+MOST_FREE_CRASHES = 1000
+
+_CLAIMED = f"""
+    FROM celery_reliable_job WHERE number = %s AND {{token}} = {{given}}
+    AND phase + 0 IN ({Phase.RUNNING.value}, {Phase.STOPPING.value})"""
+
+
+class Fence(NamedTuple):
+    number: int
+    token: str
+
+
+class Record(NamedTuple):
+    """A `Step`, as an attempt knows it."""
+
+    digest: str
+    kind: str
+    name: str
+    value: bytes | None = None
+    is_done: bool = False
+    is_progress: bool = False
+    #: Of the claim that last wrote it. Empty if it is not stored.
+    token: str = ""
+    #: When it was read, its time had come.
+    is_over: bool = False
+
+
+class Suspension(NamedTuple):
+    record: Record
+    #: From now, if this is its first time. None waits for ever.
+    seconds: float | None
+    #: Of the event that it waits for.
+    gate: str | None = None
+
+
+def under(fence: Fence, *, lock: bool = False) -> Statement:
+    """Ends a ``SELECT`` that gives one row if the job is still under this claim."""
+    its = dialect()
+    sql = _CLAIMED.format(token=its.as_text("token"), given=its.as_text("%s"))
+    return Statement(f"{sql} {its.for_update}" if lock else sql, fence)
+
+
+def phase_under(fence: Fence) -> int | None:
+    """None if the claim is lost."""
+    sql, params = under(fence)
+    return next(
+        (row[0] for row in execute(f"SELECT phase {sql}", params, hot=True).fetchall()), None
+    )
+
+
+def read(number: int) -> list[Record]:
+    """In one query."""
+    over = ExpressionWrapper(Q(until__lte=Now()), BooleanField())
+    rows = Step.objects.filter(job=number).annotate(is_over=over)
+    columns = ("digest", "kind", "name", "stored_value", "is_done", "token", "is_over")
+    return [
+        Record(digest, kind, name, value and bytes(value), done, False, token, bool(is_over))
+        for digest, kind, name, value, done, token, is_over in rows.values_list(*columns)
+    ]
+
+
+def save(fence: Fence, record: Record, *, in_body: bool = False) -> bool:
+    """False if the claim is lost, or another attempt has written the record since it was read.
+
+    `in_body`, it is for the caller to check the claim. It may be made again if its answer is lost.
+    """
+    claimed = Statement("WHERE 1 = 1") if in_body else under(fence, lock=True)
+    changed = [record.value, record.is_done, record.is_progress, fence.token]
+    into = f"""INTO celery_reliable_step
+        (job, digest, kind, name, stored_value, is_done, is_progress, token, recorded_at)
+        SELECT %s, %s, %s, %s, %s, %s, %s, %s, {{now}} {claimed.sql}"""
+    if in_body:
+        into = into.replace("WHERE", "FROM (SELECT 1) one WHERE")
+    insert = Statement(
+        dialect().insert_ignoring(into),
+        [fence.number, record.digest, record.kind, record.name, *changed, *claimed.params],
+    )
+    still = "" if in_body else f"AND EXISTS (SELECT 1 {claimed.sql})"
+    update = Statement(
+        f"""UPDATE celery_reliable_step
+        SET stored_value = %s, is_done = %s, is_progress = %s, token = %s, recorded_at = {{now}}
+        WHERE job = %s AND digest = %s AND token IN (%s, %s) {still}""",
+        [*changed, fence.number, record.digest, record.token, fence.token, *claimed.params],
+    )
+    return first_that_writes((update, insert) if record.token else (insert, update))
+
+
+def first_that_writes(statements: Sequence[Statement]) -> bool:
+    return any(write(each, "job", [], lambda _: [()]) for each in statements)
+
+
+def save_and_check(fence: Fence, record: Record) -> int | None:
+    """In one commit. Returns the job's phase, or None if nothing was recorded."""
+    return phase_under(fence) if save(fence, record) else None
+
+
+def suspend(job: Job, suspension: Suspension) -> datetime:
+    """A locked job begins to sleep or to wait, or goes on doing so. Returns when it is due."""
+    record, seconds, gate = suspension
+    known = Step.objects.filter(job=job.number, digest=record.digest)
+    if found := list(known.values_list("until", flat=True)):
+        (until,) = found
+    else:
+        until = None if seconds is None else job.now + timedelta(seconds=seconds)
+        named = {"digest": record.digest, "kind": record.kind, "name": record.name}
+        Step.objects.create(
+            job_id=job.number, **named, until=until, token=job.token, recorded_at=job.now
+        )
+    if gate is None:
+        return max(until, job.now)
+    rekeying.change_keys(job, Kind.EVENT, [NewKey(Kind.EVENT.value, record.name, gate, gate)])
+    key = Key.objects.filter(job=job.number, kind=Kind.EVENT)
+    key.update(position=job.number, held_until=until)
+    return job.now  # its gate will hold it
+
+
+def sleep_of(job: Job) -> Step | None:
+    """The sleep that a pending job is in."""
+    if job.started_at is None or job.phase != Phase.WAITING:
+        return None
+    sleeps = Step.objects.filter(job=job.number, kind=StepKind.SLEEP, until=job.due_at)
+    return next(iter(sleeps.filter(until__gt=Now())), None)
+
+
+def has_got_further(job: Job) -> bool:
+    """Whether the attempt that has a locked job's claim has recorded new progress."""
+    if not Step.objects.filter(job=job.number, token=job.token, is_progress=True)[:1].values("id"):
+        return False
+    crashes = Attempt.objects.filter(job=job.number, outcome=Outcome.CRASHED).count()
+    return crashes < MOST_FREE_CRASHES
+
+
+def before_retry(number: int, *, afresh: bool) -> None:
+    rows = Step.objects.filter(job=number)
+    if afresh:
+        rows.delete()
+        Report.objects.filter(job=number).delete()
+        return
+    # A timeout that nothing has followed is why it gave up, and would only be raised again.
+    last = max(rows.defer("name"), key=lambda step: (step.recorded_at, step.id), default=None)
+    if last and last.has_timed_out:
+        last.delete()

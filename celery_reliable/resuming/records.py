@@ -1,0 +1,123 @@
+"""A job's records as one attempt sees them, and the limits on them."""
+
+import math
+from functools import cached_property, partial
+from typing import Any
+
+from django.db import connections
+from kombu.exceptions import EncodeError
+
+from ..calls import redaction
+from ..calls.errors import final
+from ..conf import PREFIX, settings
+from ..exceptions import MessageTooLarge
+from ..follow_ups.results import dump_result
+from ..ledger.steps import Record
+from ..models import StepKind
+from ..policy.keys import digest
+from ..policy.text import storable
+from .stores import Store
+from .transactions import Commit, Depths, commits_by_hand, open_among
+
+MOST_RECORDS = 10_000
+_SHOWN = 1000
+
+
+class Records:
+    def __init__(self, store: Store, around: Depths) -> None:
+        self.store, self.around = store, around
+        #: Saves in transactions, oldest first, each with the record that it replaced.
+        self.unsure: list[tuple[Commit, str, Record | None]] = []
+        self.size = 0
+
+    @cached_property
+    def at_start(self) -> dict[str, Record]:
+        return {record.digest: record for record in self.store.read()}
+
+    @cached_property
+    def known(self) -> dict[str, Record]:
+        self.size = sum(map(_size, self.at_start.values()))
+        return dict(self.at_start)
+
+    def find(self, kind: StepKind, name: str, time: int = 1) -> Record:
+        """A blank one if there is none. `time` counts the waits for one event."""
+        while self.unsure and self.unsure[-1][0].is_undone:
+            self._put(*self.unsure.pop()[1:])
+        key = digest(kind.value, name, str(time))
+        if found := self.known.get(key):
+            return found
+        return Record(key, kind.value, storable(redaction.hidden().cut_key(name), _SHOWN))
+
+    def has(self, record: Record) -> bool:
+        return record.digest in self.known
+
+    def require_room(self, record: Record) -> None:
+        if not self.has(record) and len(self.known) >= MOST_RECORDS:
+            raise final(
+                ValueError(
+                    f"A job records at most {MOST_RECORDS:,} steps, and {record.name!r} is one "
+                    "more. For many items, use iterate() or checkpoint(), or a job for each."
+                )
+            )
+
+    def transactions(self) -> list[Any]:
+        return open_among(connections.all(initialized_only=True), self.around)
+
+    def is_in_ledgers_transaction(self) -> bool:
+        return bool(open_among([connections[settings().database]], self.around))
+
+    def commit_by_hand(self) -> None:
+        """With ``AUTOCOMMIT`` off, work must not be passed over that may yet be rolled back."""
+        for wrapper in filter(commits_by_hand, connections.all(initialized_only=True)):
+            wrapper.commit()
+
+    def save(self, record: Record, patience: float = math.inf) -> None:
+        """With the body's open transaction, if it has one."""
+        self.require_room(record)
+        before = self.known.get(record.digest)
+        if (size := self.size + _size(record) - _size(before)) > settings().max_message_bytes:
+            raise final(
+                MessageTooLarge(
+                    f"With {_named(record)}, the job's recorded values are {size:,} bytes, which "
+                    f"is over {PREFIX}MAX_MESSAGE_BYTES. Record a reference to the data instead."
+                )
+            )
+        is_new = record.value != getattr(self.at_start.get(record.digest), "value", None)
+        record = record._replace(is_progress=is_new or record.is_done)
+        joined = None
+        if self.is_in_ledgers_transaction():
+            self.store.save(record, in_body=True)
+            joined = connections[settings().database]
+        elif (others := self.transactions()) and not self.store.is_on_one_thread:
+            (joined := others[0]).on_commit(partial(self.store.save, record))
+        else:
+            self.store.save(record, patience=patience)
+        if joined:
+            self.unsure.append((Commit(joined), record.digest, before))
+        else:
+            self.unsure.clear()
+        self._put(record.digest, record)
+
+    def _put(self, key: str, record: Record | None) -> None:
+        self.size += _size(record) - _size(self.known.pop(key, None))
+        if record:
+            self.known[key] = record
+
+
+def with_value(record: Record, value: Any, serializer: str) -> Record:
+    """Another attempt would only do the work again, and fail in the same way."""
+    what = f"The value of {_named(record)}"
+    try:
+        return record._replace(value=dump_result(value, serializer, what))
+    except EncodeError as error:
+        raise final(TypeError(f"{what} cannot be stored as {serializer}: {error}")) from None
+    except MessageTooLarge as error:
+        raise final(error) from None
+
+
+def _named(record: Record) -> str:
+    return f"{record.kind} {record.name!r}" if record.name else f"the {record.kind}"
+
+
+def _size(record: Record | None) -> int:
+    return len(record.value or b"") if record else 0

@@ -1,0 +1,156 @@
+"""Where a body's records go: to the ledger, or nowhere in a direct or eager call."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
+from typing import NoReturn, TypeVar
+
+from django.db import DatabaseError, Error
+
+from ..db.connections import UNAVAILABLE, connection, is_shared
+from ..db.retries import retry_while_down, while_waiting
+from ..db.statements import dialect
+from ..db.transactions import in_transaction, lock_for_writing, named_for
+from ..ledger import reporting, steps
+from ..ledger.claims import Claim
+from ..ledger.gates import event
+from ..ledger.steps import Fence, Record, Suspension
+from ..models import Phase
+
+T = TypeVar("T")
+
+#: Seconds for which an answer about the claim is relied on. A lease is at least twice that.
+_FRESH_FOR = 0.5
+
+
+class Interruption(BaseException):
+    """Ends an attempt without using it up. ``except Exception`` lets it pass."""
+
+    def __init__(self, why: str, suspension: Suspension | None = None) -> None:
+        super().__init__(why)
+        self.suspension = suspension
+
+
+class Store:
+    """With no ledger. The records stay in memory, and nothing ever has to stop."""
+
+    can_suspend = False
+    #: It is on the connection of the thread that runs the body.
+    is_on_one_thread = True
+    #: The first that was raised. A body cannot get rid of it by catching it.
+    interruption: Interruption | None = None
+
+    def read(self) -> list[Record]:
+        return []
+
+    def enter_transaction(self) -> None:
+        """The body has one open on the ledger's database, in which a step is about to run."""
+
+    def save(self, record: Record, *, in_body: bool = False, patience: float = math.inf) -> None:
+        pass
+
+    def report(self, columns: Mapping[str, object], patience: float) -> None:
+        pass
+
+    def payload_of(self, gate: str) -> bytes | None:
+        try:
+            return event.payload_of(gate)
+        except DatabaseError as error:
+            if dialect().is_missing_table(error):  # eager tests need no ledger
+                return None
+            raise
+
+    def is_worker_stopping(self) -> bool:
+        return False
+
+    def is_void(self, patience: float = math.inf) -> bool:
+        """Whether the job has been cancelled or taken over."""
+        return False
+
+    def require_claim(self) -> None:
+        if self.interruption or self.is_void():
+            self.interrupt("it was cancelled or taken over")
+
+    def interrupt(self, why: str, suspension: Suspension | None = None) -> NoReturn:
+        self.interruption = self.interruption or Interruption(why, suspension)
+        raise self.interruption
+
+    def close(self) -> None:
+        pass
+
+
+class LedgerStore(Store):
+    can_suspend = True
+
+    def __init__(
+        self, claim: Claim, is_stopping: Callable[[], bool], *, is_named: bool, in_test: bool
+    ) -> None:
+        self.fence, self.lease = Fence(claim.number, claim.token), claim.lease
+        self.is_stopping, self.is_on_one_thread = is_stopping, in_test
+        #: Whether a sweeper can find the body's transaction without our help.
+        self.is_named, self.naming = is_named or in_test, ExitStack()
+        self.phase: int | None = Phase.RUNNING
+        self.asked_at, self.answered_at = -math.inf, time.monotonic()
+
+    def _ask(self, step: Callable[[], T], patience: float = math.inf) -> T:
+        if dialect().has_one_writer and in_transaction():  # any other connection would wait for us
+            return step()
+        # This is the body's own time. A soft limit that came during a pause would be dropped.
+        clock = while_waiting.set(nullcontext)
+        try:
+            return retry_while_down(step, patience)
+        finally:
+            while_waiting.reset(clock)
+
+    def _learn_phase(self, step: Callable[[], int | None], patience: float = math.inf) -> None:
+        self.asked_at = now = time.monotonic()
+        phase = self._ask(step, patience)
+        self.phase, self.answered_at = self.phase and phase, now
+
+    def read(self) -> list[Record]:
+        return self._ask(partial(steps.read, self.fence.number))
+
+    def enter_transaction(self) -> None:
+        lock_for_writing()
+        if not self.is_named:
+            with self.naming:  # on MySQL the name belongs to the session, and is counted
+                self.naming = ExitStack()
+                self.naming.enter_context(named_for(self.fence.token))
+
+    def save(self, record: Record, *, in_body: bool = False, patience: float = math.inf) -> None:
+        if not in_body or is_shared():
+            self._learn_phase(partial(steps.save_and_check, self.fence, record), patience)
+        else:
+            self.enter_transaction()  # from here on, the loss of the claim ends the transaction
+            is_saved = steps.save(self.fence, record, in_body=True)
+            # Not on the body's connection, whose snapshot may be from before that loss.
+            self._learn_phase(partial(steps.phase_under, self.fence))
+            if not (is_saved and self.phase):
+                self.phase = None
+                if connection().in_atomic_block:
+                    connection().set_rollback(True)
+        if self.phase is None:
+            self.interrupt("another attempt has recorded its step")
+
+    def report(self, columns: Mapping[str, object], patience: float) -> None:
+        self._ask(partial(reporting.save, self.fence, columns), patience)
+
+    def payload_of(self, gate: str) -> bytes | None:
+        return self._ask(partial(event.payload_of, gate))
+
+    def is_worker_stopping(self) -> bool:
+        return self.is_stopping()
+
+    def is_void(self, patience: float = math.inf) -> bool:
+        now = time.monotonic()
+        since = self.answered_at if patience else self.asked_at
+        if self.phase == Phase.RUNNING and now - min(since, self.asked_at) >= _FRESH_FOR:
+            with suppress(*() if patience else UNAVAILABLE):
+                self._learn_phase(partial(steps.phase_under, self.fence), patience)
+        return self.phase != Phase.RUNNING or self.asked_at - self.answered_at > self.lease
+
+    def close(self) -> None:
+        with suppress(Error):
+            self.naming.close()

@@ -1,0 +1,39 @@
+"""``current_job`` and ``send_event``."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from asgiref.sync import sync_to_async
+
+from ..calls.bodies import running_body
+from ..calls.event_loops import blocking, in_event_loop
+from ..integrations.state import get_current_app
+
+if TYPE_CHECKING:
+    from ..resuming.job import CurrentJob
+
+
+def current_job() -> "CurrentJob":
+    """The job whose body is running, with which it records steps, sleeps and reports progress."""
+    if (body := running_body.get()) is None:
+        raise RuntimeError(
+            "current_job() is for the body of a reliable task. Pass the job to any thread that "
+            "the body starts."
+        )
+    job: CurrentJob = body.get_job()
+    return job
+
+
+def send_event(event: str, payload: Any = None) -> bool:
+    """Wake the jobs that wait for `event`, now or later. It joins your transaction.
+
+    The first event of a name counts. Returns False for any other.
+    """
+    from ..resuming import events
+
+    send = partial(events.send, get_current_app(), event, payload)
+    return blocking(send) if in_event_loop() else send()
+
+
+async def asend_event(event: str, payload: Any = None) -> bool:
+    return await sync_to_async(send_event)(event, payload)
