@@ -6,6 +6,7 @@ from .breaker import BreakerState
 from .choices import Hook, Kind, Outcome, Phase, Reason, State, StepKind
 from .chord import Chord, Member
 from .follow_up import FollowUp
+from .inbox import Inbox
 from .job import Job, Overview
 from .key import FormerId, Key
 from .limit import DeclaredLimit, Lane, Limit, Place
@@ -24,6 +25,7 @@ __all__ = [
     "FollowUp",
     "FormerId",
     "Hook",
+    "Inbox",
     "Job",
     "Key",
     "Kind",
