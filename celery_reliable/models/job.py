@@ -223,7 +223,7 @@ class Job(Delivery):
     @property
     def tags(self) -> list[str]:
         """For many jobs, use ``prefetch_related("tag_rows")``."""
-        return [tag.text for tag in sorted(self.tag_rows.all(), key=lambda tag: tag.id)]
+        return sorted(tag.text for tag in self.tag_rows.all())
 
     @property
     def owed(self) -> FollowUp | None:
