@@ -19,6 +19,7 @@ from celery_reliable.db import connections as ledger_connections
 from celery_reliable.db.transactions import transaction
 from celery_reliable.models import Job, Phase
 
+from .harness.forking import Forked
 from .harness.links import Link
 from .harness.processes import Process
 from .harness.waiting import wait_for
@@ -85,9 +86,10 @@ class Site:
     def spawn(self, *arguments, **options):
         log = self.folder / f"process{len(self.processes)}.log"
         command = [sys.executable, *arguments]
-        self.processes.append(
-            Process(command, log, env=self.environment(**options), cwd=self.folder)
-        )
+        # gevent must patch before anything is imported.
+        may_fork = arguments[:2] == ("-m", "celery") and "gevent" not in str(arguments)
+        start, environment = Forked if may_fork else subprocess.Popen, self.environment(**options)
+        self.processes.append(Process(command, log, start, env=environment, cwd=self.folder))
         return self.processes[-1]
 
     def celery(self, *arguments, ready, wait=True, **options):

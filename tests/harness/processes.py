@@ -9,10 +9,10 @@ import psutil
 class Process:
     """A process that we started, with its descendants."""
 
-    def __init__(self, command, log, **options):
+    def __init__(self, command, log, start=subprocess.Popen, **options):
         self.log = log
         with open(log, "ab") as output:
-            self.popen = subprocess.Popen(
+            self.popen = start(
                 [str(part) for part in command],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
