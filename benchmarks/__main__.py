@@ -4,7 +4,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from . import flow_control, scale, scheduling, throughput, upgrading
+from . import flow_control, resuming, scale, scheduling, throughput, upgrading
 from .rig import close_servers
 
 SECTIONS = {
@@ -23,6 +23,7 @@ SECTIONS = {
         ),
         *(flow_control.limits_not_reached, flow_control.saturated, flow_control.rate),
         *(flow_control.limited_calls, flow_control.resume),
+        *(resuming.steps, resuming.loops, resuming.readable, resuming.suspended),
         *(scale.large_table, scale.admin, scale.bursts, scale.soak),
         upgrading.upgrade,
     )

@@ -17,6 +17,13 @@ def note(text):
         marks.write(f"{text}\n")
 
 
+def note_rate(count, step):
+    began = time.perf_counter()
+    for index in range(count):
+        step(index)
+    note(count / (time.perf_counter() - began))
+
+
 def body(number, seconds=0):
     if seconds:
         time.sleep(seconds)

@@ -57,6 +57,26 @@ def call_operation(name, task):
     getattr(operations, name)(task=task)
 
 
+def send_event(name):
+    import celery_reliable
+
+    celery_reliable.send_event(name)
+
+
+def idle_pass():
+    """Median milliseconds in which a sweeper learns that nothing is due."""
+    from celery_reliable.db.connections import private
+    from celery_reliable.maintenance import duties
+
+    times = []
+    with private():
+        for _ in range(200):
+            began = time.perf_counter()
+            assert not duties.do_due(duties.Sweep(), duties.read_due_work())
+            times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1000
+
+
 def enqueue_rate(count, bulk, name="job"):
     task = getattr(tasks, name)
     for number in range(20):

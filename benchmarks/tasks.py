@@ -1,9 +1,10 @@
 import time
 
+import psutil
 from celery import Celery, shared_task
 from django.db import connection
 
-from .body import CONFIG, body, note
+from .body import CONFIG, body, note, note_rate
 
 app = Celery("bench")
 app.config_from_object("django.conf:settings", namespace="CELERY")
@@ -16,6 +17,7 @@ if CONFIG["system"] == "celery_reliable":
         Concurrency,
         Debounce,
         Rate,
+        current_job,
         reliable_task,
     )
 
@@ -49,6 +51,64 @@ if CONFIG["system"] == "celery_reliable":
     @reliable_task(name="backing_off", backoff=Backoff([0.5, 1, 2], jitter=0))
     def backing_off():
         raise ValueError
+
+    tagged = with_own_key("tagged", tags=["user:{number}"])
+
+    @reliable_task(name="returning")
+    def returning(number):
+        body(number)
+        return {"number": number, "text": "x" * 1000}
+
+    @reliable_task(name="stepping")
+    def stepping(number, count):
+        note_rate(count, lambda index: current_job().step(f"step {index}", lambda: index))
+
+    @reliable_task(name="replaying")
+    def replaying(number, count):
+        job, began = current_job(), time.perf_counter()
+        for index in range(count):
+            job.step(f"step {index}", lambda index=index: index)
+        seconds = time.perf_counter() - began
+        job.sleep("so that it resumes", 0)
+        note(seconds * 1000)
+
+    @reliable_task(name="looping")
+    def looping(number, how):
+        """Notes by how many percent a way of looping is slower than a plain loop."""
+        from celery_reliable.models import Job
+
+        job, rows = current_job(), Job.objects.filter(task="job").only("number")
+        items = rows if how == "queryset" else range(rows.count())
+        resumable = items if how == "progress" else job.iterate("all", items)
+        seconds = []
+        for loop, tells in (
+            (items.iterator() if how == "queryset" else items, False),
+            (resumable, how == "progress"),
+        ):
+            began = time.perf_counter()
+            for index, _ in enumerate(loop):
+                until = time.perf_counter() + 0.001
+                while time.perf_counter() < until:
+                    pass
+                if tells:
+                    job.progress(index)
+            seconds.append(time.perf_counter() - began)
+        note(100 * (seconds[1] / seconds[0] - 1))
+
+    @reliable_task(name="long_loop")
+    def long_loop(number):
+        """Notes its process's megabytes at each tenth of a million rows."""
+        from celery_reliable.models import Tag
+
+        for index, _ in enumerate(current_job().iterate("all", Tag.objects)):
+            if index % 100_000 == 99_999:
+                note(psutil.Process().memory_info().rss / 1e6)
+
+    @reliable_task(name="suspended")
+    def suspended(number):
+        job = current_job()
+        job.sleep("long", "1d") if number % 2 else job.wait_for("go", "1d")
+        body(number // 2)
 
 else:
     task, atomically = shared_task, {}

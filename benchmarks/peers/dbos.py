@@ -3,7 +3,7 @@ import threading
 
 from dbos import DBOS
 
-from ..body import CONFIG, DATABASE_URL, body
+from ..body import CONFIG, DATABASE_URL, body, note_rate
 
 DBOS(
     config={
@@ -14,8 +14,14 @@ DBOS(
     }
 )
 job = DBOS.workflow(name="job")(body)
+step = DBOS.step(name="step")(lambda index: index)
+stepping = DBOS.workflow(name="stepping")(lambda count: note_rate(count, step))
 
-if sys.argv[1] == "fill":
+if sys.argv[1] == "steps":
+    DBOS.launch()
+    stepping(int(sys.argv[2]))
+    DBOS.destroy()
+elif sys.argv[1] == "fill":
     DBOS.listen_queues([])
     DBOS.launch()
     slots = CONFIG["slots"] // CONFIG["processes"]

@@ -13,8 +13,10 @@ def load_value(app: App, stored: bytes | memoryview | None) -> Any:
         return None
     head, _, data = bytes(stored).partition(b"\n")
     content_type, encoding = head.decode().split()
-    accepted = {"json", *app.conf.accept_content, *(app.conf.result_accept_content or ())}
-    accept = serialization.prepare_accept_content(accepted)
+    accept = {"application/json"}
+    if content_type not in accept:  # Celery is slow to look a setting up
+        accepted = {*app.conf.accept_content, *(app.conf.result_accept_content or ())}
+        accept = serialization.prepare_accept_content(accepted)
     return serialization.loads(data, content_type, encoding, accept=accept)
 
 

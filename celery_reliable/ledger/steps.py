@@ -21,9 +21,7 @@ from .new_job import NewKey
 #: So that even a job whose checkpoint changes at every crash comes to an end.
 MOST_FREE_CRASHES = 1000
 
-_CLAIMED = f"""
-    FROM celery_reliable_job WHERE number = %s AND {{token}} = {{given}}
-    AND phase + 0 IN ({Phase.RUNNING.value}, {Phase.STOPPING.value})"""
+_RUNNING, _CLAIMED = f"{Phase.RUNNING.value}", f"{Phase.RUNNING.value}, {Phase.STOPPING.value}"
 
 
 class Fence(NamedTuple):
@@ -54,10 +52,11 @@ class Suspension(NamedTuple):
     gate: str | None = None
 
 
-def under(fence: Fence, *, lock: bool = False) -> Statement:
+def under(fence: Fence, phases: str = _CLAIMED, *, lock: bool = False) -> Statement:
     """Ends a ``SELECT`` that gives one row if the job is still under this claim."""
     its = dialect()
-    sql = _CLAIMED.format(token=its.as_text("token"), given=its.as_text("%s"))
+    ours = f"number = %s AND {its.as_text('token')} = {its.as_text('%s')}"
+    sql = f"FROM celery_reliable_job WHERE {ours} AND phase + 0 IN ({phases})"
     return Statement(f"{sql} {its.for_update}" if lock else sql, fence)
 
 
@@ -80,27 +79,36 @@ def read(number: int) -> list[Record]:
     ]
 
 
-def save(fence: Fence, record: Record, *, in_body: bool = False) -> bool:
-    """False if the claim is lost, or another attempt has written the record since it was read.
+def save(fence: Fence, record: Record) -> int | None:
+    """In one commit. Returns the job's phase, or None if nothing was recorded.
 
-    `in_body`, it is for the caller to check the claim. It may be made again if its answer is lost.
+    That is when the claim is lost, or another attempt has written the record since it was read.
+    It may be called again if its answer is lost.
     """
-    claimed = Statement("WHERE 1 = 1") if in_body else under(fence, lock=True)
+    if _write(fence, record, under(fence, _RUNNING, lock=True)):
+        return Phase.RUNNING.value
+    # A job that was cancelled meanwhile has done the work all the same.
+    return Phase.STOPPING.value if _write(fence, record, under(fence, lock=True)) else None
+
+
+def save_in_body(fence: Fence, record: Record) -> bool:
+    """As `save`, in the body's transaction. It is for the caller to check the claim."""
+    return _write(fence, record, Statement("FROM (SELECT 1) one WHERE 1 = 1"))
+
+
+def _write(fence: Fence, record: Record, claimed: Statement) -> bool:
     changed = [record.value, record.is_done, record.is_progress, fence.token]
     into = f"""INTO celery_reliable_step
         (job, digest, kind, name, stored_value, is_done, is_progress, token, recorded_at)
         SELECT %s, %s, %s, %s, %s, %s, %s, %s, {{now}} {claimed.sql}"""
-    if in_body:
-        into = into.replace("WHERE", "FROM (SELECT 1) one WHERE")
     insert = Statement(
         dialect().insert_ignoring(into),
         [fence.number, record.digest, record.kind, record.name, *changed, *claimed.params],
     )
-    still = "" if in_body else f"AND EXISTS (SELECT 1 {claimed.sql})"
     update = Statement(
         f"""UPDATE celery_reliable_step
         SET stored_value = %s, is_done = %s, is_progress = %s, token = %s, recorded_at = {{now}}
-        WHERE job = %s AND digest = %s AND token IN (%s, %s) {still}""",
+        WHERE job = %s AND digest = %s AND token IN (%s, %s) AND EXISTS (SELECT 1 {claimed.sql})""",
         [*changed, fence.number, record.digest, record.token, fence.token, *claimed.params],
     )
     return first_that_writes((update, insert) if record.token else (insert, update))
@@ -108,11 +116,6 @@ def save(fence: Fence, record: Record, *, in_body: bool = False) -> bool:
 
 def first_that_writes(statements: Sequence[Statement]) -> bool:
     return any(write(each, "job", [], lambda _: [()]) for each in statements)
-
-
-def save_and_check(fence: Fence, record: Record) -> int | None:
-    """In one commit. Returns the job's phase, or None if nothing was recorded."""
-    return phase_under(fence) if save(fence, record) else None
 
 
 def suspend(job: Job, suspension: Suspension) -> datetime:

@@ -121,10 +121,10 @@ class LedgerStore(Store):
 
     def save(self, record: Record, *, in_body: bool = False, patience: float = math.inf) -> None:
         if not in_body or is_shared():
-            self._learn_phase(partial(steps.save_and_check, self.fence, record), patience)
+            self._learn_phase(partial(steps.save, self.fence, record), patience)
         else:
             self.enter_transaction()  # from here on, the loss of the claim ends the transaction
-            is_saved = steps.save(self.fence, record, in_body=True)
+            is_saved = steps.save_in_body(self.fence, record)
             # Not on the body's connection, whose snapshot may be from before that loss.
             self._learn_phase(partial(steps.phase_under, self.fence))
             if not (is_saved and self.phase):

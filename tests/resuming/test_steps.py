@@ -11,7 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from celery_reliable import GiveUp, current_job, operations, reliable_task, send_event
 from celery_reliable.ledger import recovery, retention, steps
 from celery_reliable.ledger.steps import Fence, Record
-from celery_reliable.models import Job, Phase, Report, SentEvent, Step, Tag
+from celery_reliable.models import Job, Phase, Report, SentEvent, Step, StepKind, Tag
 from celery_reliable.resuming import records
 from celery_reliable.testing import Crash, crashing, drain
 from tests.ledger.helpers import claim
@@ -98,7 +98,7 @@ def test_a_stale_attempt_records_nothing(db):
     assert not steps.save(stale, record._replace(value=b"2"))
     assert steps.save(Fence(old.number, "new"), read._replace(value=b"3"))
     # In its own transaction, where the claim is checked only afterwards.
-    assert not steps.save(stale, record._replace(value=b"4"), in_body=True)
+    assert not steps.save_in_body(stale, record._replace(value=b"4"))
     assert [record.value for record in steps.read(old.number)] == [b"3"]
 
 
@@ -108,9 +108,9 @@ def test_an_attempt_that_finds_its_step_recorded_by_another_rolls_back_and_start
     def body(current):
         current.last_checkpoint  # noqa: B018  (it reads the records)
         if not ran:
-            blank = current._records.find(steps.StepKind.STEP, "write")
+            blank = current._records.find(StepKind.STEP, "write")
             theirs = blank._replace(value=b'application/json utf-8\n"theirs"', is_done=True)
-            steps.save(Fence(Job.objects.get().number, "stale"), theirs, in_body=True)
+            steps.save_in_body(Fence(Job.objects.get().number, "stale"), theirs)
         with transaction.atomic():
             return current.step("write", lambda: ran.append(Entry.objects.create()))
 

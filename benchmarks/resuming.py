@@ -1,0 +1,85 @@
+"""Steps, loops, progress, sleeps and events."""
+
+import time
+from functools import partial
+
+from tests.harness.waiting import wait_for
+
+from .flow_control import DISKS, LARGE
+from .report import alternate, table
+from .rig import OURS, Rig
+
+_STEPS = 2000
+
+
+def _noted(rig, task, argument, count=1):
+    """What the body of one job has measured."""
+    rig.step("fill", task, 1, argument)
+    rig.worker()
+    wait_for(lambda: len(rig.marks()) >= count, 300, interval=0.5)
+    return rig.marks()
+
+
+def _step_rate(system, slow):
+    with Rig(system, slow=slow) as rig:
+        if system == OURS:
+            return _noted(rig, "stepping", _STEPS)[0]
+        rig.run("benchmarks.peers.dbos", "steps", _STEPS)
+        return rig.marks()[0]
+
+
+def steps(options):
+    for title, slow in DISKS:
+        cases = {system: partial(_step_rate, system, slow) for system in ("DBOS", OURS)}
+        table(f"Steps of one job, {title}", alternate(options.runs, cases), "steps/s", "DBOS")
+    with Rig(OURS) as rig:
+        table("Resuming", {"past 1,000 steps": _noted(rig, "replaying", 1000)[0]}, "ms")
+
+
+def _overhead(how):
+    with Rig(OURS, slow=True) as rig:
+        rig.step("fill", "job", 5000, 0, {"queue": "unread"})
+        return _noted(rig, "looping", how)[0]
+
+
+def loops(options):
+    cases = {how: partial(_overhead, how) for how in ("queryset", "sequence", "progress")}
+    table("Added to a 1 ms item, 2 ms commits", alternate(options.runs, cases), "%")
+    with Rig(OURS) as rig:
+        rows = "SELECT 0, n, md5(n::text), '' FROM generate_series(1, 1000000) n"
+        rig.sql(f"INSERT INTO celery_reliable_tag (job, text, digest, scope) {rows}")
+        rig.sql("ANALYZE")
+        began, sizes = time.monotonic(), _noted(rig, "long_loop", 0, 10)
+        table("A million rows", {"with the worker's start": time.monotonic() - began}, "s")
+        table("Its process, at each 100,000", {"least": sizes[0], "most": sizes[-1]}, "MB")
+
+
+def _drain(task):
+    with Rig(OURS, slow=True) as rig:
+        return rig.drain(10_000, task=task)
+
+
+def readable(options):
+    tasks = {"plain": "job", "returns 1 KB": "returning", "has a tag": "tagged"}
+    rates = alternate(options.runs, {name: partial(_drain, task) for name, task in tasks.items()})
+    table("Empty jobs, 2 ms commits", rates, "jobs/s", "plain")
+
+
+def suspended(options):
+    """Half of them sleep, and half wait for one event."""
+    busy = """SELECT 1 FROM celery_reliable_job WHERE phase IN (2, 3)
+        OR phase = 1 AND wake_at <= now()
+        UNION ALL SELECT 1 FROM celery_reliable_key WHERE look_at IS NOT NULL LIMIT 1"""
+    with Rig(OURS) as rig:
+        passes = {"no jobs": rig.step("idle_pass")}
+        rig.step("fill", "suspended", LARGE)
+        began = time.monotonic()
+        rig.worker()
+        wait_for(lambda: not rig.sql(busy), 1800, interval=1)
+        rates = {"suspended": LARGE / (time.monotonic() - began)}
+        passes[f"{LARGE:,} sleep or wait"] = rig.step("idle_pass")
+        print(f"  {rig.broker.depth('celery')} messages are on the broker")
+        rig.step("send_event", "go")
+        rates["woken by one event, and finished"] = rig.rate(LARGE // 5, 1800)
+    table("An idle sweeper's pass", passes, "ms")
+    table("Jobs, this machine's commits", rates, "jobs/s")
