@@ -12,6 +12,7 @@ from unittest import mock
 import httpx
 import pytest
 from django.core.management import load_command_class
+from django.db import transaction
 from django.urls import path
 
 import celery_reliable
@@ -61,7 +62,7 @@ def test_snippets(db, page):
     scope |= dict.fromkeys(("gateway", "Entry", "notify"), mock.Mock())
     scope |= {"__name__": page, "INSTALLED_APPS": [], "urlpatterns": [], "path": path}
     scope |= {"httpx": httpx, "tell_support": lambda task, job: None, "job_id": failed.id}
-    scope |= {"charge": charge, "order_id": 7, "cents": 100}
+    scope |= {"transaction": transaction, "charge": charge, "order_id": 7, "cents": 100}
     scope["request"] = mock.Mock(headers={"Idempotency-Key": "abc"})
     for block in blocks(page, "python"):
         exec(block, scope)
