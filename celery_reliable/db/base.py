@@ -85,6 +85,18 @@ class Dialect:
         """One side of a comparison of texts."""
         return sql
 
+    def size_of(self, sql: str) -> str:
+        """The bytes in a text."""
+        return f"OCTET_LENGTH({sql})"
+
+    def start_of(self, sql: str, length: int) -> str:
+        """At least the first `length` bytes of a text, as bytes if it may be any."""
+        return f"SUBSTR({sql}, 1, {length})"
+
+    def delete_by_id(self, table: str, ids: Sequence[int]) -> str:
+        """It must not wait for any other row, such as one that has yet to commit."""
+        return f"DELETE FROM {table} WHERE id IN ({', '.join(map(str, ids))})"
+
     def can_return(self, connection: Any) -> bool:
         return bool(connection.features.can_return_columns_from_insert)
 

@@ -38,6 +38,16 @@ class MySQL(Dialect):
         parts = ", ".join(f"COALESCE(CAST({sql} AS BINARY), '')" for sql, _ in columns)
         return f"SHA2(CONCAT_WS('|', {parts}), 256)"
 
+    def start_of(self, sql: str, length: int) -> str:
+        # The connection's character set may lack some characters.
+        return f"CAST({super().start_of(sql, length)} AS BINARY)"
+
+    def delete_by_id(self, table: str, ids: Sequence[int]) -> str:
+        # With IN, it would read the whole of a small table.
+        wanted = " UNION ALL ".join(f"SELECT {each} AS wanted" for each in ids)
+        joined = f"({wanted}) found STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON id = wanted"
+        return f"DELETE {table} FROM {joined}"
+
     def can_return(self, connection: Any) -> bool:
         return False  # MariaDB can, but not from an UPDATE
 

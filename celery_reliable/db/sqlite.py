@@ -14,6 +14,13 @@ class SQLite(Dialect):
     has_one_writer = True
     skip_locked = for_update = ""  # the one writer has them all
 
+    def size_of(self, sql: str) -> str:
+        return f"LENGTH(CAST({sql} AS BLOB))"
+
+    def start_of(self, sql: str, length: int) -> str:
+        # As text it would end at a NUL, and invalid UTF-8 would fail the whole query.
+        return super().start_of(f"CAST({sql} AS BLOB)", length)
+
     def begin(self, connection: Any, *, outermost: bool, private: bool) -> None:
         if outermost or not private:
             self.lock_for_writing(connection)

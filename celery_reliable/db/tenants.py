@@ -1,5 +1,8 @@
 """Which tenant the calling code is in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 from uuid import UUID
 
 from django.conf import settings as django_settings
@@ -32,6 +35,21 @@ def entered_or_inherited() -> str | None:
     ):
         scope = task.request.get("reliable_scope")
     return None if scope is None else str(scope)
+
+
+@contextmanager
+def in_schema(schema: str | None) -> Iterator[None]:
+    """Enter a tenant of django-tenants, or the public schema. No other kind can be entered."""
+    if not settings().schemas_as_scopes:
+        yield
+        return
+    wrapper: Any = connections[getattr(django_settings, "TENANT_DB_ALIAS", DEFAULT_DB_ALIAS)]
+    before = (wrapper.tenant, wrapper.include_public_schema)
+    wrapper.set_schema(schema) if schema else wrapper.set_schema_to_public()
+    try:
+        yield
+    finally:
+        wrapper.set_tenant(*before)
 
 
 def of_schema(schema: str | None) -> str | None:

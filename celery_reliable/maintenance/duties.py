@@ -9,11 +9,14 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
-from django.db.models import QuerySet
+from django.db.models import Case, QuerySet, Subquery, When
+from django.db.models.lookups import IsNull
 
 from ..conf import settings
 from ..db.clock import Now, select_often
-from ..ledger import dispatch, looks, processes, recovery, retention
+from ..enqueue.inbox import InboxReader
+from ..integrations.state import get_current_app
+from ..ledger import dispatch, inbox, looks, processes, recovery, retention
 from ..ledger.dispatch import Outgoing
 from ..ledger.limits import lanes
 from ..ledger.rows import earliest
@@ -49,6 +52,9 @@ class Sweep:
     def guarded(self, step: Callable[[], Any]) -> Any:
         return step()
 
+    def inbox_reader(self) -> InboxReader:
+        return InboxReader(get_current_app(), is_alone=True)
+
     def search_for_lost(self) -> Iterator[object]:
         return iter(())
 
@@ -65,9 +71,17 @@ class Duty:
 
     name: str
     rows: Callable[[], QuerySet[Any]]
-    column: str
+    #: None if all of `rows` are due, whatever the clock says.
+    column: str | None
     #: Does one batch, and returns how many rows it moved.
     step: Callable[[Sweep], int]
+    #: For work that only some sweepers can do.
+    is_also_due: Callable[[Sweep, "DueWork"], bool] = lambda *_: False
+
+    def first(self) -> Any:
+        if self.column:
+            return earliest(self.rows(), self.column)
+        return Case(When(IsNull(earliest(self.rows(), "pk"), False), then=Now()))
 
 
 @dataclass(frozen=True)
@@ -155,6 +169,13 @@ DUTIES: tuple[Duty | Routine, ...] = (
         for phase in (Phase.HELD, Phase.POSTPONED, Phase.WAITING)
     ),
     _sending("send_follow_ups", FollowUp, Phase.WAITING, dispatch.take_follow_ups),
+    Duty(
+        "read_inbox",
+        inbox.open_rows,
+        None,
+        lambda it: it.inbox_reader().read(),
+        lambda it, work: it.inbox_reader().should_look(work.last_placeholder),
+    ),
     SEARCH,
     Routine(
         "hold_paused",
@@ -164,6 +185,12 @@ DUTIES: tuple[Duty | Routine, ...] = (
     ),
     Routine("make_room", lambda: _ROOM_EVERY, lambda it: it.make_room()),
     Routine("purge", lambda: max(min([_PURGE_EVERY, *_retentions().values()]), 1), _purge),
+    Routine(
+        "purge_inbox",
+        lambda: _PURGE_EVERY,
+        lambda _: inbox.purge(),
+        is_needed=lambda work: bool(work.last_placeholder),
+    ),
     Routine("remove_dead", processes.silence_limit, lambda _: processes.remove_dead(), True),
 )
 TIMED = [duty for duty in DUTIES if isinstance(duty, Duty)]
@@ -177,6 +204,8 @@ class DueWork(NamedTuple):
     any_claimed: bool
     any_sent: bool
     any_paused: bool
+    #: Of the inbox rows whose task no sweeper knew.
+    last_placeholder: int | None
 
     def has(self, duty: Duty) -> bool:
         return duty.name in self.times and self.times[duty.name] <= self.now
@@ -189,7 +218,8 @@ def _what_is_due() -> dict[str, Any]:
     return {
         "now": Now(),
         "paused": earliest(Pause.objects.all(), "paused_at"),
-        **{duty.name: earliest(duty.rows(), duty.column) for duty in TIMED},
+        "last_placeholder": Subquery(inbox.placeholders()[:1]),
+        **{duty.name: duty.first() for duty in TIMED},
         **{
             f"{name}_{model.__name__}": earliest(model.objects.filter(phase__in=phases), "phase")
             for name, phases in (("claimed", CLAIMED), ("sent", [Phase.SENT]))
@@ -202,12 +232,14 @@ def read_due_work() -> DueWork:
     """In one query."""
     found = select_often(_what_is_due)
     times = {duty.name: found[duty.name] for duty in TIMED if found[duty.name]}
-    flags = (
+    claimed, sent = (
         bool(found[f"{name}_Job"] or found[f"{name}_FollowUp"]) for name in ("claimed", "sent")
     )
-    return DueWork(found["now"], times, *flags, bool(found["paused"]))  # type: ignore[call-arg]
+    paused, placeholder = bool(found["paused"]), found["last_placeholder"]
+    return DueWork(found["now"], times, claimed, sent, paused, placeholder)
 
 
 def do_due(sweep: Sweep, work: DueWork) -> int:
     """One step of each duty that is due. Returns how many rows they moved."""
-    return sum(sweep.guarded(partial(duty.step, sweep)) or 0 for duty in TIMED if work.has(duty))
+    due = [duty for duty in TIMED if duty.is_also_due(sweep, work) or work.has(duty)]
+    return sum(sweep.guarded(partial(duty.step, sweep)) or 0 for duty in due)

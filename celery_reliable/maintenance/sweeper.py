@@ -17,6 +17,7 @@ from ..conf import settings
 from ..db.clock import Now
 from ..db.connections import UNAVAILABLE, close_djangos, close_stale, private
 from ..enqueue import calls
+from ..enqueue.inbox import InboxReader
 from ..integrations.protocols import App, Task
 from ..ledger import processes
 from ..ledger.dispatch import Outgoing
@@ -71,6 +72,7 @@ class Sweeper(Sweep):
         self.id = os.urandom(16).hex()
         self.lost = LostSearch(app)
         self.paused = SentSearch()
+        self.inbox = InboxReader(app)
         self.grace = Grace(time.monotonic())
         self.woken = threading.Event()
         self.stopped = False
@@ -169,6 +171,9 @@ class Sweeper(Sweep):
 
     def search_for_lost(self) -> Iterator[object]:
         return self.lost.search()
+
+    def inbox_reader(self) -> InboxReader:
+        return self.inbox
 
     def hold_paused(self) -> Iterator[object]:
         return self.paused.hold()

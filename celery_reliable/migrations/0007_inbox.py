@@ -4,7 +4,7 @@ from django.db import migrations, models
 
 from celery_reliable.db import schema_changes as schema
 from celery_reliable.db.clock import InstantField, Now
-from celery_reliable.db.columns import AnyTextField
+from celery_reliable.db.columns import AnyTextField, ExactCharField, SparseIndex
 
 
 def vacuum_eagerly(apps, editor):
@@ -26,12 +26,21 @@ class Migration(migrations.Migration):
                 ("kwargs", AnyTextField(null=True)),
                 ("tenant", AnyTextField(null=True)),
                 ("inserted_at", InstantField(db_default=Now())),
+                ("taken_until", InstantField(null=True)),
+                ("passed_at", InstantField(null=True)),
+                ("failures", models.SmallIntegerField(db_default=0)),
+                ("waits_for", ExactCharField(db_default="", max_length=255)),
+                ("placeholder", models.BigIntegerField(null=True)),
             ],
             options={
                 "verbose_name": "inbox row",
                 "abstract": False,
                 "default_permissions": (),
                 "base_manager_name": "objects",
+                "indexes": [
+                    models.Index(fields=["waits_for", "id"], name="reliable_inbox_in_order"),
+                    SparseIndex(fields=["placeholder"], name="reliable_inbox_by_placeholder"),
+                ],
             },
         ),
         migrations.RunPython(

@@ -17,7 +17,7 @@ from .. import base
 
 class Command(base.Command):
     help = (
-        "Publish due jobs, recover expired leases and resend lost messages.\n"
+        "Publish due jobs, read the inbox, recover expired leases and resend lost messages.\n"
         "Every worker and beat does this by itself, so you need it only when workers scale to zero."
     )
     examples = """examples:
