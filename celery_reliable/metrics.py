@@ -13,7 +13,7 @@ from .db.clock import database_now
 from .db.connections import shared
 from .db.retries import retry_while_down
 from .models import BreakerState, Pause, Process, Tally
-from .reports import overview, pauses, schedules, waiting
+from .reports import inbox, overview, pauses, schedules, waiting, waits
 from .reports.overdue import overdue
 
 __all__ = ["LedgerCollector", "metrics_view"]
@@ -48,6 +48,11 @@ def _metrics() -> Iterator[Metric]:
     yield _gauge("jobs", "Jobs by state. A lower bound where jobs_capped is 1.", counts, "state")
     flags = {state: int(state in capped) for state in counts}
     yield _gauge("jobs_capped", "1 if counting this state's jobs stopped early.", flags, "state")
+    text = "Pending jobs that sleep or await an event."
+    yield _gauge("suspended_jobs", text, waits.suspended(None), "wait")
+    backlog = inbox.backlog(now, None)
+    yield _gauge("inbox_rows", "Rows of the SQL inbox that are not jobs yet.", backlog["rows"])
+    yield _gauge("oldest_inbox_seconds", "Age of the SQL inbox's oldest row.", backlog["seconds"])
     ages = {row["queue"]: row["seconds"] for row in overdue(now)}
     yield _gauge(
         "oldest_overdue_seconds", "Age of the oldest overdue job.", max(ages.values(), default=0)

@@ -42,6 +42,7 @@ __all__ = [
     "reset_breaker",
     "resume",
     "retry",
+    "retry_afresh",
     "run_now",
     "run_schedule",
     "set_enabled",
@@ -53,11 +54,16 @@ _PAGE = 500
 def retry(job_id: str, *, afresh: bool = False) -> Job:
     """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays.
 
-    It resumes after the steps that it has recorded. `afresh`, it forgets those.
+    It resumes after the steps that it has recorded, unless it is retried afresh.
     """
     job = interventions.retry(job_id, afresh=afresh)
     connection().on_commit(partial(_forget_result, job))
     return _then_publish(job)
+
+
+def retry_afresh(job_id: str) -> Job:
+    """Retry a job from its start. It forgets its steps and progress, so each step runs again."""
+    return retry(job_id, afresh=True)
 
 
 def _forget_result(job: Job) -> None:
@@ -69,7 +75,7 @@ def _forget_result(job: Job) -> None:
 
 
 def run_now(job_id: str) -> Job:
-    """End a pending job's wait."""
+    """End a pending job's wait for its time, or its sleep."""
     return _then_publish(interventions.run_now(job_id))
 
 
@@ -79,18 +85,20 @@ def cancel(job_id: str) -> Job:
 
 
 def delete(job_id: str) -> Job:
-    """Remove a job that has ended, with its history and the records of jobs that it replaced."""
+    """Remove a job that has ended, with its history, steps and tags, and any that it replaced."""
     return interventions.delete(job_id)
 
 
 #: The states in which each of those may succeed.
 APPLIES_TO: dict[Callable[[str], Job], tuple[State, ...]] = {
     retry: (State.GAVE_UP, State.CANCELLED),
+    retry_afresh: (State.GAVE_UP, State.CANCELLED),
     run_now: (State.PENDING,),
     cancel: (State.PENDING, State.RUNNING),
     delete: (State.SUCCEEDED, State.GAVE_UP, State.CANCELLED, State.SENT),
 }
-_STARTING = (retry, run_now)
+RETRIES = (retry, retry_afresh)
+_STARTING = (*RETRIES, run_now)
 
 
 def _then_publish(job: Job) -> Job:
@@ -134,7 +142,7 @@ def _rehearsal(action: Callable[[str], Any]) -> Callable[[str], None]:
         with transaction(savepoint=True):
             job = action(job_id)
             set_rollback(True, using=alias())
-        if action is retry and (conflicts := interventions.key_conflicts([job], taken)):
+        if action in RETRIES and (conflicts := interventions.key_conflicts([job], taken)):
             raise Refused(conflicts[job.id])
 
     return rehearse

@@ -7,7 +7,7 @@ not run again, and a job is changed only if, under its lock, its condition is st
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from django.conf import settings
 from django.contrib import messages
@@ -29,8 +29,9 @@ from ..ledger.rows import lock, rules_or_safest
 from ..models import Job
 from ..operations import Refused
 from ..policy.keys import digest
+from ..reports import steps
 from ..reports.words import counted
-from .base import LedgerAdmin, badge, by_id
+from .base import LedgerAdmin, badge, by_id, sees_data
 
 #: One question reads all of its jobs, and its form carries them.
 BULK_LIMIT = 5_000
@@ -64,10 +65,21 @@ class Action:
     check: Callable[[Job], None]
     #: What must stay the same from the question to the change. The change itself alters it.
     pinned: Callable[[Job], tuple[object, ...]]
+    #: Tells it from another action that needs the same permission.
+    variant: str = ""
+    #: What becomes of a job's steps, and what that means.
+    steps: tuple[str, str] | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.permission}_jobs"
+        return f"{self.permission}{self.variant and '_'}{self.variant}_jobs"
+
+    @property
+    def label(self) -> str:
+        return f"{self.verb} {self.variant}".strip()
+
+    def of(self, jobs: str) -> str:
+        return f"{self.verb} {jobs} {self.variant}".strip()
 
     def condition(self, job: Job) -> str:
         return digest(*map(str, (job.enqueued_at, *self.pinned(job))))[:12]
@@ -80,18 +92,28 @@ class Action:
                 self.check(job)
             except Refused as refusal:
                 found[job.id] = str(refusal)
-        if self is RETRY:
+        if self.change in operations.RETRIES:
             found |= key_conflicts([job for job in jobs if job.id not in found])
         return found
 
 
-RETRY = Action("retry", "Retry", "retried", operations.retry, check_retry, _as_it_ended)
+RETRY = Action(
+    *("retry", "Retry", "retried", operations.retry, check_retry, _as_it_ended),
+    steps=("kept", "Finished ones do not run again. A wait that had just timed out starts over."),
+)
+RETRY_AFRESH = replace(
+    RETRY,
+    done="retried afresh",
+    change=operations.retry_afresh,
+    variant="afresh",
+    steps=("forgotten", "Whatever they did, such as charging a card, is done again."),
+)
 RUN = Action("run", "Run now", "made due", operations.run_now, check_run_now, _as_it_waits)
 CANCEL = Action(
     "cancel", "Cancel", "cancelled", operations.cancel, check_cancel, _not_retried_since
 )
 DELETE = Action("remove", "Delete", "deleted", operations.delete, check_delete, _as_it_ended)
-ACTIONS = {action.name: action for action in (RETRY, RUN, CANCEL, DELETE)}
+ACTIONS = {action.name: action for action in (RETRY, RETRY_AFRESH, RUN, CANCEL, DELETE)}
 
 
 def _salt(request: HttpRequest, action: Action) -> str:
@@ -121,22 +143,36 @@ def ask(
         text = f"The ids of these jobs are over DATA_UPLOAD_MAX_MEMORY_SIZE. {advice}"
         admin.message_user(request, text, messages.ERROR)
         return None
-    question = f"{action.verb} {counted(len(chosen), 'job')}?"
+    question = f"{action.of(counted(len(chosen), 'job'))}?"
     others = counted(len(obstacles), "other job" if chosen else "job")
     return admin.page(
         request,
         "confirm",
         title=question if chosen else f"No job can be {action.done}",
-        verb=action.verb if chosen else None,
+        verb=action.label if chosen else None,
         meaning=action.change.__doc__,
         fields={"action": action.name, CONFIRMED: signed},
-        sample=[(job, badge(job)) for job in chosen[:_NAMED]],
+        **_sample(action, chosen, show_data=sees_data(request)),
         more=_more(len(chosen)),
         left_out=f"{others} cannot be {action.done}",
         obstacles=list(obstacles.items())[:_NAMED],
         more_obstacles=_more(len(obstacles)),
         list_url=request.get_full_path(),
     )
+
+
+def _sample(action: Action, jobs: Sequence[Job], *, show_data: bool) -> dict[str, object]:
+    """The first of these jobs, and what becomes of the steps of all."""
+    counts, about = steps.counts(jobs) if action.steps else {}, {}
+    if action.steps and counts:
+        (fate, meaning), total = action.steps, sum(counts.values())
+        which = f"{counted(total, 'recorded step')} of {counted(len(counts), 'job')}"
+        about = {"fate": fate, "about_steps": f"{which} will be {fate}. {meaning}"}
+    sample = [
+        (job, badge(job), steps.in_words(job, counts.get(job.number, 0), show_data=show_data))
+        for job in jobs[:_NAMED]
+    ]
+    return {"sample": sample, **about}
 
 
 def _more(count: int) -> str:
@@ -176,8 +212,8 @@ def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpRespo
         return admin.page(
             request,
             "confirm",
-            title=f"{action.verb} the remaining {counted(len(rest), 'job')}?",
-            verb=action.verb,
+            title=action.of(f"the remaining {counted(len(rest), 'job')}") + "?",
+            verb=action.label,
             meaning="There was not enough time in one request for all that you confirmed.",
             fields={"action": action.name, CONFIRMED: _sign(request, action, rest)},
             list_url=back,

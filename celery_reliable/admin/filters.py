@@ -67,7 +67,7 @@ class StateFilter(_Filter):
     title = parameter_name = "state"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(state, state.replace("_", " ")) for state in reports.PHASES]
+        return list(reports.STATES.items())
 
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
         return reports.in_state(jobs, value)
@@ -120,6 +120,22 @@ class TaskFilter(_Filter):
 
 class QueueFilter(_Filter):
     title = parameter_name = "queue"
+
+
+class TagFilter(_Filter):
+    """Only for those who may see tags."""
+
+    title = parameter_name = "tag"
+    inputs = {"tag": "Whole tag"}
+
+    def has_output(self) -> bool:
+        return True
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return []
+
+    def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
+        return reports.tagged(jobs, value) if value.strip() else jobs
 
 
 class HeldFilter(_Filter):

@@ -15,11 +15,11 @@ from django.utils.text import Truncator
 from .. import operations
 from ..db.clock import database_now
 from ..models import Job, Schedule
-from ..reports import arguments
+from ..reports import arguments, waits
 from ..reports import jobs as reports
 from ..reports.words import clock, counted, error_class, error_text, span, when
-from . import actions, filters, gate_links
-from .actions import ACTIONS, Action
+from . import actions, filters, gate_links, job_steps
+from .actions import ACTIONS, RETRY_AFRESH, Action
 from .base import LedgerAdmin, badge, by_id, may, sees_data
 
 #: The list stops counting here.
@@ -38,6 +38,12 @@ class JobList(ChangeList):
     def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
         return list(_ORDER)  # whatever ?o= says
 
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        found = waits.of_jobs(list(self.result_list))
+        for job in self.result_list:
+            job.wait = found.get(job.number)
+
     def url_for_result(self, result: Any) -> str:
         return super().url_for_result(by_id(result))
 
@@ -47,7 +53,7 @@ def _in_menu(action: Action) -> Any:
         return actions.ask(self, request, action, jobs)
 
     ask.__name__ = action.name
-    description = f"{action.verb} selected jobs"
+    description = action.of("selected jobs")
     return admin.action(description=description, permissions=[action.permission])(ask)
 
 
@@ -69,6 +75,10 @@ class JobAdmin(LedgerAdmin):
         names = super().get_list_display(request)
         whole = {"last_error_class": "last_error"} if sees_data(request) else {}
         return [whole.get(name, name) for name in names]
+
+    def get_list_filter(self, request: HttpRequest) -> Any:
+        by_data = [filters.TagFilter] if request and sees_data(request) else []
+        return [*super().get_list_filter(request), *by_data]
 
     def get_paginator(self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any) -> Any:
         # The history page comes here too, with log entries.
@@ -123,8 +133,10 @@ class JobAdmin(LedgerAdmin):
 
     @admin.display(description="state")
     def state_badge(self, job: Job) -> str:
-        attempts = counted(job.attempts, "attempt")
-        return format_html("{}<br><small>{}</small>", badge(job), attempts)
+        wait, text = getattr(job, "wait", None), counted(job.attempts, "attempt")
+        if wait:
+            text = waits.label(wait) + (f" after {text}" if wait == "retrying" else "")
+        return format_html("{}<br><small>{}</small>", badge(job), text)
 
     @admin.display(description="times")
     def enqueued(self, job: Job) -> str:
@@ -170,10 +182,12 @@ class JobAdmin(LedgerAdmin):
         now, show_data = database_now(), sees_data(request)
         explanation = reports.explain(job, now, show_data=show_data)
         schedule = Schedule.objects.filter(pk=job.schedule_id).only("name", "declared").first()
+        recorded = job_steps.context(self, request, job, now)
         offers = [
             (action, action.obstacles([job]).get(job.id))
             for action in ACTIONS.values()
             if job.state in operations.APPLIES_TO[action.change] and self._may(request, action)
+            if action is not RETRY_AFRESH or recorded["step_count"]  # or it is a plain retry
         ]
         history = reports.attempts(job, show_data=show_data)
         for row in history:
@@ -195,8 +209,10 @@ class JobAdmin(LedgerAdmin):
             schedule=schedule and (str(schedule), self.url("schedule_change", schedule.pk)),
             relatives=self._relatives(job),
             history=history,
+            show_data=show_data,
+            **recorded,
             buttons=[action for action, obstacle in offers if not obstacle],
-            obstacles=[(action.done, obstacle) for action, obstacle in offers if obstacle],
+            obstacles=[(a.done, why) for a, why in offers if why and a is not RETRY_AFRESH],
             pause_link=self._pause_link(job) if may(request, "pause_jobs") else None,
             history_url=self.url("job_history", job.id),
             list_url=self.url("job_changelist"),

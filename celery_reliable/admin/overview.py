@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from .. import operations
 from ..ledger.gates import breaker
-from ..reports import overview
+from ..reports import overview, waits
 from ..reports.jobs import key_text
 from ..reports.words import capped, relative, span
 from . import gate_links
@@ -87,6 +87,14 @@ class OverviewAdmin(LedgerAdmin):
             )
             for state, count in (report["jobs"] | {"sent": report["sent"]}).items()
             if count or state != "sent"
+        ]
+        report["suspended"] = [
+            (
+                f"{capped(count, overview.COUNT_CAP)} {waits.label(name)}",
+                self.url("job_changelist", state=name),
+            )
+            for name, count in report["suspended"].items()
+            if count
         ]
         charts = [
             _chart("Last hour", "5 minutes", now, timedelta(minutes=5), 12),

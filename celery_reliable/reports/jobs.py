@@ -1,6 +1,6 @@
 """Finding jobs, and saying what one is doing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -13,10 +13,11 @@ from ..ledger.gates.original import original_of
 from ..ledger.gates.pause import pauses_of
 from ..ledger.rows import rules_or_safest
 from ..ledger.states import CLAIMED, PENDING
+from ..ledger.steps import sleep_of
 from ..models import Attempt, Hook, Job, Key, Kind, Outcome, Pause, Phase, Reason, State
 from ..policy.deaths import APART_AFTER
 from ..policy.keys import digest
-from . import arguments, pauses
+from . import arguments, pauses, steps, waits
 from .words import HIDDEN, counted, error_text, relative, when
 
 LEASE_EXPIRED = "lease expired"
@@ -29,10 +30,15 @@ PHASES = {
     "cancelled": (Phase.STOPPING, Phase.CANCELLED),
     "sent": (Phase.FORWARDED,),
 }
+#: What lists can be filtered by: the states, and some kinds of pending job.
+STATES = {state: state.replace("_", " ") for state in PHASES}
+STATES |= {name: f"pending: {waits.label(name)}" for name in waits.WAITS}
 
 
 def in_state(jobs: QuerySet[Job], state: str) -> QuerySet[Job]:
-    """Filter by state, or by "sent", in a way that the indexes serve."""
+    """Filter by one of `STATES`, in a way that the indexes serve."""
+    if state in waits.WAITS:
+        return waits.in_wait(jobs, state)
     return jobs.filter(phase__in=PHASES[state])
 
 
@@ -48,6 +54,11 @@ def matching(jobs: QuerySet[Job], term: str, *, show_data: bool) -> QuerySet[Job
     if named and keyed.exists():
         return jobs.filter(number__in=named) | jobs.filter(number__in=keyed)
     return jobs.filter(number__in=named or keyed)
+
+
+def tagged(jobs: QuerySet[Job], *tags: str) -> QuerySet[Job]:
+    """Those that have all of these tags, in any tenant. A match gives data away."""
+    return jobs & Job.objects.tagged(*tags, any_tenant=True)
 
 
 def distinct(column: str, limit: int) -> Iterator[str]:
@@ -111,7 +122,8 @@ def pause_of(job: Job) -> Pause | None:
 
 
 def _why_waiting(job: Job, now: datetime, show_data: bool) -> Why:
-    if not (job.phase == Phase.HELD or pause_of(job)):
+    event = job.key(Kind.EVENT)
+    if not (job.phase == Phase.HELD or pause_of(job) or (event and event.position is not None)):
         return _why_not_taken(job, now, show_data)
     history = partial(pauses.history, now=now, show_data=show_data)
     words = Words(show_data, partial(when, now=now), partial(relative, now=now), history)
@@ -145,6 +157,9 @@ def _why_not_taken(job: Job, now: datetime, show_data: bool) -> Why:
             "If this lasts, the broker cannot be reached or no worker or beat is running."
         )
     until_text = when(job.wake_at, now)
+    if sleep := sleep_of(job):
+        named = f' in the step "{sleep.name}"' if show_data else ""
+        return Why(f"Sleeping{named} until {until_text}.")
     outcomes = Attempt.objects.filter(job=job.number).values_list("outcome", flat=True)
     if outcomes.order_by("id").last() == Outcome.SNOOZED:
         return Why(f"Snoozed until {until_text}.")
@@ -202,7 +217,12 @@ def tenant(job: Job) -> str | None:
     return rules_or_safest(job).scope
 
 
-def summary(job: Job) -> dict[str, Any]:
+def summaries(jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    found = waits.of_jobs(jobs)
+    return [_summary(job) | {"wait": found.get(job.number)} for job in jobs]
+
+
+def _summary(job: Job) -> dict[str, Any]:
     names = ("id", "task", "state", "status", "queue", "attempts", "reason", "error")
     times = ("enqueued_at", "due_at", "finished_at")
     return {name: getattr(job, name) for name in (*names, *times)} | {"status": status(job)}
@@ -214,7 +234,7 @@ def relatives(job: Job) -> list[tuple[str, str | None, bool]]:
     return [(name, other.id if other else its_id, bool(other)) for name, its_id, other in found]
 
 
-def details(job: Job, now: datetime) -> dict[str, Any]:
+def details(job: Job, now: datetime, listed: int = steps.LISTED) -> dict[str, Any]:
     """With its data: for commands, whose users have a shell."""
     args, kwargs = arguments.of_job(job)
     names = (
@@ -228,7 +248,7 @@ def details(job: Job, now: datetime) -> dict[str, Any]:
         "expires_at",
     )
     return {
-        **summary(job),
+        **summaries([job])[0],
         "why": explain(job, now, show_data=True).text,
         "args": args,
         "kwargs": kwargs,
@@ -237,5 +257,6 @@ def details(job: Job, now: datetime) -> dict[str, Any]:
         **{f"{name}_id": its_id for name, its_id, _ in relatives(job)},
         "hook": hook_state(job, show_data=True),
         "follow_up_error": job.follow_up.error if hasattr(job, "follow_up") else "",
+        **steps.read(job, now, show_data=True, listed=listed),
         "history": attempts(job, show_data=True),
     }

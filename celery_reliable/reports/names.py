@@ -11,7 +11,7 @@ from ..integrations.state import get_current_app
 from ..integrations.tasks import load_tasks
 from ..ledger.interventions import Refused
 from ..ledger.pauses import Target
-from ..models import BreakerState, Job, Key, Limit, Pause, Schedule
+from ..models import BreakerState, Job, Key, Kind, Limit, Pause, Schedule
 from ..models.base import MAX_NAME
 from ..policy.keys import digest
 from . import pauses
@@ -140,7 +140,7 @@ def _stored(kind: str) -> Iterator[str]:
         yield from distinct(kind, _READ)
         return
     for rows in (
-        Key.objects.order_by("-id").values_list("text", "digest"),
+        Key.objects.exclude(kind=Kind.EVENT).order_by("-id").values_list("text", "digest"),
         Limit.objects.values_list("text", "digest"),
         BreakerState.objects.values_list("key", "id"),
     ):

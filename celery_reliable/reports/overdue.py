@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
+from ..db.clock import Now
 from ..ledger import dispatch, lost
 from ..ledger.pauses import is_paused
-from ..models import Job, Key, Kind, Limit, Pause, Phase, Place
+from ..models import Job, Key, Kind, Limit, Pause, Phase, Place, SentEvent
 from ..policy.backoff import growing
+from .waits import at_event_gate
 
 _BACKLOG_READ = 1_000
 _RESEND_WAIT = timedelta(seconds=dispatch.LONGEST_WAIT)
 _MAY_BE_HELD = (
     Kind.ORIGINAL | Kind.ORDERING | Kind.BREAKER | Kind.PAUSE | Kind.DEBOUNCE | Kind.LIMITS
-)
+) | Kind.EVENT
 
 
 class _Due(NamedTuple):
@@ -58,7 +60,9 @@ def _first(jobs: QuerySet[Job], count: int) -> list[_Due]:
 
 def _not_about_to_be_held() -> QuerySet[Job]:
     """A gate holds a job only once a sweeper or a worker has asked it."""
-    jobs = Job.objects.all()
+    in_time = Q(held_until=None) | Q(held_until__gt=Now())
+    unsent = ~Exists(SentEvent.objects.filter(pk=OuterRef("gate")))
+    jobs = Job.objects.exclude(at_event_gate(in_time, Q(unsent)))
     if Pause.objects.exists():
         jobs = jobs.exclude(is_paused())
     if Limit.objects.exists():

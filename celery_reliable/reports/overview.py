@@ -14,7 +14,7 @@ from ..ledger.states import CLAIMED
 from ..models import Attempt, BreakerState, FollowUp, Job, Key, Kind, Outcome, Pause, Phase, Process
 from ..models.follow_up import OWED
 from ..policy.timing import MISFIRE_AFTER
-from . import pauses, periods, problems, waiting
+from . import inbox, pauses, periods, problems, waiting, waits
 from .jobs import PHASES, in_state, key_text
 from .overdue import overdue
 from .schedules import MOST_READ, broken_schedules, late_schedules
@@ -31,7 +31,7 @@ Row = dict[str, Any]
 
 
 def counts(cap: int | None, exact: Collection[str] = ()) -> tuple[dict[str, int], list[str]]:
-    """Jobs by state, with plain tasks apart as "sent", and the states that reached `cap`."""
+    """Jobs by state, and the states that reached `cap`."""
     found, capped = {}, []
     for state, phases in PHASES.items():
         limit = None if state in exact else cap
@@ -59,6 +59,7 @@ def _claimed(jobs: QuerySet[Job], now: datetime) -> list[Row]:
 def failing_tasks(now: datetime) -> tuple[list[Row], bool]:
     """Each with its latest error, and whether the last day had more attempts than were read."""
     attempts = Attempt.objects.filter(finished_at__gte=now - timedelta(days=1))
+    attempts = attempts.exclude(outcome=Outcome.SUSPENDED)  # or they would hide the failures
     newest_first = attempts.order_by("-finished_at").values_list("task", "outcome", "error")
     rows = list(newest_first[: _RECENT_FAILURES + 1])
     failures: Counter[str] = Counter()
@@ -146,6 +147,8 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
     """
     now = database_now()
     jobs, at_least = counts(cap)
+    suspended, in_inbox = waits.suspended(cap), inbox.backlog(now, cap)
+    at_least += [name for name, n in (*suspended.items(), ("inbox", in_inbox["rows"])) if n == cap]
     failing, sampled = failing_tasks(now)
     expired = _claimed(recovery.expired(), now)
     silent = {row["id"] for row in expired}
@@ -186,6 +189,8 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
         "now": now,
         "sent": jobs.pop("sent"),
         "jobs": jobs,
+        "suspended": suspended,
+        "inbox": in_inbox,
         "gave_up_last_day": gave_up.filter(periods.ended(since=now - timedelta(days=1))).count(),
         **lists,
         "at_least": at_least,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .words import relative, span
+from .words import counted, relative, span
 
 #: So many of each kind are named, and the rest are counted.
 _NAMED = 5
@@ -22,6 +22,12 @@ def problems(report: dict[str, Any], max_overdue: float) -> list[str]:
         seen = report["sweepers"]["last_seen"]
         since = f"last seen {relative(seen, report['now'])}" if seen else "never seen"
         found.append(f"No sweeper is alive ({since}): start a worker or a beat.")
+    if (inbox := report["inbox"])["seconds"] > max_overdue:
+        rows = "at least " * ("inbox" in report["at_least"]) + counted(inbox["rows"], "row")
+        found.append(
+            f"The SQL inbox is overdue: it has {rows}, "
+            f"and the oldest has waited for {span(inbox['seconds'])}."
+        )
     lines = [
         f"Queue {row['queue']} is overdue: job {row['id']} has been due for {span(row['seconds'])}."
         for row in report["overdue"]

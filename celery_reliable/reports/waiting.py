@@ -32,9 +32,10 @@ _AT_BREAKERS = """
     SELECT b.id AS gate, k.job FROM celery_reliable_breakerstate b
     JOIN celery_reliable_key k ON k.queued_gate = b.id
     WHERE b.open_until IS NOT NULL AND k.queued_gate IS NOT NULL"""
-_IN_ANY_QUEUE = """
-    SELECT queued_gate AS gate, job FROM celery_reliable_key WHERE queued_gate IS NOT NULL
-    ORDER BY queued_gate"""
+#: Any number of jobs may wait for events, which is no backlog and must not use up the count.
+_IN_ANY_QUEUE = f"""
+    SELECT queued_gate AS gate, job FROM celery_reliable_key
+    WHERE queued_gate IS NOT NULL AND kind <> {Kind.EVENT.value} ORDER BY queued_gate"""
 _KIND = "(SELECT k.kind FROM celery_reliable_key k WHERE k.queued_gate = queues.gate LIMIT 1)"
 
 

@@ -1,4 +1,5 @@
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -9,16 +10,17 @@ from ... import operations
 from ...db.clock import database_now
 from ...models import Job
 from ...reports import jobs as reports
-from ...reports import periods
+from ...reports import periods, steps, waits
 from ...reports.words import clock, counted, span
 from .. import base, pausing
 
-_CHANGES = {
+_CHANGES: dict[str, tuple[Callable[[str], Job], str]] = {
     "retry": (operations.retry, "retried"),
     "run": (operations.run_now, "made due"),
     "cancel": (operations.cancel, "cancelled"),
     "delete": (operations.delete, "deleted"),
 }
+_AFRESH = (operations.retry_afresh, "retried afresh")
 #: By the prefix of their --since and --before.
 _TIMES = {
     "": (periods.ended_or_enqueued, "ended, or if unfinished was enqueued,"),
@@ -26,7 +28,10 @@ _TIMES = {
     "enqueued_": (periods.enqueued, "was enqueued"),
 }
 _BOUNDS = ("since", "before")
-_FILTERS = ("state", "task", "queue", "key", *(time + end for time in _TIMES for end in _BOUNDS))
+_FILTERS = (
+    *("state", "task", "queue", "key", "tag"),
+    *(time + end for time in _TIMES for end in _BOUNDS),
+)
 
 
 def state(text: str) -> str:
@@ -40,6 +45,8 @@ class Command(base.Command):
   reliable_jobs show 019b76da-a800-7c1e-8f3a-5d2b9e41c7aa
   reliable_jobs retry --task shop.tasks.charge --since 1d --dry-run
   reliable_jobs list --enqueued-since "2027-01-31 09:00" --enqueued-before "2027-01-31 10:00"
+  reliable_jobs retry --afresh 019b76da-a800-7c1e-8f3a-5d2b9e41c7aa
+  reliable_jobs list --tag user:7 --state sleeping
   reliable_jobs cancel --key account:7
   reliable_jobs delete --state gave_up --before 30d
   reliable_jobs pause --task shop.tasks.export --reason "vendor outage"
@@ -51,22 +58,29 @@ class Command(base.Command):
         self._add_selection(listing)
         listing.add_argument("--limit", type=base.positive, default=50, help="default: 50")
         show = self.subcommand(
-            group, "show", "Show a job, why it waits, and its attempts.", reads=True
+            group, "show", "Show a job, why it waits, its steps and its attempts.", reads=True
         )
         show.add_argument("id")
+        text = f"how many of its latest steps to show (default: {steps.LISTED})"
+        show.add_argument("--steps", type=base.positive, default=steps.LISTED, help=text)
         for name, (action, _) in _CHANGES.items():
             change = self.subcommand(group, name, action.__doc__ or "")
             self._add_selection(change)
             change.add_argument("--all", action="store_true", help="every job to which it applies")
             change.add_argument("--dry-run", action="store_true", help="change nothing")
+            if name == "retry":
+                text = "forget its steps and its progress, so that each step runs again"
+                change.add_argument("--afresh", action="store_true", help=text)
         pausing.add_actions(self, group)
 
     def _add_selection(self, parser: Any) -> None:
         parser.add_argument("ids", nargs="*", metavar="ID")
-        parser.add_argument("--state", type=state, choices=list(reports.PHASES))
+        parser.add_argument("--state", type=state, choices=list(reports.STATES))
         parser.add_argument("--task", type=str.strip, help="the task's full name")
         parser.add_argument("--queue", type=str.strip)
         parser.add_argument("--key", help=reports.ANY_KEY)
+        text = "a whole tag, in any tenant; give several for the jobs that have all of them"
+        parser.add_argument("--tag", action="append", help=text)
         for prefix, (_, event) in _TIMES.items():
             for bound in _BOUNDS:
                 text = f"{event} {bound} this time, or this long ago: '2027-01-31 09:30' or 2h"
@@ -75,7 +89,8 @@ class Command(base.Command):
 
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         if action == "show":
-            self.show(Job.objects.get(id=self._find(options["id"])), as_json=options["json"])
+            job = Job.objects.defer("stored_result").get(id=self._find(options["id"]))
+            self.show(job, options["steps"], as_json=options["json"])
         elif action == "list":
             self.list(options)
         elif action == "pause":
@@ -99,6 +114,8 @@ class Command(base.Command):
             jobs = reports.in_state(jobs, options["state"])
         if options["key"] is not None:
             jobs = reports.matching(jobs, options["key"], show_data=True)
+        if options["tag"]:
+            jobs = reports.tagged(jobs, *options["tag"])
         for prefix, (within, _) in _TIMES.items():
             if bounds := {name: read() for name in _BOUNDS if (read := options[prefix + name])}:
                 jobs = jobs.filter(within(**bounds))
@@ -107,11 +124,13 @@ class Command(base.Command):
     def list(self, options: dict[str, Any]) -> None:
         limit = options["limit"]
         jobs = [*self._select(options).order_by("-enqueued_at", "-number")[: limit + 1]]
-        found = [reports.summary(job) for job in jobs[:limit]]
+        found = reports.summaries(jobs[:limit])
         columns = ("id", "task", "status", "attempts", "enqueued_at", "finished_at")
         if options["json"]:
             self.json(found)
         elif found:
+            for row in found:
+                row["status"] += f" ({waits.label(row['wait'])})" if row["wait"] else ""
             self.table(
                 ("ID", "TASK", "STATE", "ATTEMPTS", "ENQUEUED", "ENDED", "LAST ERROR"),
                 [(*map(row.get, columns), base.shortened(row["error"], 60)) for row in found],
@@ -121,15 +140,18 @@ class Command(base.Command):
         if len(jobs) > limit:
             self.note(f"More jobs match than these {limit:,}. Raise --limit to see them.")
 
-    def show(self, job: Job, *, as_json: bool) -> None:
-        details = reports.details(job, database_now())
+    def show(self, job: Job, listed: int, *, as_json: bool) -> None:
+        details = reports.details(job, database_now(), listed)
         if as_json:
             self.json(details)
             return
-        history = details.pop("history")
-        del details["id"], details["state"]
-        details["limit_keys"] = ", ".join(details["limit_keys"])
+        history, recorded, count = map(details.pop, ("history", "steps", "step_count"))
+        del details["id"], details["state"], details["wait"]
+        details |= {name: ", ".join(details[name]) for name in ("limit_keys", "tags")}
+        details["progress"] = details["progress"] and steps.progress_text(details["progress"])
         self.table(("id", job.id), [(k.replace("_", " "), v) for k, v in details.items() if v])
+        if recorded:
+            self._show_steps(recorded, count)
         for attempt in history:
             began = f" at {clock(attempt['started_at'])}" if attempt["started_at"] else ""
             took = "" if attempt["duration"] is None else f", after {span(attempt['duration'])}"
@@ -141,8 +163,18 @@ class Command(base.Command):
             for line in (attempt["traceback"] or attempt["error"]).splitlines():
                 self.say(f"    {line}")
 
+    def _show_steps(self, recorded: Sequence[dict[str, Any]], count: int) -> None:
+        self.say()
+        columns = ("status", "recorded_at", "until", "value")
+        self.table(
+            ("KIND", "NAME", "STATUS", "RECORDED", "UNTIL", "VALUE"),
+            [(s["kind"], base.shortened(s["name"], 60), *map(s.get, columns)) for s in recorded],
+        )
+        if count > len(recorded):
+            self.say(f"... and {counted(count - len(recorded), 'earlier step')} (see --steps)")
+
     def change(self, name: str, options: dict[str, Any]) -> None:
-        action, done = _CHANGES[name]
+        action, done = _AFRESH if options.get("afresh") else _CHANGES[name]
         if not (options["ids"] or options["all"] or any(options[n] is not None for n in _FILTERS)):
             raise CommandError(f"Say which jobs to {name}: give ids, a filter, or --all.")
         try:

@@ -1,16 +1,19 @@
 from typing import Any
 
+from django.db.models import Exists, OuterRef
 from tqdm import tqdm
 
 from ...conf import settings
+from ...db.clock import Now
 from ...ledger import retention
+from ...models import Key, Phase, SentEvent
 from ...reports.words import counted
 from .. import base
 
 
 class Command(base.Command):
     help = (
-        "Delete old jobs now, as sweepers do every few minutes.\n"
+        "Delete old jobs and events now, as sweepers do every few minutes.\n"
         "A job that still holds its idempotency key, or owes a hook or a next step, always stays."
     )
     examples = """examples:
@@ -21,12 +24,13 @@ class Command(base.Command):
         for option, text in (
             (
                 "--older-than",
-                "for succeeded and cancelled jobs (default: CELERY_RELIABLE_RETENTION)",
+                "for succeeded, sent and cancelled jobs (default: CELERY_RELIABLE_RETENTION)",
             ),
             (
                 "--gave-up-older-than",
                 "for jobs that gave up (default: CELERY_RELIABLE_GAVE_UP_RETENTION)",
             ),
+            ("--events-older-than", "for events (default: as for succeeded jobs)"),
         ):
             parser.add_argument(option, type=base.age, metavar="DURATION", help=text)
         parser.add_argument("--dry-run", action="store_true", help="only count")
@@ -37,14 +41,32 @@ class Command(base.Command):
         ages = retention.ages(
             *(d if g is None else g for g, d in zip(given, defaults, strict=True))
         )
+        event_age = options["events_older_than"]
+        event_age = ages.get(Phase.SUCCEEDED) if event_age is None else event_age
         total = sum(retention.purgeable(phase, age).count() for phase, age in ages.items())
         if dry_run:
-            self.say(f"{counted(total, 'job')} would be deleted.")
+            self.say(f"{_both(total, _count_events(event_age, ages))} would be deleted.")
             return
         deleted = 0
         with tqdm(total=total, unit="job", delay=0.5, disable=None) as bar:
             for count in retention.purge_jobs(ages):
                 deleted += count
                 bar.update(count)
+        events = sum(retention.purge_events(event_age))
         sum(retention.purge_the_rest())
-        self.say(f"{counted(deleted, 'job')} deleted.")
+        self.say(f"{_both(deleted, events)} deleted.")
+
+
+def _count_events(age: float | None, ages: dict[Phase, float]) -> int:
+    """As `retention.purgeable_events` would, once the jobs of these ages are gone."""
+    if age is None:
+        return 0
+    readers = Key.objects.filter(digest=OuterRef("pk")).exclude(job__phase=Phase.SUCCEEDED)
+    for phase, its_age in ages.items():
+        gone = retention.purgeable(phase, its_age).filter(number=OuterRef("job"))
+        readers = readers.exclude(Exists(gone))
+    return SentEvent.objects.filter(~Exists(readers), sent_at__lt=Now(-age)).count()
+
+
+def _both(jobs: int, events: int) -> str:
+    return counted(jobs, "job") + (f" and {counted(events, 'event')}" if events else "")

@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from ...reports import overview, pauses
+from ...reports import overview, pauses, waits
 from ...reports.words import capped, relative, span, when
 from .. import base
 
@@ -59,7 +59,7 @@ class Command(base.Command):
         text = f"list every row, and not only the first {overview.LISTED} of each table"
         parser.add_argument("--all", action="store_true", help=text)
         for option, default, text in (
-            ("--max-overdue", "5m", "how long a due job may wait for a worker"),
+            ("--max-overdue", "5m", "how long a due job, or a row of the SQL inbox, may wait"),
             ("--max-running", "1h", "how long an attempt may run"),
             ("--max-late", "1m", "how late a schedule may be"),
         ):
@@ -92,7 +92,10 @@ class Command(base.Command):
 
     def show(self, report: dict[str, Any]) -> None:
         now = report["now"]
-        counts = report["jobs"] | {"sent (plain tasks)": report["sent"]}
+        among = {f"  {waits.label(name)}": n for name, n in report["suspended"].items() if n}
+        counts = {"pending": 0} | among | report["jobs"] | {"sent (plain tasks)": report["sent"]}
+        if rows := report["inbox"]["rows"]:
+            counts["in the SQL inbox"] = rows
         self.table(("STATE", "JOBS"), [(state, f"{count:,}") for state, count in counts.items()])
         seen = [
             (
@@ -105,9 +108,11 @@ class Command(base.Command):
         self.say()
         self.table(("PROCESS", "ALIVE", "LAST SEEN"), seen)
         for name, columns in _TABLES.items():
-            if rows := [[_cell(row, key, now) for key in columns.values()] for row in report[name]]:
+            if cells := [
+                [_cell(row, key, now) for key in columns.values()] for row in report[name]
+            ]:
                 self.say()
-                self.table(list(columns), rows)
+                self.table(list(columns), cells)
             if note := overview.footnote(report, name):
                 self.say(f"... {note}{' (see --all)' if report['more'][name] else ''}")
         for name, lines in (
