@@ -11,11 +11,14 @@ from asgiref.sync import AsyncToSync, SyncToAsync
 from django.db import connections
 
 from ..conf import settings
+from .loop_threads import SyncWork
 
 T = TypeVar("T")
 
 #: Seconds for the request's thread to take a call. It may itself be waiting for the blocked loop.
 _PATIENCE = 10
+#: A body's thread may well be busy with a long step.
+_PATIENCE_IN_BODY = 600
 
 
 def in_event_loop() -> bool:
@@ -30,13 +33,18 @@ def blocking(call: Callable[[], T]) -> T:
             future = executor.submit(contextvars.copy_context().run, call)
     if future is None:
         return _on_this_thread(call)
-    wait([future], _PATIENCE)
+    patience = _PATIENCE_IN_BODY if isinstance(executor, SyncWork) else _PATIENCE
+    wait([future], patience)
     if future.cancel():  # on any other thread, it would be outside that transaction and tenant
         raise RuntimeError(
-            f"This call has blocked its event loop for {_PATIENCE} s, waiting for the thread that "
+            f"This call has blocked its event loop for {patience} s, waiting for the thread that "
             "runs this coroutine's queries. Use: await task.adelay(...)"
         )
     return future.result()
+
+
+def outside_loop(call: Callable[[], T]) -> T:
+    return blocking(call) if in_event_loop() else call()
 
 
 def _sync_thread() -> Executor | None:

@@ -13,7 +13,7 @@ KNOWN_VERSIONS = "5.5 to 5.7"
 #: By the module or class that has them.
 ATTRIBUTES = {
     "billiard.common": "_should_have_exited",
-    "celery._state": "_task_stack get_current_task get_current_worker_task",
+    "celery._state": "_set_current_app _task_stack get_current_task get_current_worker_task",
     "celery.app.control:Control": "revoke",
     "celery.app.task:Task": "__trace__ _app _get_exec_options on_replace replace",
     "celery.backends.base:BaseKeyValueStoreBackend": "_get_task_meta_for",
@@ -52,7 +52,7 @@ INSTANCE_ATTRIBUTES = {
     "celery.concurrency.asynpool": "_payload",
     "celery.concurrency.prefork": "_pool",
     "celery.worker.consumer.consumer": "on_task_request",
-    "celery.app.base": "__header__ _backend_cache _decorated",
+    "celery.app.base": "__header__ _backend_cache _decorated task_fun",
     "celery.bootsteps": "on_stopped",
     "celery.schedules": (
         "_orig_minute _orig_hour _orig_day_of_month _orig_month_of_year _orig_day_of_week"

@@ -1,6 +1,7 @@
 """The task classes."""
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
@@ -12,12 +13,12 @@ from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, transaction
 
-from ..calls import project_class, redaction, secrets
+from ..calls import async_bodies, project_class, redaction, secrets
 from ..calls.bodies import Body
 from ..calls.canvas import copied
 from ..calls.collector import Collector
 from ..calls.eager_throw import eager_throw
-from ..calls.event_loops import blocking, in_event_loop
+from ..calls.event_loops import blocking, in_event_loop, outside_loop
 from ..conf import settings
 from ..integrations import protocols
 from ..integrations.tasks import wrap_tracers
@@ -91,6 +92,8 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         def delay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult: ...
 
     def apply(self, *args: Any, **options: Any) -> Any:
+        if in_event_loop() and async_bodies.is_bridged(type(self).run):
+            return blocking(lambda: ReliableTask.apply(self, *args, **options))
         token = eager_throw.set(options.get("throw"))
         call = options | dict(zip(("args", "kwargs"), args, strict=False))
         find = functools.partial(
@@ -184,18 +187,26 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         options.update(eta=eta, countdown=countdown)
         if self.request.get("reliable_attempt") is None:
             return super().retry(**options)
-        return self.request.reliable_attempt.retry(super().retry, options)
+        attempt = self.request.reliable_attempt
+        return outside_loop(functools.partial(attempt.retry, super().retry, options))
 
     def update_state(
         self, task_id: str | None = None, state: str | None = None, meta: Any = None, **options: Any
     ) -> None:
         """With no result backend, a job's own state goes to the ledger."""
         attempt = self.request.get("reliable_attempt")
+        if attempt is not None and in_event_loop():
+            return blocking(
+                lambda: ReliableTask.update_state(self, task_id, state, meta, **options)
+            )
         if attempt is not None and task_id in (None, self.request.id):
             attempt.update_state(state, meta)
         super().update_state(task_id, state, meta, **options)
+        return None
 
     def replace(self, sig: Any) -> Any:
+        if self.request.get("reliable_attempt") is not None and in_event_loop():
+            return blocking(lambda: ReliableTask.replace(self, sig))
         sig = copied(sig)
         if self.request.get("reliable_attempt") is not None and not self.request.is_eager:
             sig = self.request.reliable_attempt.prepare_replacement(sig)
@@ -204,7 +215,9 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     def add_to_chord(self, sig: Any, lazy: bool = False) -> Any:
         from ..enqueue.chords import add_to_chord
 
-        return add_to_chord(self, super().add_to_chord, sig, lazy=lazy)
+        return outside_loop(
+            functools.partial(add_to_chord, self, super().add_to_chord, sig, lazy=lazy)
+        )
 
     def on_replace(self, sig: Any) -> Any:
         if self.request.get("reliable_attempt") is None or self.request.is_eager:
@@ -236,6 +249,7 @@ class AtomicTask(ReliableTask[P, R]):
 
 def _set_up(cls: Any) -> None:
     cls.reliable = read_options(cls)
+    async_bodies.bridge_run(cls)
     for name in ("delay_on_commit", "apply_async_on_commit"):
         if getattr(cls, name) is getattr(DjangoTask, name):
             setattr(cls, name, getattr(ReliableTask, name))
@@ -257,8 +271,12 @@ def _conducted(call: Callable[..., Any]) -> Callable[..., Any]:
             request.reliable_attempt = EagerAttempts(task, request)
         attempt = request.get("reliable_attempt")
         if attempt is None or attempt.request_entered:
-            with Body(functools.partial(_job_of_direct_call, task), is_direct=True):
-                return call(task, *args, **kwargs)
+            make_job = functools.partial(_job_of_direct_call, task)
+            with Body(make_job, is_direct=True):
+                value = call(task, *args, **kwargs)
+            if inspect.iscoroutine(value) and async_bodies.is_bridged(type(task).run):
+                return async_bodies.direct_call(task, args, kwargs, make_job, value)
+            return value
         attempt.request_entered = True
         return attempt.run(lambda: call(task, *args, **kwargs))
 
@@ -268,7 +286,8 @@ def _conducted(call: Callable[..., Any]) -> Callable[..., Any]:
 def _job_of_direct_call(task: protocols.Task) -> Any:
     from ..resuming.in_memory import job_of_direct_call
 
-    return job_of_direct_call(task)
+    # It notes the caller's transactions, which are not on a loop's thread.
+    return outside_loop(functools.partial(job_of_direct_call, task))
 
 
 def _deferring_errors(before_start: Callable[..., None]) -> Callable[..., None]:

@@ -1,7 +1,7 @@
 """``reliable_task``."""
 
-from collections.abc import Callable
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from celery import shared_task
 from django.core.exceptions import ImproperlyConfigured
@@ -10,18 +10,34 @@ from .base import ReliableTask
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Async = Coroutine[Any, Any, Any]
 
 
+# A direct call of an async task gives its value, or in an event loop an awaitable. Hence Any.
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, _Async], /) -> ReliableTask[P, Any]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> ReliableTask[P, R]: ...
+
+
+class _BindingDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Any, P], _Async], /
+    ) -> ReliableTask[P, Any]: ...
+    @overload
+    def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> ReliableTask[P, R]: ...
+
+
+@overload
+def reliable_task(function: Callable[P, _Async], /) -> ReliableTask[P, Any]: ...
 @overload
 def reliable_task(function: Callable[P, R], /) -> ReliableTask[P, R]: ...
 @overload
-def reliable_task(
-    *, bind: Literal[True], **options: Any
-) -> Callable[[Callable[Concatenate[Any, P], R]], ReliableTask[P, R]]: ...
+def reliable_task(*, bind: Literal[True], **options: Any) -> _BindingDecorator: ...
 @overload
-def reliable_task(
-    *, bind: Literal[False] = False, **options: Any
-) -> Callable[[Callable[P, R]], ReliableTask[P, R]]: ...
+def reliable_task(*, bind: Literal[False] = False, **options: Any) -> _Decorator: ...
 
 
 def reliable_task(function: Any = None, /, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from celery import Task
 from django.core.exceptions import ImproperlyConfigured
 
+from ..calls.async_bodies import is_async
 from ..calls.give_up_hook import GivenUpJob
 from ..calls.project_class import OUR_RETRYING
 from ..conf import parse_lease, settings
@@ -119,6 +120,7 @@ def read_options(cls: type[Any]) -> Options:
         if close and not key.startswith("_") and not (key in _GUESSES and _is_method(cls, key)):
             raise ImproperlyConfigured(f"Task {name} has no option {key}. Did you mean {close[0]}?")
     signature = _signature(cls)
+    _check_body(cls, name)
     as_celery = declared.isdisjoint(OUR_RETRYING) and (
         cls.converted or not declared.isdisjoint(_CELERYS)
     )
@@ -216,13 +218,23 @@ def _is_users(base: type) -> bool:
 
 def _signature(cls: type[Any]) -> inspect.Signature:
     signature = signature_of(cls.run)
-    if inspect.iscoroutinefunction(cls.run):
-        raise ImproperlyConfigured(f"Task {cls.name} is async, and Celery would never await it")
     parameters = list(signature.parameters.values())
     is_bound = inspect.isfunction(inspect.getattr_static(cls, "run"))
     if is_bound and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
         return signature.replace(parameters=parameters[1:])
     return signature
+
+
+def _check_body(cls: type[Any], name: str) -> None:
+    if inspect.isasyncgenfunction(inspect.unwrap(cls.run)):
+        raise ImproperlyConfigured(
+            f"Task {name} is an async generator, which nothing would iterate. Remove its yield."
+        )
+    if cls.runs_atomically and is_async(cls.run):
+        raise ImproperlyConfigured(
+            f"Task {name} is async, and an AtomicTask cannot be: Django has no transactions in "
+            "async code. Make it a plain function, or use atomic() inside a step."
+        )
 
 
 def _errors(value: Any) -> Errors:

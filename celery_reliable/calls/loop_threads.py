@@ -1,0 +1,65 @@
+"""A real thread for an event loop, and the queue by which it hands work back to its starter."""
+
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+#: Seconds. A signal that another thread has received is handled only once this one wakes.
+_LONGEST_WAIT = 0.2
+
+
+def _gevent() -> Any:
+    monkey = sys.modules.get("gevent.monkey")
+    return sys.modules["gevent"] if monkey and monkey.is_module_patched("threading") else None
+
+
+def start_real_thread(run: Callable[[], None]) -> None:
+    """Greenlets share one running loop, so Django would refuse the queries of all the others."""
+    if not (gevent := _gevent()):
+        threading.Thread(target=run, name="reliable-event-loop", daemon=True).start()
+        return
+
+    def run_with_own_hub() -> None:
+        try:
+            run()
+        finally:
+            gevent.get_hub().destroy(destroy_loop=True)
+
+    gevent.monkey.get_original("_thread", "start_new_thread")(run_with_own_hub, ())
+
+
+class SyncWork(Executor):
+    """Calls for the thread or greenlet that made this, which waits for them."""
+
+    is_closed = False
+
+    def __init__(self) -> None:
+        self.calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        if gevent := _gevent():
+            self.woken: Any = import_module("gevent.queue").Queue()
+            wake = gevent.get_hub().loop.run_callback_threadsafe
+            self.wake: Callable[[], None] = partial(wake, self.woken.put, None)
+        else:
+            self.woken = queue.SimpleQueue()
+            self.wake = partial(self.woken.put, None)
+
+    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if self.is_closed:
+            raise RuntimeError("The body that started this coroutine has ended")
+        future: Future[T] = Future()
+        self.calls.append((future, partial(call, *args, **kwargs)))
+        self.wake()
+        return future
+
+    def wait(self) -> None:
+        with suppress(queue.Empty):
+            self.woken.get(timeout=_LONGEST_WAIT)
