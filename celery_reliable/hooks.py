@@ -5,8 +5,10 @@ from typing import Any
 
 from celery import bootsteps, signals
 from django.apps import apps
+from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.utils.module_loading import import_string
 
 from .calls.canvas import pass_on_heirs_marks
 from .calls.chords import headers_are_reliable
@@ -41,6 +43,7 @@ class ReliableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         from .worker.without_database import require_only_plain_tasks
 
         stamp_messages()
+        _load_django_tasks(worker.app)  # Django may have been set up too late to hear the signal
         scheduler = worker.options.get("scheduler") or worker.app.conf.beat_scheduler
         # An embedded beat that fails would leave the worker running, so we check for it here.
         has_beat = worker.options.get("beat") and scheduler in SCHEDULERS
@@ -107,6 +110,19 @@ def _on_beat_init(sender: Any, **_: object) -> None:
         warn_of_other_scheduler(sender.scheduler)
 
 
+def _load_django_tasks(sender: App, **_: object) -> None:
+    """Where a backend of Django's tasks API is ours, its tasks are among the app's."""
+    backends = getattr(django_settings, "TASKS", None)  # before Django 6, it may be anything
+    for params in backends.values() if isinstance(backends, dict) else ():
+        try:
+            backend = import_string(params["BACKEND"])
+        except (ImportError, LookupError, TypeError):  # for Django to report
+            continue
+        if load := getattr(backend, "load_reliable_tasks", None):
+            load(sender)
+            return
+
+
 def _installed() -> bool:
     return apps.ready and apps.is_installed("celery_reliable")
 
@@ -140,6 +156,7 @@ def patch_celery() -> None:
 
     add_request_attributes("scheduled_for", "reliable_attempt", "reliable_scope", "reliable_caller")
     filter_task_logs(cut_record)
+    signals.import_modules.connect(_load_django_tasks)
     answer_without_backend(results.meta_of, results.wait_for)
     try:
         substitute_canvases(copy_if_it_makes_jobs)
