@@ -3,7 +3,8 @@
 import pytest
 from django.conf import settings
 
-from celery_reliable.models import Phase
+from celery_reliable.ledger.steps import sleep_of
+from celery_reliable.models import Kind, Phase
 from tests.harness.waiting import wait_for
 from tests.project.shop import resumable
 from tests.project.shop.journal import notes
@@ -43,8 +44,8 @@ def written():
 
 
 def suspended(*results):
-    def is_suspended(row):
-        return row.phase in (Phase.WAITING, Phase.HELD) and row.steps.filter(is_done=False).exists()
+    def is_suspended(row):  # an event's gate holds a job only when it has been due
+        return sleep_of(row) or (row.phase == Phase.HELD and row.key(Kind.EVENT))
 
     for result in results:
         wait_for(lambda: is_suspended(job(result)), what=f"{result} to wait")  # noqa: B023
