@@ -65,5 +65,5 @@ async def direct_call(
 ) -> Any:
     """Celery's ``__call__`` has returned by the time that the body runs."""
     request = Context(args=args, kwargs=kwargs)
-    with Body(make_job, is_direct=True):
+    with Body(make_job, is_direct=True, is_async=True):
         return await stepped(coroutine, functools.partial(as_current_task, task, request))

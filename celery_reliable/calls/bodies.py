@@ -1,8 +1,15 @@
 """Which body is running, for `current_job()`."""
 
+import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
+
+from .event_loops import in_event_loop
+
+
+def running_coroutine() -> object:
+    return asyncio.current_task() if in_event_loop() else None
 
 
 class Body:
@@ -10,14 +17,18 @@ class Body:
 
     job: Any = None
 
-    def __init__(self, make_job: Callable[[], Any], *, is_direct: bool = False) -> None:
+    def __init__(
+        self, make_job: Callable[[], Any], *, is_direct: bool = False, is_async: bool = False
+    ) -> None:
         self.make_job = make_job
         #: The task was called as a function.
         self.is_direct = is_direct
+        self.called_from = None if is_async else running_coroutine()
 
     def get_job(self) -> Any:
         if self.job is None:
             self.job = self.make_job()
+            self.job.called_from = self.called_from
         return self.job
 
     def __enter__(self) -> None:

@@ -134,6 +134,14 @@ class Dialect:
     def limit_lock_wait(self, connection: Any, seconds: float) -> None:
         """For the rest of a private connection's transaction, as far as the server can."""
 
+    def is_in_transaction(self, connection: Any) -> bool:
+        """Without connecting, and from any thread."""
+        return bool(connection.in_atomic_block)
+
+    def sees_latest(self, connection: Any) -> bool:
+        """Whether a read in its open transaction is past any snapshot."""
+        return True
+
     def is_locked_out(self, error: BaseException) -> bool:
         """Whether a statement lost a wait for another transaction's lock. Its session is sound."""
         return False

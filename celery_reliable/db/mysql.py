@@ -105,6 +105,9 @@ class MySQL(Dialect):
         connection.reliable_private = True
         connection.init_connection_state = set_up_session
 
+    def sees_latest(self, connection: Any) -> bool:
+        return bool(connection.isolation_level == "read committed")
+
     def is_locked_out(self, error: BaseException) -> bool:
         return error.args[:1] in ((_LOCK_WAIT_TIMEOUT,), (_DEADLOCK,))
 

@@ -108,6 +108,9 @@ class PostgreSQL(Dialect):
     def limit_lock_wait(self, connection: Any, seconds: float) -> None:
         run(connection, f"SET LOCAL {_lock_timeout(seconds)}")
 
+    def sees_latest(self, connection: Any) -> bool:
+        return bool(run(connection, "SHOW transaction_isolation")[0] == "read committed")
+
     def is_locked_out(self, error: BaseException) -> bool:
         return _code(error) in (_LOCK_NOT_AVAILABLE, _DEADLOCK)
 

@@ -1,3 +1,4 @@
+from contextlib import suppress
 from typing import Any
 
 from .base import Dialect, run
@@ -28,6 +29,12 @@ class SQLite(Dialect):
     def lock_for_writing(self, connection: Any) -> None:
         # A transaction that reads first fails instead of waiting.
         run(connection, "UPDATE celery_reliable_tally SET count = count WHERE 0")
+
+    def is_in_transaction(self, connection: Any) -> bool:
+        # With AUTOCOMMIT off it may have the one lock outside any block.
+        with suppress(AttributeError, connection.Database.Error):  # it is closed
+            return bool(connection.in_atomic_block or connection.connection.in_transaction)
+        return False
 
     def is_missing_table(self, error: Exception) -> bool:
         return str(error).startswith("no such table")

@@ -14,7 +14,7 @@ from ..integrations.protocols import App
 from ..ledger import endings, insert, replacements
 from ..ledger.insert import Existing
 from ..ledger.new_job import NewJob
-from ..ledger.new_rows import add_tags
+from ..ledger.new_rows import add_missing_tags
 from ..ledger.rows import lock, rules_or_safest
 from ..models import Job, Reason, State
 from ..policy.text import printable
@@ -125,7 +125,7 @@ def _merge_by_key(call: Call, existing: Job) -> str:
         call.job = as_follower(job, existing)
         add(call)
     else:
-        add_tags([(existing.number, job)])  # so that this caller finds it too
+        add_missing_tags(existing.number, job)  # so that this caller finds it too
     return first
 
 

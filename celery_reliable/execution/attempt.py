@@ -140,9 +140,9 @@ class Attempt:
             body.get_job().report_state(state or "", dump_if_possible(self.task, meta))
 
     def _leave(self, interruption: Interruption) -> NoReturn:
-        """It has begun in time, so it no longer expires."""
+        """It has begun in time, so it no longer expires. And it has not killed its worker."""
         self.slot.body_ended(succeeded=False)
-        suspension, revised = interruption.suspension, {"expires_at": None}
+        suspension, revised = interruption.suspension, {"expires_at": None, "deaths": 0}
         outcome = Outcome.SUSPENDED if suspension else Outcome.HANDED_BACK
         failure = Failure("" if suspension else str(interruption))
         self.result = AttemptResult(outcome, failure, 0, revised=revised, suspension=suspension)

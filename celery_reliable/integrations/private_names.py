@@ -37,6 +37,7 @@ ATTRIBUTES = {
     "celery.worker.request:Request": (
         "_already_cancelled _already_revoked _announce_cancelled _announce_revoked _context"
     ),
+    "celery.worker.worker:WorkController": "wait_for_soft_shutdown",
     "kombu.transport.redis:Channel": (
         "_create_client _disconnect_pools _do_restore_message _get_message_priority _q_for_pri "
         "conn_or_acquire"

@@ -23,6 +23,17 @@ def after_last_step(blueprint: Any, callback: Callable[[], None]) -> None:
     blueprint.on_stopped = stopped
 
 
+def before_cold_shutdown(worker: Any, callback: Callable[[], None]) -> None:
+    """It sends ``worker_shutting_down`` only after its soft wait, and after stopping the pool."""
+    wait = worker.wait_for_soft_shutdown
+
+    def wait_for_soft_shutdown() -> None:
+        callback()
+        wait()
+
+    worker.wait_for_soft_shutdown = wait_for_soft_shutdown
+
+
 def is_process_told_to_exit() -> bool:
     """Whether billiard's signal handler has run in this pool process."""
     return bool(common._should_have_exited[0])

@@ -19,7 +19,7 @@ def erase_message(number: int) -> None:
     row = Job.objects.filter(number=number)
     row.update(message=emptied(row.values_list("message", flat=True).get()))
     Step.objects.filter(job=number, stored_value__isnull=False).update(stored_value=_NOTHING)
-    Report.objects.filter(job=number).update(stored_meta=None)
+    Report.objects.filter(job=number, stored_meta__isnull=False).update(stored_meta=None)
 
 
 def trim_canvas(number: int, trimmed: Callable[[bytes], tuple[bytes, str | None]]) -> None:

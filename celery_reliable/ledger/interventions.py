@@ -95,7 +95,7 @@ def retry(job_id: str, *, afresh: bool = False) -> Job:
         if not all(gate.rejoin(job) for gate in gates.among(job.kinds)):
             conflict = key_conflicts([job]).get(job.id)
             raise Refused(conflict or "its idempotency key now belongs to another job")
-        steps.before_retry(job.number, afresh=afresh)
+        steps.before_retry(job, afresh=afresh)
         rules = replace(job.rules, retried=True).stored
         fresh = {"revision": job.revision + 1, "stored_rules": rules, "due_at": job.now}
         return states.move(Event.RETRY, job, **fresh, **_CLEAN_SLATE, wake_at=job.now)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from django.db import IntegrityError
@@ -14,7 +15,7 @@ from ..db.clock import to_database
 from ..db.connections import connection
 from ..db.statements import dialect, execute, in_batches, marks, write
 from ..db.transactions import in_transaction
-from ..models import Job, Key, Phase
+from ..models import Job, Key, Phase, Tag
 from .new_job import AT_THE_BACK, NewJob, NewKey
 
 _OPTIONAL = ("schedule_id", "revision", "error", "parent_id", "root_id")
@@ -68,7 +69,9 @@ def _insert_in_transaction(jobs: list[NewJob]) -> list[NewJob]:
         losers = {job.number for job in stored if job.held_key and job.number not in winners}
         Job.objects.filter(number__in=losers).only("pk").delete()
         stored = [job for job in stored if not (job.kinds and job.number in losers)]
-    add_tags([(job.number, job) for job in stored if job.tags])
+    _add_rows(
+        _INTO_TAGS, [(*tag, job.number) for job in stored if job.tags for tag in job.tag_rows()]
+    )
     ids = {job.id for job in stored}
     return [job for job in jobs if job.id not in ids]
 
@@ -104,9 +107,12 @@ def add_keys(keys: Sequence[tuple[int, NewKey]]) -> int:
     return _add_rows(_INTO_KEYS, rows)
 
 
-def add_tags(jobs: Sequence[tuple[int, NewJob]]) -> None:
-    """Give each number the tags of a call."""
-    _add_rows(_INTO_TAGS, [(*tag, number) for number, job in jobs for tag in job.tag_rows()])
+def add_missing_tags(number: int, job: NewJob) -> None:
+    """On MySQL, an insert that meets a row would lock the gap before it, and so other callers."""
+    if job.tags:
+        known = set(Tag.objects.filter(job=number).values_list("digest", flat=True))
+        rows = sorted((row for row in job.tag_rows() if row[1] not in known), key=itemgetter(1))
+        _add_rows(_INTO_TAGS, [(*row, number) for row in rows])
 
 
 def _add_rows(into: str, rows: Sequence[Sequence[object]]) -> int:

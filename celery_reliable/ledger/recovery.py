@@ -171,7 +171,9 @@ def _crash(job: Job, claimed: Job | FollowUp, failure: Failure) -> Job:
 
 def _after_crash(job: Job, failure: Failure) -> AttemptResult:
     if steps.has_got_further(job):
-        return AttemptResult(Outcome.CRASHED, failure, 0, is_free=True)
+        return AttemptResult(
+            Outcome.CRASHED, failure, 0, revised={"expires_at": None}, is_free=True
+        )
     try:
         wait = job.rules.wait_after_crash(job.attempts, job.crashes + 1)
         return AttemptResult(Outcome.CRASHED, failure, wait, Reason.CRASHED)

@@ -5,7 +5,7 @@ The first two stay as a record with the id ``ID~N``. Their number, and all that 
 
 from django.db.models import F, QuerySet
 
-from ..models import FollowUp, FormerId, Job, Key, Kind, Phase, Reason, State
+from ..models import FollowUp, FormerId, Job, Key, Kind, Phase, Reason, State, Tag
 from ..models.base import MAX_ID
 from . import states
 from .new_job import NewJob
@@ -45,9 +45,11 @@ def move_aside(existing: Job, new: NewJob) -> bool:
 
 
 def hand_over(replaced: Job) -> None:
-    """Link a job to the replacement that has just taken its id, and pass on its idempotency key."""
+    """Link a job to the replacement that has just taken its id, and pass on its key and tags."""
     for number, ended in Job.objects.filter(id=replaced.id).values_list("number", "finished_at"):
         FormerId.objects.filter(job=replaced.number).update(replacement=number)
+        own = list(Tag.objects.filter(job=number).values_list("digest", flat=True))
+        Tag.objects.filter(job=replaced.number).exclude(digest__in=own).update(job=number)
         keys = Key.objects.filter(job=replaced.number, kind=Kind.IDEMPOTENCY, held__isnull=False)
         for key in list(keys) if replaced.kinds & Kind.IDEMPOTENCY else ():
             yield_key(key)

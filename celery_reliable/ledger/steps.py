@@ -42,6 +42,7 @@ class Record(NamedTuple):
     token: str = ""
     #: When it was read, its time had come.
     is_over: bool = False
+    item: str = ""
 
 
 class Suspension(NamedTuple):
@@ -72,10 +73,10 @@ def read(number: int) -> list[Record]:
     """In one query."""
     over = ExpressionWrapper(Q(until__lte=Now()), BooleanField())
     rows = Step.objects.filter(job=number).annotate(is_over=over)
-    columns = ("digest", "kind", "name", "stored_value", "is_done", "token", "is_over")
+    columns = ("digest", "kind", "name", "stored_value", "is_done", "token", "is_over", "item")
     return [
-        Record(digest, kind, name, value and bytes(value), done, False, token, bool(is_over))
-        for digest, kind, name, value, done, token, is_over in rows.values_list(*columns)
+        Record(digest, kind, name, value and bytes(value), done, False, token, bool(is_over), item)
+        for digest, kind, name, value, done, token, is_over, item in rows.values_list(*columns)
     ]
 
 
@@ -99,11 +100,11 @@ def save_in_body(fence: Fence, record: Record) -> bool:
 def _write(fence: Fence, record: Record, claimed: Statement) -> bool:
     changed = [record.value, record.is_done, record.is_progress, fence.token]
     into = f"""INTO celery_reliable_step
-        (job, digest, kind, name, stored_value, is_done, is_progress, token, recorded_at)
-        SELECT %s, %s, %s, %s, %s, %s, %s, %s, {{now}} {claimed.sql}"""
+        (job, digest, kind, name, item, stored_value, is_done, is_progress, token, recorded_at)
+        SELECT %s, %s, %s, %s, %s, %s, %s, %s, %s, {{now}} {claimed.sql}"""
     insert = Statement(
         dialect().insert_ignoring(into),
-        [fence.number, record.digest, record.kind, record.name, *changed, *claimed.params],
+        [fence.number, *record[:3], record.item, *changed, *claimed.params],
     )
     update = Statement(
         f"""UPDATE celery_reliable_step
@@ -126,7 +127,12 @@ def suspend(job: Job, suspension: Suspension) -> datetime:
         (until,) = found
     else:
         until = None if seconds is None else job.now + timedelta(seconds=seconds)
-        named = {"digest": record.digest, "kind": record.kind, "name": record.name}
+        named = {
+            "digest": record.digest,
+            "kind": record.kind,
+            "name": record.name,
+            "item": record.item,
+        }
         Step.objects.create(
             job_id=job.number, **named, until=until, token=job.token, recorded_at=job.now
         )
@@ -154,13 +160,18 @@ def has_got_further(job: Job) -> bool:
     return crashes < MOST_FREE_CRASHES
 
 
-def before_retry(number: int, *, afresh: bool) -> None:
-    rows = Step.objects.filter(job=number)
+def timeout_text(event: str) -> str:
+    return f"The event {event!r} did not come in time"
+
+
+def before_retry(job: Job, *, afresh: bool) -> None:
+    rows = Step.objects.filter(job=job.number)
     if afresh:
         rows.delete()
-        Report.objects.filter(job=number).delete()
+        Report.objects.filter(job=job.number).delete()
         return
-    # A timeout that nothing has followed is why it gave up, and would only be raised again.
-    last = max(rows.defer("name"), key=lambda step: (step.recorded_at, step.id), default=None)
-    if last and last.has_timed_out:
-        last.delete()
+    # A timeout that the body did not handle would only be raised again.
+    timeouts = rows.filter(kind=StepKind.WAIT, is_done=True, stored_value=None)
+    named = [step for step in timeouts if job.error == f"TimeoutError: {timeout_text(step.name)}"]
+    if named:
+        max(named, key=lambda step: step.id).delete()

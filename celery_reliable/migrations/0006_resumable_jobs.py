@@ -80,6 +80,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("name", AnyTextField()),
+                ("item", models.CharField(db_default="", max_length=32)),
                 ("stored_value", models.BinaryField(null=True)),
                 ("until", InstantField(null=True)),
                 ("is_done", models.BooleanField(db_default=False)),

@@ -23,6 +23,8 @@ class Step(LedgerModel):
     kind = models.CharField(max_length=10, choices=StepKind)
     #: As people are shown it: without secrets.
     name = AnyTextField()
+    #: Of the loops' items during which it was made, if any.
+    item = models.CharField(max_length=32, db_default="")
     #: A step's value, a loop's place, a checkpoint, or the payload that has ended a wait.
     stored_value = models.BinaryField(null=True)
     #: When a sleep ends, or a wait times out.

@@ -71,16 +71,16 @@ def arguments_key(call: inspect.BoundArguments, as_sent: AsSent = unchanged) -> 
     return f"arguments {digest(typed_text(call, as_sent))}"
 
 
-def compile_key(key: object, signature: inspect.Signature) -> Renderer:
+def compile_key(key: object, signature: inspect.Signature, *, escape: bool = True) -> Renderer:
     """Check a key against a task's parameters. Raises ``ValueError`` with the cause."""
     if isinstance(key, str):
-        return _compile_format(key, signature)
+        return _compile_format(key, signature, escape)
     if callable(key):
         return _compile_callable(key, signature)
     raise ValueError(f"expected a format string or a callable, not {key!r}")
 
 
-def _compile_format(template: str, signature: inspect.Signature) -> Renderer:
+def _compile_format(template: str, signature: inspect.Signature, escape: bool) -> Renderer:
     if not template.strip():
         raise ValueError("the key is empty")
     pieces = list(_formatter.parse(template))
@@ -107,7 +107,8 @@ def _compile_format(template: str, signature: inspect.Signature) -> Renderer:
             if conversion:
                 value = _formatter.convert_field(_respelled(value), conversion)
             part = plain_text(value, spec or "", as_sent)
-            text += part if index == fields[-1] else _delimited(part, pieces[index + 1][0][:1])
+            is_plain = index == fields[-1] or not escape
+            text += part if is_plain else _delimited(part, pieces[index + 1][0][:1])
         return text
 
     return render

@@ -15,8 +15,9 @@ def compile_tags(option: object, signature: inspect.Signature) -> Tagger | None:
     """Each is a key, and a callable may give several. Raises ``ValueError`` with the cause."""
     keys = _several(option)
     if len(keys) > MOST_TAGS:
-        raise ValueError(f"a job has at most {MOST_TAGS} tags, not {len(keys)}")
-    formats = [compile_key(key, signature) for key in keys if not callable(key)]
+        raise ValueError(f"a call has at most {MOST_TAGS} tags, not {len(keys)}")
+    # Not escaped, as a reader writes the same text by hand.
+    formats = [compile_key(key, signature, escape=False) for key in keys if not callable(key)]
     functions = [compile_call(key, signature) for key in keys if callable(key)]
 
     def render(call: inspect.BoundArguments, as_sent: AsSent) -> list[str]:
@@ -30,7 +31,7 @@ def read_tags(given: object) -> list[str]:
     """One tag or several, each once. None among them stands for no tag."""
     tags = list(dict.fromkeys(tag_text(tag) for tag in _several(given) if tag is not None))
     if len(tags) > MOST_TAGS:
-        raise ValueError(f"A job has at most {MOST_TAGS} tags, not {len(tags):,}")
+        raise ValueError(f"A call has at most {MOST_TAGS} tags, not {len(tags):,}")
     for tag in tags:
         if not 0 < len(tag) <= LONGEST_TAG:
             raise ValueError(f"A tag is 1 to {LONGEST_TAG} characters, not {len(tag):,}")

@@ -3,33 +3,32 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any
 
 from celery import exceptions, states
 from celery.backends.base import E_NO_BACKEND
 from django.core.exceptions import ObjectDoesNotExist
 
-from ..calls.event_loops import blocking, in_event_loop
+from ..calls.event_loops import outside_loop
 from ..db.statements import in_batches
 from ..follow_ups.results import last_traceback, rebuild_error
 from ..integrations.values import load_value
 from ..models import Job, Phase, Reason, State
-
-T = TypeVar("T")
 
 #: Seconds between the first looks. It grows to the caller's interval.
 _FIRST_PAUSE = 0.005
 
 
 def meta_of(backend: Any, task_id: str, **_: object) -> dict[str, Any]:
-    return _reading(lambda: _meta(backend, task_id, _job(task_id)))
+    return outside_loop(lambda: _meta(backend, task_id, _job(task_id)))
 
 
 def wait_for(
     backend: Any, result: Any, timeout: float | None, interval: float, between: Callable[[], Any]
 ) -> dict[str, Any]:
     began = time.monotonic()
-    while (meta := _reading(lambda: _meta_if_known(backend, result)))[
+    while (meta := outside_loop(lambda: _meta_if_known(backend, result)))[
         "status"
     ] not in states.READY_STATES:
         between()
@@ -41,33 +40,30 @@ def wait_for(
     return meta
 
 
-def _reading(read: Callable[[], T]) -> T:
-    return blocking(read) if in_event_loop() else read()
-
-
 def _job(task_id: str) -> Job | None:
     rows = Job.objects.defer("message").select_related("report").filter(id=str(task_id))
     return next((job for job in rows if job.phase != Phase.FORWARDED), None)
 
 
 def _meta_if_known(backend: Any, result: Any) -> dict[str, Any]:
-    # It looks again, as a next step is stored by the time that the one before has settled.
-    job = _job(result.id)
-    if not (job or _may_follow(result) or (job := _job(result.id))):
-        raise NotImplementedError(f"No job has the id {result.id}. {E_NO_BACKEND.strip()}")
-    return _meta(backend, result.id, job)
-
-
-def _may_follow(result: Any) -> bool:
-    """Whether its canvas has begun in the ledger, and has not got past it."""
+    """A later step of a canvas has no job until its turn, and none if an earlier one fails."""
+    if job := _job(result.id):
+        return _meta(backend, result.id, job)
     earlier = [list(_ids(node)) for node in _ancestors(result)]
     every = [task_id for ids in earlier for task_id in ids]
-    has_begun = any(Job.objects.filter(id__in=some).exists() for some in in_batches(every))
-    return has_begun and not _have_led_on(earlier[0])
+    rows = (
+        Job.objects.filter(id__in=some).values_list("id", "state") for some in in_batches(every)
+    )
+    begun = dict(chain.from_iterable(rows))
+    failed = next((i for i in every if begun.get(i) in (State.GAVE_UP, State.CANCELLED)), None)
+    may_follow = begun and not _have_led_on(earlier[0])
+    # It looks again, as a next step is stored by the time that the one before has settled.
+    if not ((job := _job(result.id)) or may_follow):
+        raise NotImplementedError(f"No job has the id {result.id}. {E_NO_BACKEND.strip()}")
+    return _meta(backend, result.id, job or (_job(failed) if failed else None))
 
 
 def _have_led_on(ids: list[str]) -> bool:
-    """A failure has not, and is for the caller to raise."""
     done = Job.objects.filter(state=State.SUCCEEDED, follow_up=None).exclude(reason=Reason.REPLACED)
     return all(done.filter(id__in=some).count() == len(some) for some in in_batches(ids))
 

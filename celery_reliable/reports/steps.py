@@ -99,7 +99,7 @@ def _value(step: Any, values: Values) -> str:
     if step.kind != StepKind.LOOP:
         return values.stored(step, step.name)
     with suppress(Exception):  # a damaged one is shown as any other value is
-        _, after, done = load(step)
+        _, after, _, done = load(step)
         items = counted(int(done), "item")
         if step.is_done or not done:
             return items

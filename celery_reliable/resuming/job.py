@@ -5,23 +5,26 @@ import math
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.db.transaction import TransactionManagementError
 
+from ..calls.bodies import running_coroutine
 from ..calls.errors import final
-from ..calls.event_loops import blocking, in_event_loop
+from ..calls.event_loops import outside_loop
+from ..db.clock import to_utc
 from ..enqueue import scopes
 from ..integrations.protocols import Task
 from ..integrations.values import load_value
-from ..ledger.steps import Record, Suspension
+from ..ledger.steps import Record, Suspension, timeout_text
 from ..models import StepKind
 from ..policy.durations import Duration, to_seconds
 from ..policy.keys import event_gate, read_name
-from .loops import Loop, Place
-from .records import Records, with_value
+from .loops import Loop, Place, item_at_hand
+from .records import Records, comes_twice, with_value
 from .reporter import Reporter
 from .sources import source_of
 from .stores import Interruption
@@ -37,6 +40,9 @@ class CurrentJob:
 
     In an ``async def`` body, await `step`, `checkpoint`, `sleep` and `wait_for`.
     """
+
+    #: The coroutine that has called a body which is not async.
+    called_from: object = None
 
     def __init__(self, task: Task, job_id: str, attempt: int, records: Records) -> None:
         self.id = job_id
@@ -57,15 +63,15 @@ class CurrentJob:
         if not callable(function):
             slip = "Pass it without calling it, as in: lambda: charge(order)"
             raise final(TypeError(f"The step {name!r} was given no function. {slip}"))
-        if in_event_loop():
-            return self._to_await("step", partial(self._step_in_loop, name, function))  # type: ignore[no-any-return]
-        record = self._before_step(name)
+        if self._is_in_coroutine():
+            return cast(T, self._to_await("step", partial(self._step_in_loop, name, function)))
+        record = outside_loop(partial(self._before_step, name))
         try:
             if not record.is_done:
-                record = self._after_step(name, record, function())
+                record = outside_loop(partial(self._after_step, name, record, function()))
         finally:
             self._running.discard(name)
-        return self._value(record)  # type: ignore[no-any-return]
+        return cast(T, self._value(record))
 
     async def _step_in_loop(self, name: str, function: Callable[[], Any]) -> Any:
         record = await sync_to_async(self._before_step)(name)
@@ -103,44 +109,45 @@ class CurrentJob:
         """A loop that resumes: a queryset by primary key, or a sequence by position."""
         name, source = _checked(read_name, name, "loop"), source_of(items)
         self._use(StepKind.LOOP, name)
-        self._places.append(place := Place(self._records, name, source.name))
-        return Loop(self._task.app, source, place, self._reporter)
+        self._places.append(place := Place(self._records, name, source))
+        return Loop(self._task.app, place, self._reporter)
 
     def checkpoint(self, value: Any) -> Any:
         """Save a cursor of your own, which a later attempt finds in `last_checkpoint`."""
-        if in_event_loop():
-            return self._to_await("checkpoint", partial(sync_to_async(self.checkpoint), value))
+        return self._call("checkpoint", partial(self._checkpoint, value))
+
+    def _checkpoint(self, value: Any) -> None:
         record = self._find(StepKind.CHECKPOINT, "")
         self._save(with_value(record, value, self._task.serializer))
-        return self._store.require_claim()
+        self._store.require_claim()
 
     @property
     def last_checkpoint(self) -> Any:
         """None if there is none."""
-        if in_event_loop():
-            return blocking(lambda: self.last_checkpoint)
-        return self._value(self._find(StepKind.CHECKPOINT, ""))
+        return outside_loop(lambda: self._value(self._find(StepKind.CHECKPOINT, "")))
 
-    def sleep(self, name: str, duration: Duration) -> Any:
+    def sleep(self, name: str, duration: Duration | datetime) -> Any:
         """Free the worker, and go on when this long has passed since the job first got here."""
-        if in_event_loop():
-            return self._to_await("sleep", partial(sync_to_async(self.sleep), name, duration))
-        name, seconds = _checked(read_name, name, "sleep"), _checked(to_seconds, duration)
+        name, seconds = _checked(read_name, name, "sleep"), _checked(_seconds_left, duration)
+        return self._call("sleep", partial(self._sleep, name, seconds))
+
+    def _sleep(self, name: str, seconds: float) -> None:
         record = self._before_suspending(StepKind.SLEEP, name)
         self._use(StepKind.SLEEP, name)
         if self._store.can_suspend and not record.is_over:
             self._store.interrupt("it sleeps", Suspension(record, seconds))
-        return None
 
-    def wait_for(self, event: str, timeout: Duration | None = None) -> Any:
+    def wait_for(self, event: str, timeout: Duration | datetime | None = None) -> Any:
         """Free the worker until `send_event`, and return its payload or raise ``TimeoutError``."""
-        if in_event_loop():
-            return self._to_await("wait_for", partial(sync_to_async(self.wait_for), event, timeout))
         name = _checked(read_name, event, "event")
-        seconds = None if timeout is None else _checked(to_seconds, timeout)
-        time = self._uses[StepKind.WAIT, name] + 1
+        seconds = None if timeout is None else _checked(_seconds_left, timeout)
+        return self._call("wait_for", partial(self._wait_for, name, seconds))
+
+    def _wait_for(self, name: str, seconds: float | None) -> Any:
+        here = item_at_hand(self._records) + name
+        time = self._uses[StepKind.WAIT, here] + 1
         record = self._before_suspending(StepKind.WAIT, name, time)
-        self._use(StepKind.WAIT, name, again=True)
+        self._use(StepKind.WAIT, here, again=True)
         if not record.is_done:
             payload = self._store.payload_of(gate := event_gate(name, scopes.of_call(None)))
             is_over = record.is_over or (seconds == 0 and not self._records.has(record))
@@ -148,7 +155,7 @@ class CurrentJob:
                 self._store.interrupt("it waits for an event", Suspension(record, seconds, gate))
             self._save(record := record._replace(value=payload, is_done=True))
         if record.value is None:
-            raise TimeoutError(f"The event {record.name!r} did not come in time")
+            raise final(TimeoutError(timeout_text(record.name)))  # as each further attempt would
         return self._value(record)
 
     def _before_suspending(self, kind: StepKind, name: str, time: int = 1) -> Record:
@@ -185,21 +192,19 @@ class CurrentJob:
     @property
     def should_stop(self) -> bool:
         """True once the worker is stopping, the job is cancelled, or its lease is lost."""
-        if in_event_loop():
-            return blocking(lambda: self.should_stop)
-        return self._store.is_worker_stopping() or self._store.is_void(patience=0)
+        return self._store.is_worker_stopping() or outside_loop(partial(self._store.is_void, 0))
 
     def _find(self, kind: StepKind, name: str, time: int = 1) -> Record:
         if self._has_finished:
             raise RuntimeError(f"The attempt of job {self.id} has ended")
         if self._store.interruption:
             raise self._store.interruption
-        return self._records.find(kind, name, time)
+        item = "" if kind == StepKind.CHECKPOINT else item_at_hand(self._records)
+        return self._records.find(kind, name, item, time)
 
     def _use(self, kind: StepKind, name: str, *, again: bool = False) -> None:
         if self._uses[kind, name] and not again:
-            advice = "Give each a name of its own, such as one with the item's id."
-            raise final(ValueError(f"The {kind} {name!r} comes twice in one attempt. {advice}"))
+            raise comes_twice(kind, name)
         self._uses[kind, name] += 1
 
     def _save(self, record: Record) -> None:
@@ -208,6 +213,15 @@ class CurrentJob:
 
     def _value(self, record: Record) -> Any:
         return load_value(self._task.app, record.value)
+
+    def _is_in_coroutine(self) -> bool:
+        """Of the body. A notebook or Playwright may have a loop around one that is not async."""
+        return running_coroutine() not in (None, self.called_from)
+
+    def _call(self, method: str, call: Callable[[], Any]) -> Any:
+        if self._is_in_coroutine():
+            return self._to_await(method, sync_to_async(call))
+        return outside_loop(call)
 
     def _to_await(self, method: str, call: Callable[[], Any]) -> Any:
         async def awaited() -> Any:
@@ -239,6 +253,15 @@ class CurrentJob:
             raise interruption
         if forgotten and error is None:
             raise final(TypeError(f"In an async body, write: await job.{forgotten[0]}(...)"))
+
+
+def _seconds_left(when: object) -> float:
+    """A body works a deadline out again each time, by when it may have passed."""
+    if isinstance(when, datetime):
+        when = to_utc(when) - datetime.now(UTC)
+    if isinstance(when, timedelta):
+        when = when.total_seconds()
+    return to_seconds(max(when, 0) if isinstance(when, int | float) else when)
 
 
 def _checked(read: Callable[..., T], *arguments: Any) -> T:

@@ -4,16 +4,18 @@ import math
 import time
 import weakref
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import connections
 
 from ..calls.errors import final
-from ..calls.event_loops import blocking, in_event_loop
+from ..calls.event_loops import outside_loop
 from ..integrations.protocols import App
 from ..integrations.values import load_value
 from ..models import StepKind
+from ..policy.keys import digest
 from ..policy.values import SCALARS
 from .records import Records, with_value
 from .reporter import Reporter
@@ -25,6 +27,18 @@ T = TypeVar("T")
 #: Seconds between saves of a loop's place.
 _SAVE_EVERY = 1.0
 _END: Any = object()
+#: Weak, because only its end tells that a loop was left by ``break``.
+_entered: "ContextVar[tuple[weakref.ref[Loop[Any]], ...]]" = ContextVar("loops", default=())
+
+
+def item_at_hand(records: Records) -> str:
+    """Stands for the items of the loops that the calling code is in. Empty outside any."""
+    loops = [loop for loop in _open_loops() if loop.records is records and loop.current is not None]
+    return digest(*(f"{loop.place.name} {loop.current}" for loop in loops)) if loops else ""
+
+
+def _open_loops() -> "list[Loop[Any]]":
+    return [loop for ref in _entered.get() if (loop := ref()) and not loop.has_ended]
 
 
 class Place:
@@ -36,27 +50,35 @@ class Place:
     is_settled = False
     is_saved = True
 
-    def __init__(self, records: Records, name: str, source: str) -> None:
+    def __init__(self, records: Records, name: str, source: Source) -> None:
         self.records, self.name, self.source = records, name, source
+        self.item = item_at_hand(records)
 
     def read(self, app: App) -> bool:
         """Returns whether the loop has finished before."""
-        record = self.records.find(StepKind.LOOP, self.name)
+        record = self.records.find(StepKind.LOOP, self.name, self.item)
         self.records.require_room(record)
         if record.value and not record.is_done:
-            source, after, self.done = load_value(app, record.value)
-            if source != self.source:
-                why = f"was over {source}, and is now over {self.source}. Give it another name"
+            source, after, mark, self.done = load_value(app, record.value)
+            if source != self.source.name:
+                why = f"was over {source}, and is now over {self.source.name}. Give it another name"
                 raise final(ValueError(f"The loop {record.name!r} {why}."))
-            self.after = tuple(after) if isinstance(after, list) else after
+            self.after, mark = (tuple(key) if type(key) is list else key for key in (after, mark))
+            self.source.resume(self.after, mark)
+        elif not record.is_done:
+            self.source.begin()
         return record.is_done
 
     def save(self, *, is_done: bool = False, patience: float = math.inf) -> None:
-        record = self.records.find(StepKind.LOOP, self.name)._replace(is_done=is_done)
-        is_plain = isinstance(self.after, (*SCALARS, bytes, tuple)) or self.after is None
-        value = [self.source, self.after if is_plain else str(self.after), self.done]
+        record = self.records.find(StepKind.LOOP, self.name, self.item)._replace(is_done=is_done)
+        mark = self.source.landmark(self.after)
+        value = [self.source.name, _storable(self.after), _storable(mark), self.done]
         self.records.save(with_value(record, value, "json"), patience)
         self.is_saved = True
+
+
+def _storable(key: Any) -> Any:
+    return key if key is None or isinstance(key, (*SCALARS, bytes, tuple)) else str(key)
 
 
 class Loop(Generic[T]):
@@ -65,15 +87,17 @@ class Loop(Generic[T]):
     current: Any = None
     has_begun = has_ended = False
 
-    def __init__(self, app: App, source: Source, place: Place, reporter: Reporter) -> None:
-        self.app, self.source, self.place, self.reporter = app, source, place, reporter
+    def __init__(self, app: App, place: Place, reporter: Reporter) -> None:
+        self.app, self.source, self.place, self.reporter = app, place.source, place, reporter
         self.records, self.store = place.records, place.records.store
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T:
-        if (item := blocking(self._advance) if in_event_loop() else self._advance()) is _END:
+        if not self.has_begun:
+            self._enter()
+        if (item := outside_loop(self._advance)) is _END:
             raise StopIteration
         return item
 
@@ -81,6 +105,8 @@ class Loop(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
+        if not self.has_begun:
+            self._enter()
         if (item := await sync_to_async(self._advance)()) is _END:
             raise StopAsyncIteration
         return item
@@ -91,6 +117,9 @@ class Loop(Generic[T]):
                 "Use iterate() in a for loop. Collecting its items would record them all as done."
             )
         )
+
+    def _enter(self) -> None:
+        _entered.set(tuple(map(weakref.ref, (*_open_loops(), self))))
 
     def _begin(self) -> None:
         self.store.require_claim()

@@ -4,6 +4,7 @@ import math
 from functools import cached_property, partial
 from typing import Any
 
+from celery.result import ResultBase
 from django.db import connections
 from kombu.exceptions import EncodeError
 
@@ -17,10 +18,11 @@ from ..models import StepKind
 from ..policy.keys import digest
 from ..policy.text import storable
 from .stores import Store
-from .transactions import Commit, Depths, commits_by_hand, open_among
+from .transactions import Commit, Depths, commits_by_hand, on_commit_first, open_among
 
 MOST_RECORDS = 10_000
 _SHOWN = 1000
+_OURS = "ours"
 
 
 class Records:
@@ -39,14 +41,17 @@ class Records:
         self.size = sum(map(_size, self.at_start.values()))
         return dict(self.at_start)
 
-    def find(self, kind: StepKind, name: str, time: int = 1) -> Record:
-        """A blank one if there is none. `time` counts the waits for one event."""
-        while self.unsure and self.unsure[-1][0].is_undone:
-            self._put(*self.unsure.pop()[1:])
-        key = digest(kind.value, name, str(time))
-        if found := self.known.get(key):
-            return found
-        return Record(key, kind.value, storable(redaction.hidden().cut_key(name), _SHOWN))
+    def find(self, kind: StepKind, name: str, item: str = "", time: int = 1) -> Record:
+        """A blank one if there is none. `time` counts the waits for one event at one `item`."""
+        self._forget_rolled_back()
+        key = digest(kind.value, name, str(time), item if kind == StepKind.WAIT else "")
+        if (found := self.known.get(key)) is None:
+            shown = storable(redaction.hidden().cut_key(name), _SHOWN)
+            return Record(key, kind.value, shown, item=item)
+        # An attempt that resumes a loop has not seen the earlier item use the name.
+        if item and found.item and item != found.item:
+            raise comes_twice(kind, found.name)
+        return found
 
     def has(self, record: Record) -> bool:
         return record.digest in self.known
@@ -68,11 +73,13 @@ class Records:
 
     def commit_by_hand(self) -> None:
         """With ``AUTOCOMMIT`` off, work must not be passed over that may yet be rolled back."""
-        for wrapper in filter(commits_by_hand, connections.all(initialized_only=True)):
+        wrappers = connections.all(initialized_only=True) if self.store.can_suspend else ()
+        for wrapper in filter(commits_by_hand, wrappers):
             wrapper.commit()
 
     def save(self, record: Record, patience: float = math.inf) -> None:
         """With the body's open transaction, if it has one."""
+        self._forget_rolled_back()
         self.require_room(record)
         before = self.known.get(record.digest)
         if (size := self.size + _size(record) - _size(before)) > settings().max_message_bytes:
@@ -89,14 +96,24 @@ class Records:
             self.store.save(record, in_body=True)
             joined = connections[settings().database]
         elif (others := self.transactions()) and not self.store.is_on_one_thread:
-            (joined := others[0]).on_commit(partial(self.store.save, record))
+            joined = others[0]
+            on_commit_first(joined, partial(self._save_latest, record.digest), self.around)
         else:
             self.store.save(record, patience=patience)
         if joined:
-            self.unsure.append((Commit(joined), record.digest, before))
+            self.unsure.append((Commit(joined, self.around), record.digest, before))
         else:
             self.unsure.clear()
-        self._put(record.digest, record)
+        # On MySQL, an insert that meets the row would lock the gap before it, and so other jobs.
+        self._put(record.digest, record._replace(token=record.token or _OURS))
+
+    def _save_latest(self, key: str) -> None:
+        self._forget_rolled_back()
+        self.store.save(self.known[key])
+
+    def _forget_rolled_back(self) -> None:
+        while self.unsure and self.unsure[-1][0].is_undone:
+            self._put(*self.unsure.pop()[1:])
 
     def _put(self, key: str, record: Record | None) -> None:
         self.size += _size(record) - _size(self.known.pop(key, None))
@@ -107,12 +124,18 @@ class Records:
 def with_value(record: Record, value: Any, serializer: str) -> Record:
     """Another attempt would only do the work again, and fail in the same way."""
     what = f"The value of {_named(record)}"
+    value = value.id if isinstance(value, ResultBase) else value
     try:
         return record._replace(value=dump_result(value, serializer, what))
     except EncodeError as error:
         raise final(TypeError(f"{what} cannot be stored as {serializer}: {error}")) from None
     except MessageTooLarge as error:
         raise final(error) from None
+
+
+def comes_twice(kind: StepKind, name: str) -> ValueError:
+    advice = "Give each a name of its own, such as one with the item's id."
+    return final(ValueError(f"The {kind} {name!r} comes twice. {advice}"))
 
 
 def _named(record: Record) -> str:

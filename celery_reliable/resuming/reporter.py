@@ -10,7 +10,7 @@ from typing import Any
 from django.db import connections
 
 from ..calls import redaction
-from ..calls.event_loops import blocking, in_event_loop
+from ..calls.event_loops import outside_loop
 from ..conf import settings
 from ..db.statements import dialect
 from ..policy.text import storable
@@ -46,7 +46,7 @@ class Reporter:
 
     def changed(self) -> None:
         if time.monotonic() >= self.look_at:
-            blocking(self._look) if in_event_loop() else self._look()
+            outside_loop(self._look)
 
     def _look(self) -> None:
         if self.look_at == -math.inf:
@@ -69,7 +69,11 @@ class Reporter:
         with self.writing:
             if self.body_writes:
                 self.look_at = time.monotonic() + 2 * _PERIOD
-            is_blocked = self.blocker and self.blocker.in_atomic_block and not self.closed.is_set()
+            is_blocked = (
+                self.blocker
+                and not self.closed.is_set()
+                and dialect().is_in_transaction(self.blocker)
+            )
             if (told := (self.counts, self.state)) == self.written or is_blocked:
                 return
             try:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from django.db.models import F, Manager, OrderBy, QuerySet
+from django.db.models import F, Manager, Model, OrderBy, QuerySet
 from django.db.models.query import FlatValuesListIterable, ModelIterable, ValuesIterable
 
 from ..calls.errors import final
+from ..policy.keys import digest
+from ..policy.values import SCALARS
 
 #: A chunk has the rows for about a second's work, so that none is stale for long.
 _FIRST_CHUNK, _SMALLEST_CHUNK, _LARGEST_CHUNK = 100, 10, 1000
@@ -17,6 +19,16 @@ _FIRST_CHUNK, _SMALLEST_CHUNK, _LARGEST_CHUNK = 100, 10, 1000
 class Source:
     #: Places of sources with different names mean nothing to each other.
     name: str
+
+    def begin(self) -> None:
+        """For the first time."""
+
+    def landmark(self, place: Any) -> Any:
+        """What is saved beside a place."""
+        raise NotImplementedError
+
+    def resume(self, place: Any, landmark: Any) -> None:
+        raise NotImplementedError
 
     def count_after(self, place: Any) -> int:
         raise NotImplementedError
@@ -34,7 +46,8 @@ def source_of(items: Any) -> Source:
     raise final(
         TypeError(
             f"iterate() takes a queryset or a sequence, not a {type(items).__name__}, which has "
-            "no places to resume from. Pass a sorted list, or keep your own with checkpoint()."
+            "no places to resume from. Pass a list that is the same on each attempt, "
+            "or keep your own with checkpoint()."
         )
     )
 
@@ -44,6 +57,21 @@ class _Positions(Source):
 
     def __init__(self, items: Sequence[Any]) -> None:
         self.items = items
+
+    def landmark(self, place: Any) -> Any:
+        """The item that was done last, if that can be told from others, and else the length."""
+        item = self.items[place - 1] if 0 < (place or 0) <= len(self.items) else None
+        item = item.pk if isinstance(item, Model) else item
+        return digest(str(item)) if isinstance(item, SCALARS) else len(self.items)
+
+    def resume(self, place: Any, landmark: Any) -> None:
+        if self.landmark(place) != landmark:
+            raise final(
+                ValueError(
+                    f"The sequence has changed since its first {place:,} items were done, so "
+                    "resuming by position would miss some. Pass a queryset, or record it in a step."
+                )
+            )
 
     def count_after(self, place: Any) -> int:
         return max(len(self.items) - (place or 0), 0)
@@ -56,6 +84,9 @@ class _Positions(Source):
 
 
 class _Rows(Source):
+    #: The key at which it ends, or a body that adds rows would never be done.
+    last: Any = None
+
     def __init__(self, rows: QuerySet[Any, Any]) -> None:
         query, meta = rows.query, rows.model._meta
         names = {"pk", meta.pk.name, meta.pk.attname}
@@ -71,11 +102,23 @@ class _Rows(Source):
         self.key_of = _key_reader(rows, names)
         self.rows = rows.order_by("-pk" if is_descending else "pk")
         is_descending ^= not query.standard_ordering
-        self.beyond = "pk__lt" if is_descending else "pk__gt"
+        self.beyond, self.up_to = ("pk__lt", "pk__gte") if is_descending else ("pk__gt", "pk__lte")
         self.name = f"{meta.db_table}, {'descending' if is_descending else 'ascending'}"
 
     def _rest(self, place: Any) -> QuerySet[Any, Any]:
-        return self.rows if place is None else self.rows.filter(**{self.beyond: place})
+        rows = (
+            self.rows.none() if self.last is None else self.rows.filter(**{self.up_to: self.last})
+        )
+        return rows if place is None else rows.filter(**{self.beyond: place})
+
+    def begin(self) -> None:
+        self.last = next(map(self.key_of, self.rows.reverse()[:1]), None)
+
+    def landmark(self, place: Any) -> Any:
+        return self.last
+
+    def resume(self, place: Any, landmark: Any) -> None:
+        self.last = landmark
 
     def count_after(self, place: Any) -> int:
         return self._rest(place).count()

@@ -12,7 +12,7 @@ from django.db import DatabaseError, Error
 from ..db.connections import UNAVAILABLE, connection, is_shared
 from ..db.retries import retry_while_down, while_waiting
 from ..db.statements import dialect
-from ..db.transactions import in_transaction, lock_for_writing, named_for
+from ..db.transactions import lock_for_writing, named_for
 from ..ledger import reporting, steps
 from ..ledger.claims import Claim
 from ..ledger.gates import event
@@ -94,9 +94,21 @@ class LedgerStore(Store):
         self.phase: int | None = Phase.RUNNING
         self.asked_at, self.answered_at = -math.inf, time.monotonic()
 
-    def _ask(self, step: Callable[[], T], patience: float = math.inf) -> T:
-        if dialect().has_one_writer and in_transaction():  # any other connection would wait for us
-            return step()
+    def _look(self, step: Callable[[], T], patience: float = math.inf) -> T:
+        """A body in a transaction never waits long for a second connection.
+
+        With one writer, or behind a pooler whose connections all have such bodies, none would come.
+        """
+        if not _is_in_transaction() or connection().needs_rollback:
+            return self._ask(step, patience)
+        if not dialect().sees_latest(connection()):
+            with suppress(*UNAVAILABLE):
+                return self._ask(step, 0)
+        if patience:  # a record is to follow, and on SQLite a transaction must not read first
+            lock_for_writing()
+        return step()
+
+    def _ask(self, step: Callable[[], T], patience: float) -> T:
         # This is the body's own time. A soft limit that came during a pause would be dropped.
         clock = while_waiting.set(nullcontext)
         try:
@@ -104,13 +116,16 @@ class LedgerStore(Store):
         finally:
             while_waiting.reset(clock)
 
-    def _learn_phase(self, step: Callable[[], int | None], patience: float = math.inf) -> None:
+    def _learn_phase(self, ask: Callable[[], int | None]) -> None:
         self.asked_at = now = time.monotonic()
-        phase = self._ask(step, patience)
+        phase = ask()
         self.phase, self.answered_at = self.phase and phase, now
 
+    def _check_claim(self, patience: float = math.inf) -> None:
+        self._learn_phase(partial(self._look, partial(steps.phase_under, self.fence), patience))
+
     def read(self) -> list[Record]:
-        return self._ask(partial(steps.read, self.fence.number))
+        return self._look(partial(steps.read, self.fence.number))
 
     def enter_transaction(self) -> None:
         lock_for_writing()
@@ -121,24 +136,27 @@ class LedgerStore(Store):
 
     def save(self, record: Record, *, in_body: bool = False, patience: float = math.inf) -> None:
         if not in_body or is_shared():
-            self._learn_phase(partial(steps.save, self.fence, record), patience)
+            self._learn_phase(partial(self._ask, partial(steps.save, self.fence, record), patience))
         else:
             self.enter_transaction()  # from here on, the loss of the claim ends the transaction
             is_saved = steps.save_in_body(self.fence, record)
-            # Not on the body's connection, whose snapshot may be from before that loss.
-            self._learn_phase(partial(steps.phase_under, self.fence))
+            self._check_claim()
             if not (is_saved and self.phase):
                 self.phase = None
                 if connection().in_atomic_block:
                     connection().set_rollback(True)
         if self.phase is None:
-            self.interrupt("another attempt has recorded its step")
+            self.interrupt("another attempt has taken over")
 
     def report(self, columns: Mapping[str, object], patience: float) -> None:
-        self._ask(partial(reporting.save, self.fence, columns), patience)
+        save, is_open = partial(reporting.save, self.fence, columns), _is_in_transaction()
+        if is_open and dialect().has_one_writer:
+            save()
+        else:
+            self._ask(save, 0 if is_open else patience)
 
     def payload_of(self, gate: str) -> bytes | None:
-        return self._ask(partial(event.payload_of, gate))
+        return self._look(partial(event.payload_of, gate))
 
     def is_worker_stopping(self) -> bool:
         return self.is_stopping()
@@ -148,9 +166,13 @@ class LedgerStore(Store):
         since = self.answered_at if patience else self.asked_at
         if self.phase == Phase.RUNNING and now - min(since, self.asked_at) >= _FRESH_FOR:
             with suppress(*() if patience else UNAVAILABLE):
-                self._learn_phase(partial(steps.phase_under, self.fence), patience)
+                self._check_claim(patience)
         return self.phase != Phase.RUNNING or self.asked_at - self.answered_at > self.lease
 
     def close(self) -> None:
         with suppress(Error):
             self.naming.close()
+
+
+def _is_in_transaction() -> bool:
+    return dialect().is_in_transaction(connection())

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from asgiref.sync import sync_to_async
 
 from ..calls.bodies import running_body
-from ..calls.event_loops import blocking, in_event_loop
+from ..calls.event_loops import outside_loop
 from ..integrations.state import get_current_app
 
 if TYPE_CHECKING:
@@ -31,8 +31,7 @@ def send_event(event: str, payload: Any = None) -> bool:
     """
     from ..resuming import events
 
-    send = partial(events.send, get_current_app(), event, payload)
-    return blocking(send) if in_event_loop() else send()
+    return outside_loop(partial(events.send, get_current_app(), event, payload))
 
 
 async def asend_event(event: str, payload: Any = None) -> bool:

@@ -28,7 +28,7 @@ from ..integrations import pools
 from ..integrations.consumer_thread import ConsumerThread
 from ..integrations.protocols import WorkerRequest
 from ..integrations.shutdown import is_shutting_down
-from ..integrations.worker import before_revoke_is_handled
+from ..integrations.worker import before_cold_shutdown, before_revoke_is_handled
 from ..maintenance.background import BackgroundTasks, unless_locked
 from ..maintenance.sweeper import Sweeper
 from ..models.base import MAX_NAME
@@ -93,6 +93,7 @@ class Runtime:
         intercept(self, self.worker.consumer)
         before_revoke_is_handled(_hear_revoke)
         signals.worker_shutting_down.connect(self.begin_to_stop)  # long before its steps stop
+        before_cold_shutdown(self.worker, self.begin_to_stop)
         atexit.register(self.close)  # for a worker that ends without stopping its pool
 
     def begin_to_stop(self, **_: object) -> None:

@@ -1,16 +1,20 @@
+from contextlib import suppress
 
 import pytest
 from django.db import transaction
 from django.db.models import Count, F, Window
 from django.db.models.functions import RowNumber
 
+from celery_reliable import send_event
 from celery_reliable.execution.slot import SoleSlot
+from celery_reliable.ledger import time_travel
 from celery_reliable.models import Step
 from celery_reliable.resuming import loops, sources
-from celery_reliable.testing import Crash
+from celery_reliable.testing import Crash, drain
 from tests.project.shop.models import Entry
+from tests.site import job
 
-from .helpers import given_atomically, outcomes, run
+from .helpers import as_body, given_atomically, outcomes, run
 
 NAMES = list("abcdefg")
 
@@ -167,3 +171,49 @@ def test_progress_is_the_outer_loops_unless_the_body_reports_its_own(own, expect
                 current.progress(1, note=name)
 
     assert run(body).progress == expected
+
+
+def test_a_loop_that_adds_rows_ends_also_if_it_resumes():
+    def body(current):
+        for entry in current.iterate("all", Entry.objects):
+            assert entry.name != "d" or current.attempt == 2
+            assert Entry.objects.create(name="copy") and entry.name != "copy"
+
+    assert (run(body).state, Entry.objects.count()) == ("succeeded", 14)
+
+
+@pytest.mark.parametrize("form", [lambda entry: entry, lambda entry: entry.name, vars])
+def test_a_sequence_that_has_changed_is_not_resumed(form):
+    def body(current):
+        for number, _ in enumerate(current.iterate("all", list(map(form, Entry.objects.all())))):
+            if number == 2:
+                Entry.objects.first().delete()
+                raise KeyError
+
+    assert "has changed since its first 2 items" in run(body).error
+
+
+def test_a_name_that_an_earlier_attempt_used_at_another_item_is_refused():
+    def body(current):
+        for name in current.iterate("all", NAMES):
+            current.sleep(f"before {name}", 60)
+            current.step("send", int)
+
+    assert "'send' comes twice" in run(body).error
+
+
+def test_each_item_has_a_wait_of_its_own():
+    seen = []
+
+    def body(current):
+        for name in current.iterate("all", NAMES):
+            with suppress(TimeoutError):
+                return [name, current.wait_for("stop", timeout=100)]
+            seen.append(name)
+        return None
+
+    row = run(body, skip_waits=False)
+    with as_body(body):
+        time_travel.let_pass(101), drain()
+        send_event("stop", 5), drain()
+    assert (seen, job(row).result) == (["a"], ["b", 5])

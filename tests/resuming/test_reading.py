@@ -1,4 +1,5 @@
 import random
+from datetime import date
 
 import pytest
 from celery import chain, chord, group
@@ -180,6 +181,7 @@ def test_the_results_of_canvases_need_no_backend(db):
     for result in broken:
         with pytest.raises(TypeError):
             result.get(timeout=1)
+        assert isinstance(result.get(timeout=1, propagate=False), TypeError)
 
 
 def test_nobody_waits_for_ever_for_a_plain_task_with_no_backend(db):
@@ -188,3 +190,13 @@ def test_nobody_waits_for_ever_for_a_plain_task_with_no_backend(db):
     for result in results:
         with pytest.raises(NotImplementedError, match="No result backend"):
             result.get()
+
+
+@reliable_task(name="reading.replaced", bind=True, tags="{day}-{user}")
+def replaced(self, day, user):
+    return self.replace(double.s(user))
+
+
+def test_a_tag_is_as_a_reader_writes_it_and_passes_to_a_replacement(db):
+    replaced.delay(date(2030, 1, 2), 7), drain()
+    assert [row.result for row in Job.objects.tagged("2030-01-02-7")] == [14]

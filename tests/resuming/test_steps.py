@@ -1,18 +1,23 @@
+import asyncio
 import random
 from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
+from unittest import mock
 
 import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from celery_reliable import GiveUp, current_job, operations, reliable_task, send_event
-from celery_reliable.ledger import recovery, retention, steps
+from celery_reliable.db.connections import private
+from celery_reliable.ledger import events, interventions, recovery, retention, steps, time_travel
 from celery_reliable.ledger.steps import Fence, Record
 from celery_reliable.models import Job, Phase, Report, SentEvent, Step, StepKind, Tag
 from celery_reliable.resuming import records
+from celery_reliable.resuming.job import CurrentJob
+from celery_reliable.resuming.stores import LedgerStore
 from celery_reliable.testing import Crash, crashing, drain
 from tests.ledger.helpers import claim
 from tests.project.shop.models import Entry
@@ -371,3 +376,51 @@ def test_finished_work_is_kept_through_random_faults(db, seed):
         n for k, n in program if k == "atomic"
     )
     assert set(items) == {(n, item) for kind, n in program if kind == "loop" for item in range(4)}
+
+
+def test_a_step_that_has_committed_is_known_though_a_hook_raises(db):
+    def write():
+        transaction.on_commit(lambda: 1 / 0)
+        return Entry.objects.create().pk
+
+    def body(current):
+        for _ in range(2):
+            with suppress(ZeroDivisionError), transaction.atomic():
+                current.step("write", write)
+
+    assert "comes twice" in run(body).error and Entry.objects.count() == 1
+
+
+def test_a_body_that_is_not_async_gets_no_coroutines_from_a_loop_around_it():
+    async def notebook():
+        return given()
+
+    with as_body(lambda current: [current.step("a", lambda: 1), current.sleep("b", 1)]):
+        assert asyncio.run(notebook()) == [1, None]
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_open_transactions_with_records_and_tags_hold_up_no_other_job(db):
+    other, mine = (claim(given.delay()) for _ in range(2))
+    store = LedgerStore(mine, bool, is_named=False, in_test=False)
+    current = CurrentJob(given, mine.job_id, 1, records.Records(store, {}))
+    first = given.apply_async(idempotency_key="k", tags="user:7")
+    with transaction.atomic():
+        current.checkpoint(1), current.checkpoint(2)
+        assert given.apply_async(idempotency_key="k", tags="user:7").id == first.id
+        with private():  # which waits a second for a lock, and then raises
+            assert steps.save(Fence(other.number, other.token), Record("f" * 32, "step", "a"))
+            Tag.objects.create(job_id=-1, digest="0" * 32)
+            assert interventions.cancel(mine.job_id).phase == Phase.STOPPING
+    current.finish(None)
+
+
+def test_a_step_may_enqueue_a_job_and_a_free_crash_outlasts_expires(db):
+    with (
+        as_body(lambda j: j.step("child", lambda: autoretried.apply_async((1,), countdown=1000))),
+        crashing(given, after_step="child"),
+    ):
+        result = given.apply_async(expires=60)
+        with mock.patch.object(events, "recovered", lambda *_: time_travel.let_pass(100)):
+            drain()
+    assert job(result).result == Job.objects.get(task=autoretried.name).id

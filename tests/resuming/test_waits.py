@@ -1,10 +1,11 @@
 import threading
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from django.db import connection, transaction
 
-from celery_reliable import MessageTooLarge, operations, send_event
+from celery_reliable import GiveUp, MessageTooLarge, operations, send_event
 from celery_reliable.db.clock import database_now
 from celery_reliable.ledger import attempts, dispatch, looks, time_travel
 from celery_reliable.ledger.attempts import AttemptResult
@@ -92,6 +93,7 @@ def test_a_job_that_gave_up_for_a_timeout_waits_anew_when_it_is_retried(db):
         result = given.delay()
         drain(skip_waits=True)
         assert job(result).error.startswith("TimeoutError: The event 'paid'")
+        assert job(result).attempts == 1
         operations.retry(result.id), send_event("paid", 5), drain()
     assert job(result).result == 5
 
@@ -198,3 +200,28 @@ def test_an_event_runs_its_job_at_once_under_run_immediately(db):
         result = given.delay()
         send_event("e", 5)
         assert job(result).result == 5
+
+
+def test_a_deadline_that_has_passed_on_resuming_is_no_error(db):
+    deadlines = [datetime.now(UTC) + timedelta(days=1), datetime(2020, 1, 1, tzinfo=UTC)]
+
+    def body(current):
+        deadline = deadlines.pop(0)
+        current.sleep("due", deadline)
+        return current.wait_for("e", timeout=deadline - datetime.now(UTC))
+
+    send_event("e", 5)
+    row = run(body)
+    assert (row.result, outcomes(row)) == (5, ["suspended", "succeeded"])
+
+
+def test_a_timeout_that_the_body_has_handled_stays_when_its_job_is_retried(db):
+    def body(current):
+        with suppress(TimeoutError):
+            return current.wait_for("paid", timeout=1)
+        raise GiveUp("the refund failed")
+
+    row = run(body)
+    operations.retry(row.id), send_event("paid")
+    with as_body(body):
+        assert [each.state for each in drain()] == ["gave_up"]

@@ -69,6 +69,7 @@ def test_each_row_is_carried(ids):
             assert (row["wake_at"], row["token"]) == (row["finished_at"], None)
         else:
             expected = {(3, "cancelled"): {"phase"}, (5, "pending"): {"phase", "wake_at"}}
+            expected[10, "succeeded"] = {"state"}
             assert changed == expected.get((before["phase"], before["state"]), set())
         assert row["kinds"] == sum({key.kind for key in Key.objects.filter(job=row["number"])})
     assert {job.phase for job in Job.objects.all()} == set(Phase) - {Phase.POSTPONED}
