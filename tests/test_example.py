@@ -41,7 +41,7 @@ def test_the_demo(environment, servers, stack):
         )
         environment["EXAMPLE_BROKER_URL"] = servers("redis").url
     output = manage(environment | {"EXAMPLE_HURRY": "1"}, "demo").stdout
-    assert ("crashed" in output, output.count("\nok ")) == (True, 11)
+    assert ("crashed" in output, output.count("\nok ")) == (True, 12)
 
 
 def test_serve(environment, tmp_path):

@@ -37,6 +37,9 @@ FEED_INTERVAL_SECONDS = 600
 DOCUMENT_MIRROR_URL = os.environ.get("EXAMPLE_MIRROR_URL", "")
 DOCUMENT_BACKOFF = ["10s", "1m", "10m", "1h"]
 REINDEX_WAIT = "10s"
+#: Workers and the site must share it.
+EXPORT_ROOT = VAR / "exports"
+EXPORT_SECONDS_EACH = 0.0
 
 if os.environ.get("EXAMPLE_HURRY"):  # `make demo` and `make serve`: hours become seconds
     CELERY_RELIABLE_LEASE = "4s"
@@ -45,6 +48,7 @@ if os.environ.get("EXAMPLE_HURRY"):  # `make demo` and `make serve`: hours becom
     WEBHOOK_COOL_OFF = "2s"
     WEBHOOK_RATE = "5/5s"
     REINDEX_WAIT = "1s"
+    EXPORT_SECONDS_EACH = 0.05
     WEBHOOK_TRUSTED_HOSTS = ["127.0.0.1"]
     FEED_INTERVAL_SECONDS = 2
 
@@ -70,6 +74,7 @@ INSTALLED_APPS = [
     "webhooks",
     "feeds",
     "documents",
+    "exports",
     "demo",
 ]
 MIDDLEWARE = [
@@ -94,6 +99,7 @@ TEMPLATES = [
     }
 ]
 ROOT_URLCONF = "config.urls"
+LOGIN_URL = "admin:login"
 STATIC_URL = "static/"
 TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"

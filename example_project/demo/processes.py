@@ -28,13 +28,16 @@ class Processes(dict[str, subprocess.Popen[bytes]]):
             connection.ensure_connection(max_retries=1)
             current_app.amqp.default_queue(connection.default_channel).declare()
         for number in (1, 2):
-            self.celery(f"worker{number}", "worker", "-c", "2", "-n", f"worker{number}@example")
+            self.worker(f"worker{number}")
             self.celery(f"beat{number}", "beat")
         return self
 
     def __exit__(self, *error: object) -> None:
         for name in list(self):
             self.kill(name)
+
+    def worker(self, name: str) -> None:
+        self.celery(name, "worker", "-c", "2", "-n", f"{name}@example")
 
     def celery(self, name: str, *arguments: str) -> None:
         self.start(name, "-m", "celery", "-A", "config", *arguments, "-l", "info")

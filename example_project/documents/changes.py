@@ -15,10 +15,10 @@ def create(document: Document) -> Document:
     return document
 
 
-@transaction.atomic
 def edit(document: Document, **fields: str) -> None:
-    if fields and Document.objects.filter(pk=document.pk).update(**fields):
-        reindex.delay(document.pk)
+    """A trigger enqueues its reindexing: see the migration ``0003_reindex_trigger``."""
+    if fields:
+        Document.objects.filter(pk=document.pk).update(**fields)
 
 
 @transaction.atomic

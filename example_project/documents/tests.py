@@ -1,5 +1,5 @@
 from demo.testing import ReceiverTestCase
-from django.db import transaction
+from django.db import connection, transaction
 from django.test import TestCase
 
 from celery_reliable.testing import assert_enqueued, crashing, drain, enqueued
@@ -56,6 +56,14 @@ class IndexTests(TestCase):
         self.assertEqual(self.index(), [])
         drain(skip_waits=True)
         self.assertEqual(self.index(), [("plan three", 1), ("other", 1)])
+
+    def test_a_change_in_sql_is_indexed_too_if_it_changes_the_text(self):
+        Document.objects.create(title="Plan")
+        for change, expected in (("published = TRUE", []), ("body = 'B'", [("b plan", 1)])):
+            with connection.cursor() as cursor:
+                cursor.execute(f"UPDATE documents_document SET {change}")
+            drain(skip_waits=True)
+            self.assertEqual(self.index(), expected)
 
     def test_later_changes_reach_the_index_too(self):
         document = changes.create(Document(title="Plan"))

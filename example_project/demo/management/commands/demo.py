@@ -3,6 +3,7 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
+from zipfile import ZipFile
 
 from django.core.management import BaseCommand, CommandError
 from django.db import transaction
@@ -10,6 +11,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 from documents import changes
 from documents.models import Activity, Document, SearchEntry
+from exports.tasks import archive_of, export_documents
 from feeds.models import Feed
 from webhooks.models import Delivery, Endpoint, Event
 from webhooks.tasks import deliver, emit
@@ -20,7 +22,7 @@ from celery_reliable.models import Job, Process, Schedule
 from ...processes import Processes
 from ...receiver import Receiver
 
-DOCUMENTS, EDITS, BURST = 3, 20, 8
+DOCUMENTS, EDITS, BURST, PAGES = 3, 20, 8, 60
 #: An endpoint's limits, as the settings have them for the demo.
 AT_ONCE, STARTS, PERIOD = 2, 5, 5
 
@@ -75,18 +77,28 @@ class Command(BaseCommand):
         draft = Document.objects.create(title="Draft")
         for number in range(1, EDITS + 1):
             changes.edit(draft, body=f"version-{number}")
-        self.say(f"A document is edited {EDITS} times, and each edit asks for its reindexing.")
+        self.say(f"A document is edited {EDITS} times, and a trigger enqueues each reindexing.")
 
     def kills(self) -> None:
         Endpoint.objects.update(enabled=False)
         self.endpoint("hang-200")
         emit(Event(type="invoice.refunded"))
         self.wait("a slow delivery", lambda: bool(self.receiver.statuses("hang")))
-        job = self.jobs().get(task=deliver.name, state="running")
-        self.processes.kill(job.worker.partition("@")[0])
-        self.processes.kill("beat1")
-        self.say(f"SIGKILL for {job.worker}, in the middle of a delivery, and for one beat.")
-        self.wait("its recovery", lambda: self.jobs().get(id=job.id).state == "succeeded")
+        Document.objects.bulk_create(Document(title=f"Page {n}") for n in range(PAGES))
+        self.export = Job.objects.get(id=export_documents.delay(user_id=0).id)
+        self.wait("the export", self.export.steps.filter(kind="loop").exists)
+        running = self.jobs().filter(task__in=(deliver.name, self.export.task), state="running")
+        victims = list(running)
+        workers = sorted({job.worker.partition("@")[0] for job in victims})
+        for name in (*workers, "beat1"):
+            self.processes.kill(name)
+        done, total, _ = Job.objects.get(id=self.export.id).progress
+        self.say(f"SIGKILL for {', '.join(workers)} and beat1, in the middle of a delivery")
+        self.say(f"  and of an export, which is at document {done} of {total}.")
+        if len(workers) == 2:
+            self.processes.worker("worker3")
+        unfinished = self.jobs().filter(id__in=[job.id for job in victims], finished_at=None)
+        self.wait("their recovery", lambda: not unfinished.exists())
 
     def endpoint(self, answers: str) -> Endpoint:
         endpoint = Endpoint.objects.create(
@@ -166,12 +178,21 @@ class Command(BaseCommand):
             )[-1:]
             == [304],
             **self.flow_control_checks(),
+            "the killed export went on, and has each document once": self.export_is_whole(),
         }
         self.stdout.write("")
         for claim, holds in checks.items():
             self.stdout.write(f"{'ok    ' if holds else 'FAILED'}  {claim}")
         if not all(checks.values()):
             raise CommandError("A job was lost, an effect doubled or a limit broken.")
+
+    def export_is_whole(self) -> bool:
+        self.export.refresh_from_db()
+        if [attempt.outcome for attempt in self.export.history] != ["crashed", "succeeded"]:
+            return False
+        wanted = [f"{document.pk}.json" for document in Document.objects.order_by("pk")]
+        with ZipFile(archive_of(self.export.id)) as archive:
+            return archive.namelist() == wanted and self.export.result == {"documents": len(wanted)}
 
     def flow_control_checks(self) -> dict[str, bool]:
         slow = [request for request in self.receiver.requests if request.path == "/slow"]

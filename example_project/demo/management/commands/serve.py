@@ -5,6 +5,7 @@ from typing import Any
 
 from django.contrib.auth.models import User
 from django.core.management import BaseCommand
+from documents.models import Document
 from feeds.models import Feed
 from webhooks.models import Endpoint, Event
 from webhooks.tasks import emit
@@ -38,12 +39,15 @@ class Command(BaseCommand):
             for answers in ("200", "flaky", "500"):
                 Endpoint.objects.create(url=receiver.url(answers), owner_email=OWNER)
             Feed.objects.create(url=receiver.url("200/demo-feed"))
+            if not Document.objects.exists():  # something to export
+                Document.objects.bulk_create(Document(title=f"Page {n}") for n in range(200))
             processes.start(
                 "site", "manage.py", "runserver", f"127.0.0.1:{port}", "--noreload", "--insecure"
             )
             self.stdout.write(
                 f"Site:     http://127.0.0.1:{port}/\nUser:     admin\nPassword: {password}"
             )
+            self.stdout.write(f"Exports:  http://127.0.0.1:{port}/exports/")
             self.stdout.write(
                 f"Receiver: {receiver.url('503-200')} (a path lists its answers in turn)"
             )
