@@ -1,5 +1,7 @@
 """`iterate` and `should_stop`, through deploys, kills and changing rows."""
 
+import signal
+
 from celery_reliable import operations
 from celery_reliable.models import Phase
 from tests.harness.waiting import wait_for
@@ -41,6 +43,15 @@ def test_a_warm_shutdown_ends_a_loop_within_one_item_on_every_pool(site):
     assert (items("a"), row.attempts, row.progress[:2]) == (rows, 1, (len(rows), len(rows)))
 
 
+def test_a_cold_shutdown_tells_a_loop_that_it_cannot_stop(site):
+    add_rows(range(1, 4))
+    result = resumable.until_stopping.delay("a", ["2"])
+    worker = start(site, "threads")
+    wait_for(lambda: 2 in items("a"))
+    worker.stop(signal.SIGQUIT, timeout=30)
+    assert (items("a"), outcomes(result), job(result).progress.done) == ([1, 2], ["handed_back"], 2)
+
+
 @on("postgresql prefork", "mariadb threads")
 def test_a_kill_repeats_only_the_items_since_the_last_save(site, pool):
     add_rows(rows := range(10, 3010, 10))
@@ -51,13 +62,13 @@ def test_a_kill_repeats_only_the_items_since_the_last_save(site, pool):
     first.kill()
     before = items("a")
     Entry.objects.filter(pk__in=[10, 1500, 2000]).delete()
-    add_rows([5, 2005, 9000])
+    add_rows([5, 2005, 9000])  # it ends at the key that was last when it began
     start(site, "solo")
     row = ended(result)
     after = items("a")[len(before) :]
     assert before == [n for n in rows if n <= 1550]
     assert 1500 < after[0] <= 1550
-    assert after == sorted(n for n in {*rows, 2005, 9000} - {2000} if n >= after[0])
+    assert after == sorted(n for n in {*rows, 2005} - {2000} if n >= after[0])
     assert (outcomes(row), row.attempts) == (["crashed", "succeeded"], 1)
 
 

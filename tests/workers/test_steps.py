@@ -47,7 +47,7 @@ def test_no_recorded_step_runs_again_after_a_crash_or_an_error(site, pool):
     assert written() == once_each(map(" ".join, sent))
 
 
-@on("postgresql threads", "mariadb gevent", "sqlite threads")
+@on("postgresql threads", "mariadb gevent", "sqlite prefork")
 def test_a_worker_that_lost_its_lease_records_nothing_and_stops_at_its_next_step(
     site, database_kind, pool
 ):

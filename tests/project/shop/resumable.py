@@ -81,6 +81,7 @@ def recording(name, plan):
             job.checkpoint(os.getpid())
         except Exception:
             note("swallowed", name)
+        at("end")
 
 
 @task("overdoing", backoff=QUICK)
