@@ -20,6 +20,7 @@ from tests.harness.waiting import wait_for
 SAFEGUARDS = (
     *("token", "sweeper", "retries"),
     *("concurrency", "rate", "stopping", "newest-arguments", "debounce-lock", "pause"),
+    *("steps", "place", "waking"),
 )
 
 
@@ -55,12 +56,16 @@ def run(options, folder, database, broker, stack):
     from django.core.management import call_command
 
     from celery_reliable.db.clock import database_now
-    from celery_reliable.models import Job, Process, Schedule
+    from celery_reliable.models import Attempt, Inbox, Job, Outcome, Process, Schedule
 
+    from . import events
     from .checker import check
     from .cluster import ROLES, Cluster
+    from .models import Item
+    from .resuming import ITEMS
 
     call_command("migrate", run_syncdb=True, verbosity=0)
+    Item.objects.bulk_create(Item(pk=pk) for pk in ITEMS)
     first = database_now().replace(microsecond=0) + timedelta(seconds=2)
     names = [f"schedule{n}" for n in range(3)]
     for name in names:
@@ -96,13 +101,14 @@ def run(options, folder, database, broker, stack):
     cluster.thaw_all()
     cluster.resume()
     cluster.stop("producer")
+    events.send_the_rest()
     last = database_now().replace(microsecond=0) + timedelta(seconds=8)
     Schedule.objects.update(ends_at=last)
 
     def left():
         cluster.restart_the_dead()
         firing = Schedule.objects.filter(next_fire_at__isnull=False).count()
-        return firing + Job.objects.unsettled().count()
+        return firing + Inbox.objects.count() + Job.objects.unsettled().count()
 
     calm = time.monotonic()
     wait_while_falling(left, options.settle)  # the checker names what is stuck
@@ -111,9 +117,9 @@ def run(options, folder, database, broker, stack):
 
     seconds = range(int(first.timestamp()), int(last.timestamp()) + 1)
     report, pressure = check([f"{name}@{second}" for name in names for second in seconds])
-    crashed, ahead = (
-        Job.objects.filter(**it).count() for it in ({"crashes__gt": 0}, {"ahead": True})
-    )
+    # Not by `Job.crashes`, which leaves out a crash that follows new progress.
+    crashed = Attempt.objects.filter(outcome=Outcome.CRASHED).values("job").distinct().count()
+    ahead = Job.objects.filter(ahead=True).count()
     print(f"\nSeed {options.seed}: {Job.objects.count()} jobs, {count} faults")
     print(f"{crashed} recovered from a crash, {ahead} claimed ahead")
     print("Calls:", ", ".join(f"{number} {what}" for what, number in pressure.items()))

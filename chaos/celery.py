@@ -57,3 +57,20 @@ def sabotage(**_):
         from celery_reliable.ledger.gates import pause
 
         pause.pause_of_job = lambda **_: "NULL"
+    elif without == "steps":
+        from celery_reliable.resuming.job import CurrentJob
+
+        CurrentJob.step = lambda self, name, function: function()
+    elif without == "place":  # which is then saved before its item is done
+        from celery_reliable.resuming.loops import Loop
+
+        def hasty(self, advance=Loop.__next__):
+            item = advance(self)
+            self.place.after = self.current
+            return item
+
+        Loop.__next__ = hasty
+    elif without == "waking":
+        from celery_reliable.ledger.gates.event import Event
+
+        Event.look_at_all = classmethod(lambda cls, marks: {})

@@ -6,13 +6,17 @@ from celery_reliable.models import Job, Phase, Reason
 
 from . import journal
 from .flow_control import FlowControl
-from .models import Effect, Order
+from .models import Effect, Order, Sending, StepEffect
+from .resuming import Resuming
 
-_WITHOUT_EFFECT = ("plain", "brief", "failing", "limited", "metered", "debounced")
+_WITHOUT_EFFECT = (
+    *("plain", "brief", "failing", "limited", "metered", "debounced"),
+    *("stepped", "waiting"),
+)
 
 
 def check(occurrences):
-    """Returns each promise's violations, and how many calls each limit held back.
+    """Returns each promise's violations, and how many calls put each check to the test.
 
     `occurrences` are the effects that schedules owe.
     """
@@ -23,6 +27,7 @@ def check(occurrences):
     for entry in entries:
         notes[entry.event][entry.subject].append(entry.claim)
     flow_control = FlowControl(entries, orders)
+    resuming = Resuming(entries, orders, StepEffect.objects.all(), Sending.objects.order_by("pk"))
     made = Counter(effect.name for effect in effects)
     unsettled = set(Job.objects.unsettled().values_list("id", flat=True))
     fires = {job_id for job_id, job in jobs.items() if job.schedule_id}
@@ -57,7 +62,7 @@ def check(occurrences):
     for order in orders:
         if order.kind == "keyed":
             holders[order.key].add(order.job_id)
-        elif order.kind == "ordered":
+        elif order.kind in ("ordered", "inbox"):
             lines[order.key].append(order.name)
             line_of[order.name] = order.key
     happened = defaultdict(list)
@@ -66,7 +71,7 @@ def check(occurrences):
 
     promises = {
         "1. A job exists if and only if its transaction committed": [
-            *(f"no job for {order.name}" for order in orders if order.job_id not in jobs),
+            *(f"no job for {o.name}" for o in orders if o.job_id and o.job_id not in jobs),
             *(
                 f"nobody ordered {j}"
                 for j in (jobs.keys() | notes["start"].keys()) - ordered_for - fires
@@ -111,8 +116,10 @@ def check(occurrences):
         ],
         "8. No call vanishes": [f"{name} never happened" for name in led_to if not made[name]],
         "9. A limit holds": flow_control.violations(),
+        "10. Finished work is kept": resuming.violations(),
+        "An inbox row gave one job": resuming.inbox_violations(),
         "Ordered jobs kept their order": [
             key for key, names in lines.items() if happened[key] != names
         ],
     }
-    return promises, flow_control.pressure()
+    return promises, flow_control.pressure() | resuming.pressure()

@@ -55,6 +55,7 @@ class Cluster:
         self.thaws = {}
         self.resume_at = None
         self.done = Counter()
+        self.interruptions = itertools.cycle(("freeze", "kill", "deploy"))
         #: Between the last worker and the database.
         self.link = Link(database.port)
 
@@ -113,7 +114,7 @@ class Cluster:
             *[(self.flush_broker,), (self.double_messages,)] * 2,
             *[(self.freeze_past_lease,), (self.restart_broker,), (self.crash_database,)],
             *[(self.exhaust_connections,), (self.stall_link,), (self.cut_link,)],
-            *[(self.fill_broker,), (self.poison,), (self.pause,)],
+            *[(self.fill_broker,), (self.poison,), (self.pause,), (self.interrupt_steps,)],
         ]
         while True:
             self.rng.shuffle(deck)
@@ -225,6 +226,32 @@ class Cluster:
             finally:
                 thaw(process)
             wait_for(row.filter(state="succeeded").exists, 5)
+
+    def interrupt_steps(self):
+        """Freeze, kill or stop the worker of a job that is in a step, a transaction or a loop."""
+        how, seconds = next(self.interruptions), self.rng.uniform(0, 2.5)
+        job_id = self.order(tasks.stepped, "stepped", "nowhere", 0.3)
+        row = Job.objects.filter(id=job_id)
+        with suppress(AssertionError):  # another fault got in the way
+            wait_for(lambda: has_started(job_id), 3)
+            time.sleep(seconds)
+            job = wait_for(row.filter(state="running").first, 0.1)
+            slot = int(job.worker[len("worker")])
+            process = self.processes["worker", slot]
+            if how == "freeze":
+                freeze(process)
+                try:
+                    wait_for(row.exclude(token=job.token).exists, 3 * LEASE)
+                finally:
+                    thaw(process)
+                return
+            try:
+                if how == "deploy":
+                    process.popen.terminate()
+                    wait_for(lambda: not process.alive, LEASE)
+            finally:
+                process.kill()
+                self.start("worker", slot)
 
     def flush_broker(self):
         self.broker.flush(*app.conf.task_queues)

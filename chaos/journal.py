@@ -1,6 +1,7 @@
 """One appended line for each thing that a body or hook did, and for each freeze and pause."""
 
 import os
+import re
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -28,11 +29,18 @@ def note(event, subject, claim="-", tags=()):
         journal.write(" ".join(map(str, fields)) + "\n")
 
 
-def has_started(job_id):
-    """Lately."""
+def _lately(size):
     with open(path(), "ab+") as journal:
-        journal.seek(max(journal.tell() - 500_000, 0))
-        return f"start {job_id}".encode() in journal.read()
+        journal.seek(max(journal.tell() - size, 0))
+        return journal.read().decode()
+
+
+def has_started(job_id):
+    return f"start {job_id}" in _lately(500_000)
+
+
+def last_subjects(event):
+    return re.findall(rf"\n{event} (\S+) ", _lately(50_000))
 
 
 def read():

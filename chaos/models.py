@@ -11,6 +11,7 @@ class Order(models.Model):
     name = models.CharField(max_length=60)
     kind = models.CharField(max_length=10)
     key = models.CharField(max_length=60)
+    #: Empty for an inbox row, whose writer does not learn it.
     job_id = models.CharField(max_length=40)
     #: When the call had returned, by the journal's clock.
     at = models.FloatField(default=time.monotonic)
@@ -22,3 +23,21 @@ class Effect(models.Model):
     name = models.CharField(max_length=60)
     job_id = models.CharField(max_length=40)
     claim = models.CharField(max_length=32)
+
+
+class StepEffect(models.Model):
+    """Written by a step inside ``atomic()``."""
+
+    name = models.CharField(max_length=60)
+
+
+class Item(models.Model):
+    """What jobs iterate over."""
+
+
+class Sending(models.Model):
+    """Written after an event in its transaction, so the first that committed has the least id."""
+
+    name = models.CharField(max_length=60)
+    payload = models.CharField(max_length=60)
+    at = models.FloatField(default=time.monotonic)

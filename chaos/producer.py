@@ -1,6 +1,7 @@
 """Enqueues a seeded mix of jobs until it is killed: ``python -m chaos.producer NAME SEED RATE``."""
 
 import itertools
+import json
 import random
 import sys
 import time
@@ -14,13 +15,14 @@ from .celery import sabotage
 django.setup()
 sabotage()
 
-from . import tasks  # noqa: E402
+from . import events, tasks  # noqa: E402
+from .journal import last_subjects  # noqa: E402
 from .models import Order  # noqa: E402
 
 MIX = {
-    "plain": 19,
+    "plain": 14,
     "brief": 20,
-    "atomic": 14,
+    "atomic": 10,
     "keyed": 12,
     "ordered": 10,
     "failing": 5,
@@ -31,12 +33,18 @@ MIX = {
     "debounced": 7,
     "limited": 1,
     "metered": 1,
+    "stepped": 2,
+    "waiting": 2,
+    "inbox": 5,
 }
 #: One canvas for all calls.
 CHAIN = chain(tasks.relay.s(step) for step in range(3))
 BATCH = 5
 #: Calls for one limit's key come so many at once, so that it binds however slow the run is.
 BURST = 7
+#: Where the first attempt of a job with steps fails, if anywhere.
+FAILURES = ("nowhere", "step", "transaction", "item40", "end")
+INTO_INBOX = "INSERT INTO celery_reliable_inbox (task, args) VALUES (%s, %s)"
 
 
 def calls(name, producer, rng):
@@ -71,6 +79,17 @@ def call(kind, name, producer, rng):
     elif kind == "debounced":  # a new key every two seconds, so there are many last calls
         key = f"document-{int(time.monotonic() / 2)}"
         result = tasks.debounced.delay(name, key, rng.random() < 0.3)
+    elif kind == "inbox":
+        key = f"{producer}-sql{rng.randrange(2)}"
+        with connection.cursor() as cursor:
+            cursor.execute(INTO_INBOX, [tasks.ordered.name, json.dumps([name, key, flaky])])
+        return Order(name=name, kind=kind, key=key, job_id="")
+    elif kind == "stepped":
+        result = tasks.stepped.delay(name, rng.choice(FAILURES), 0)
+    elif kind == "waiting":
+        if rng.random() < 0.3:
+            events.send(name, "early")
+        result = tasks.waiting.delay(name, rng.choice(FAILURES))
     elif kind == "chain":
         result = CHAIN.delay(name)
     elif kind == "chord":
@@ -78,6 +97,14 @@ def call(kind, name, producer, rng):
     else:
         result = getattr(tasks, kind).delay(name)
     return Order(name=name, kind=kind, key=key, job_id=result.id)
+
+
+def send_an_event(payload, rng):
+    """For a job of any producer, which may be asleep, waiting, or past its wait."""
+    if names := last_subjects("sleep")[-3:]:
+        with transaction.atomic():
+            events.send(rng.choice(names), payload)
+            transaction.set_rollback(rng.random() < 0.3)
 
 
 def main(producer, seed, rate):
@@ -89,6 +116,8 @@ def main(producer, seed, rate):
                 batch = [calls(next(names), producer, rng) for _ in range(BATCH)]
                 Order.objects.bulk_create(itertools.chain(*batch))
                 transaction.set_rollback(rng.random() < 0.05)
+            if rng.random() < 0.3:
+                send_an_event(next(names), rng)
         except Error:  # the database crashed, or two producers took two keys in opposite orders
             connection.close()
         time.sleep(max(began + BATCH / float(rate) - time.monotonic(), 0))

@@ -2,6 +2,8 @@ import os
 import signal
 import time
 
+from django.db import transaction
+
 from celery_reliable import (
     AtomicTask,
     Concurrency,
@@ -9,12 +11,14 @@ from celery_reliable import (
     IdempotentTask,
     Rate,
     ReliableTask,
+    current_job,
     reliable_task,
 )
 
 from .flow_control import PERIOD, PLACES, STARTS
 from .journal import note
-from .models import Effect
+from .models import Effect, Item, StepEffect
+from .resuming import NAP
 
 #: Seconds between a working body's lines in the journal.
 TICK = 0.025
@@ -59,6 +63,28 @@ class Working(Recorded):
 class Atomic(Recorded, AtomicTask):
     def effect(self, name):
         Effect.objects.create(name=name, job_id=self.request.id, claim=self.claim)
+
+
+class Resumable(Recorded):
+    def tell(self, event, name, *tags):
+        note(event, name, self.claim, tags)
+
+    def step(self, name, step, work):
+        """Its value is the claim under which it ran."""
+
+        def run():
+            self.tell("ran", name, step)
+            work()
+            return self.claim
+
+        return current_job().step(step, run)
+
+    def plain_step(self, name, step, seconds=0):
+        self.tell("stepped", name, step, self.step(name, step, lambda: time.sleep(seconds)))
+
+    def fail_at(self, place, failing):
+        if place == failing and current_job().attempt == 1:
+            raise ConnectionError("the first attempt fails")
 
 
 class Scheduled(Atomic, IdempotentTask):
@@ -168,6 +194,34 @@ def metered(self, name, tenant, vendor, flaky):
 )
 def debounced(self, name, document, flaky):
     self.work(0.4, flaky)
+
+
+@reliable_task(base=Resumable, bind=True)
+def stepped(self, name, failing, seconds):
+    """Each of its parts lasts `seconds`."""
+    self.plain_step(name, "first", seconds)
+    self.fail_at("step", failing)
+    with transaction.atomic():
+        value = self.step(name, "atomic", lambda: StepEffect.objects.create(name=name))
+        time.sleep(seconds)
+        self.fail_at("transaction", failing)
+    self.tell("stepped", name, "atomic", value)
+    for item in current_job().iterate("items", Item.objects.all()):
+        time.sleep(seconds)
+        self.fail_at(f"item{item.pk}", failing)
+        self.tell("item", name, item.pk)
+    self.plain_step(name, "last")
+    self.fail_at("end", failing)
+
+
+@reliable_task(base=Resumable, bind=True)
+def waiting(self, name, failing):
+    self.plain_step(name, "first")
+    self.tell("sleep", name)
+    current_job().sleep("nap", NAP)
+    self.tell("wait", name)
+    self.tell("received", name, current_job().wait_for(name))
+    self.fail_at("end", failing)
 
 
 @reliable_task(base=Scheduled, bind=True)

@@ -9,6 +9,7 @@ import pytest
 
 from chaos.flow_control import FlowControl
 from chaos.journal import Entry
+from chaos.resuming import ITEMS, Resuming
 from tests.site import ROOT
 
 pytestmark = pytest.mark.timeout(600)
@@ -26,11 +27,12 @@ def chaos(servers):
 
 
 def test_a_short_run_keeps_every_promise(chaos):
-    done = chaos("--jobs 700 --faults 22 --rate 20")
+    done = chaos("--jobs 700 --faults 23 --rate 20")
     assert done.returncode == 0, done.stdout + done.stderr
     assert ", 0 claimed ahead" not in done.stdout
     # Not the rate, which a machine that is busy with other tests may never reach.
     assert not re.search(r" 0 (waited for a (concurrency|resume)|were merged)", done.stdout)
+    assert not re.search(r" 0 (passed over|resumed a loop|came from the inbox)", done.stdout)
 
 
 @pytest.mark.parametrize(
@@ -149,3 +151,71 @@ def test_only_jobs_that_met_a_full_limit_count_as_having_waited():
     orders = [call(job, at, kind="limited", job_id=job) for job, at in (("c", 4), ("d", 29))]
     bodies = [*TWO_BODIES, body("c", "tenant-0", 21), body("d", "tenant-0", 30)]
     assert list(record(bodies, orders).pressure().values()) == [1, 0, 0, 0]
+
+
+def attempt(claim, at, *lines, job="job"):
+    """Of the order "n". Its lines are a second apart."""
+    entries = [Entry("start", job, claim, at, "pid", ("n",))]
+    for offset, (event, *tags) in enumerate(map(str.split, lines), 1):
+        entries.append(Entry(event, "n", claim, at + offset, "pid", tuple(tags)))
+    return entries
+
+
+def resumed(attempts, kind=None, effects=0, payloads=()):
+    entries = sorted((entry for each in attempts for entry in each), key=lambda entry: entry.at)
+    sendings = [SimpleNamespace(name="n", payload=payload, at=0) for payload in payloads]
+    return Resuming(entries, [call("n", 0, kind=kind)], [call("n", 0)] * effects, sendings)
+
+
+RECORDED = attempt("a", 10, "ran s", "stepped s a")
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        pytest.param(attempt("b", 20, "stepped s a", "ran t"), "", id="passed over"),
+        pytest.param(attempt("b", 20, "ran s"), "step s again", id="run again"),
+        pytest.param(attempt("b", 5, "ran s"), "", id="killed before its record"),
+        pytest.param(attempt("b", 11.5, "ran s"), "", id="begun before the record"),
+        pytest.param(attempt("b", 11.5, "ran s", "stepped s b"), "another value", id="replaced"),
+    ],
+)
+def test_the_check_of_a_step(other, words):
+    assert_reports(resumed([RECORDED, other]), words)
+
+
+@pytest.mark.parametrize(
+    ("effects", "resumes_at", "words"),
+    [(1, 3, ""), (1, 0, ""), (1, 4, "missed the items [40]"), (0, 3, "0 times"), (2, 3, "2 times")],
+)
+def test_the_checks_of_an_atomic_step_and_a_loop(effects, resumes_at, words):
+    items = [f"item {item}" for item in ITEMS]
+    attempts = [attempt("a", 0, *items[:3]), attempt("b", 10, *items[resumes_at:])]
+    assert_reports(resumed(attempts, "stepped", effects), words)
+
+
+@pytest.mark.parametrize(("again", "words"), [(0.4, ""), (0.1, "slept for only 0.100")])
+def test_the_check_of_a_sleep(again, words):
+    assert_reports(resumed([attempt("a", 0, "sleep"), attempt("b", again, "wait")]), words)
+
+
+@pytest.mark.parametrize(
+    ("committed", "received", "words"),
+    [
+        pytest.param(["x", "y"], ["x", "x"], "", id="the first"),
+        pytest.param(["x"], [], "missed its event", id="missed"),
+        pytest.param(["x", "y"], ["y"], "got ['y']", id="the second"),
+        pytest.param(["x", "y"], ["x", "y"], "got ['x', 'y']", id="another in a retry"),
+        pytest.param([], ["x"], "got ['x']", id="rolled back"),
+    ],
+)
+def test_the_check_of_an_event(committed, received, words):
+    attempts = [attempt(str(n), n, f"received {payload}") for n, payload in enumerate(received)]
+    assert_reports(resumed(attempts, "waiting", payloads=committed), words)
+
+
+@pytest.mark.parametrize(("jobs", "count"), [("", 0), ("aa", None), ("ab", 2)])
+def test_the_check_of_an_inbox_row(jobs, count):
+    attempts = [attempt(str(n), n, job=job) for n, job in enumerate(jobs)]
+    expected = [f"n gave {count} jobs"] * (count is not None)
+    assert resumed(attempts, "inbox").inbox_violations() == expected
