@@ -68,7 +68,6 @@ def pay(order_id, card): ...
     ordering_key="line:{key}",
     limits=[Concurrency("new", 1)],
     tags=["new:{name}"],
-    priority=7,
     secret_args="card",
 )
 def new(name, key="k", card=None):
@@ -183,7 +182,7 @@ def test_a_row_is_a_call_like_any_other(db):
     keyed = Job.objects.filter(task="shop.keyed").order_by("number")
     assert [(job.queue, job.rules.scope) for job in keyed] == [("routed", None), ("routed", "7")]
     job = Job.objects.tagged("new:new").get()
-    assert (job.priority, job.limit_keys, job.ordering_key) == (7, ["new"], "line:k")
+    assert (job.limit_keys, job.ordering_key) == (["new"], "line:k")
     assert Job.objects.get(task="shop.plain").phase == Phase.FORWARDED
 
 
@@ -394,7 +393,7 @@ def test_a_task_that_nobody_knows_waits_as_a_job(db, slow_clock, monkeypatch):
     drain()
     assert order() == ["behind", "last", "a", "b", "c", "d", "e"]
     job = Job.objects.get(id=first.id)
-    assert (job.priority, job.ordering_key, job.tags) == (7, "line:k", ["new:a"])
+    assert (job.ordering_key, job.tags) == ("line:k", ["new:a"])
     assert Job.objects.filter(task="inbox.new").count() == 6
 
 
