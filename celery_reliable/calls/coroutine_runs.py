@@ -108,14 +108,14 @@ class CoroutineRun:
     def _run_loop(self) -> None:
         try:
             with self.calls():
-                asyncio.run(self._main())
+                asyncio.run(self.run_body())
         except BaseException as error:  # a SystemExit in any of its tasks ends the loop
             self.error = error
         finally:
             self.has_ended = True
             self.work.wake()
 
-    async def _main(self) -> None:
+    async def run_body(self) -> None:
         AsyncToSync.executors.current = self.work
         try:
             # On its way back, this makes asgiref's locals, such as the language, this thread's.

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 #: Seconds. A signal that another thread has received is handled only once this one wakes.
 _LONGEST_WAIT = 0.2
+#: The worker's concurrency is what limits its threads.
+_NO_LIMIT = 1_000_000
 
 
 def _gevent() -> Any:
@@ -24,17 +26,16 @@ def _gevent() -> Any:
 
 def start_real_thread(run: Callable[[], None]) -> None:
     """Greenlets share one running loop, so Django would refuse the queries of all the others."""
-    if not (gevent := _gevent()):
+    if gevent := _gevent():
+        _threads_of(gevent.get_hub()).spawn(run)
+    else:
         threading.Thread(target=run, name="reliable-event-loop", daemon=True).start()
-        return
 
-    def run_with_own_hub() -> None:
-        try:
-            run()
-        finally:
-            gevent.get_hub().destroy(destroy_loop=True)
 
-    gevent.monkey.get_original("_thread", "start_new_thread")(run_with_own_hub, ())
+@cache
+def _threads_of(hub: Any) -> Any:
+    """They are kept, as each gets a hub of its own, whose memory is never freed."""
+    return import_module("gevent.threadpool").ThreadPool(_NO_LIMIT, hub=hub)
 
 
 class SyncWork(Executor):

@@ -20,6 +20,7 @@ from .routing import route
 
 if TYPE_CHECKING:
     from django.tasks.backends.base import BaseTaskBackend
+    from django.tasks.base import Task
 else:
     BaseTaskBackend = apis.preferred().backend_class
 
@@ -58,7 +59,7 @@ class ReliableBackend(BaseTaskBackend):
             backoff = self.backoff
         declaring.declare(django_task, backoff)
 
-    def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
+    def enqueue(self, task: "Task[..., Any]", args: Any, kwargs: Any) -> Any:
         self.validate_task(
             chosen := task if task.backend == self.alias else task.using(backend=self.alias)
         )

@@ -8,7 +8,7 @@ import pytest
 from asgiref.sync import async_to_sync
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
 
 from celery_reliable import ReliableTask, operations
@@ -193,10 +193,14 @@ def test_a_receivers_error_is_not_the_tasks(api, tasks):
         api.signals.task_started.disconnect(broken)
 
 
-def test_a_call_by_its_celery_name_goes_as_declared(db, tasks):
-    sent = db.app.tasks[tasks.mails.module_path].delay()
-    assert (job(sent).queue, job(sent).priority) == ("mail", 0)
-    assert after_drain(tasks.mails.get_result(sent.id)).status == "SUCCESSFUL"
+def test_the_inbox_runs_a_declared_task_as_declared_and_no_other_path(tasks):
+    with connection.cursor() as cursor:
+        for name in (tasks.mails.module_path, f"{django_api.__name__}.undeclared"):
+            cursor.execute("INSERT INTO celery_reliable_inbox (task) VALUES (%s)", [name])
+    drain()
+    sent = Job.objects.get(task=tasks.mails.module_path)
+    assert (sent.queue, sent.priority) == ("mail", 0)
+    assert tasks.mails.get_result(sent.id).status == "SUCCESSFUL" and not notes("start")
 
 
 def test_run_immediately(tasks):

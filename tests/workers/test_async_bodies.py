@@ -1,12 +1,11 @@
 """``async def`` bodies on each pool."""
 
-import psutil
 import pytest
 
 from celery_reliable.models import Job
 from tests.harness.waiting import wait_for
 from tests.project.shop import coroutines
-from tests.project.shop.coroutines import lingers, queries, resumes
+from tests.project.shop.coroutines import kept_runs, lingers, queries, resumes
 from tests.project.shop.journal import notes
 from tests.project.shop.models import Entry
 from tests.site import ended, started
@@ -46,7 +45,7 @@ def test_prefork_and_its_time_limits(site):
 
 
 def test_gevent_runs_loops_beside_sync_bodies_and_stops_them(site):
-    worker = site.worker("-P", "gevent", concurrency=8)
+    site.worker("-P", "gevent", concurrency=8)
     lost = lingers.delay("lost")
     started("lost")
     late = lingers.apply_async(["late"], time_limit=1)
@@ -56,9 +55,4 @@ def test_gevent_runs_loops_beside_sync_bodies_and_stops_them(site):
 
     Job.objects.filter(id=lost.id).update(token="0" * 32)
     wait_for(lambda: has_cleaned_up("lost"))
-
-    open_files = psutil.Process(worker.popen.pid).num_fds
-    before = open_files()
-    for name in "ghijklmnop":
-        all_resume(name)
-    assert open_files() < before + 20, "each of these 30 loops has left a file open"
+    assert ended(kept_runs.delay()).result < 10, "of 20 that have ended"

@@ -1,10 +1,12 @@
 """Tasks with ``async def`` bodies."""
 
 import asyncio
+import gc
 
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_reliable import current_job, reliable_task
+from celery_reliable.calls.coroutine_runs import CoroutineRun
 
 from .journal import is_open, note
 from .models import Entry
@@ -47,3 +49,9 @@ async def lingers(name, catch=False):
 @reliable_task(backoff=[])
 def queries():
     return Entry.objects.count()
+
+
+@reliable_task(backoff=[])
+async def kept_runs():
+    gc.collect()
+    return sum(type(each) is CoroutineRun for each in gc.get_objects())
