@@ -101,12 +101,12 @@ def run(options, folder, database, broker, stack):
     cluster.thaw_all()
     cluster.resume()
     cluster.stop("producer")
-    events.send_the_rest()
     last = database_now().replace(microsecond=0) + timedelta(seconds=8)
     Schedule.objects.update(ends_at=last)
 
     def left():
         cluster.restart_the_dead()
+        events.send_the_rest()
         firing = Schedule.objects.filter(next_fire_at__isnull=False).count()
         return firing + Inbox.objects.count() + Job.objects.unsettled().count()
 

@@ -4,7 +4,8 @@ from django.db import transaction
 
 from celery_reliable import send_event
 
-from .models import Order, Sending
+from .journal import subjects
+from .models import Sending
 
 
 def send(name, payload):
@@ -14,8 +15,7 @@ def send(name, payload):
 
 
 def send_the_rest():
-    """Only those that no producer has sent, so that a missed event stays missed."""
-    waits = Order.objects.filter(kind="waiting").values_list("name", flat=True)
-    for name in set(waits) - set(Sending.objects.values_list("name", flat=True)):
+    """For the waits that have begun. None is sent twice, so that a missed event stays missed."""
+    for name in set(subjects("wait")) - set(Sending.objects.values_list("name", flat=True)):
         with transaction.atomic():
             send(name, "last")

@@ -39,8 +39,9 @@ def has_started(job_id):
     return f"start {job_id}" in _lately(500_000)
 
 
-def last_subjects(event):
-    return re.findall(rf"\n{event} (\S+) ", _lately(50_000))
+def subjects(event, size=2**40):
+    """In the last `size` bytes."""
+    return re.findall(rf"\n{event} (\S+) ", _lately(size))
 
 
 def read():

@@ -16,7 +16,7 @@ django.setup()
 sabotage()
 
 from . import events, tasks  # noqa: E402
-from .journal import last_subjects  # noqa: E402
+from .journal import subjects  # noqa: E402
 from .models import Order  # noqa: E402
 
 MIX = {
@@ -100,8 +100,8 @@ def call(kind, name, producer, rng):
 
 
 def send_an_event(payload, rng):
-    """For a job of any producer, which may be asleep, waiting, or past its wait."""
-    if names := last_subjects("sleep")[-3:]:
+    """For a job of any producer, whose wait is about to begin, has begun, or is over."""
+    if names := subjects("wait", 50_000)[-3:]:
         with transaction.atomic():
             events.send(rng.choice(names), payload)
             transaction.set_rollback(rng.random() < 0.3)

@@ -32,7 +32,7 @@ def test_a_short_run_keeps_every_promise(chaos):
     assert ", 0 claimed ahead" not in done.stdout
     # Not the rate, which a machine that is busy with other tests may never reach.
     assert not re.search(r" 0 (waited for a (concurrency|resume)|were merged)", done.stdout)
-    assert not re.search(r" 0 (passed over|resumed a loop|came from the inbox)", done.stdout)
+    assert not re.search(r" 0 (passed over|came from the inbox)", done.stdout)
 
 
 @pytest.mark.parametrize(
