@@ -88,7 +88,7 @@ def test_an_import_cycle_is_found(source):
 def foreign_attributes(tree):
     """Underscored attributes that the module does not define itself."""
     nodes = list(ast.walk(tree))
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     for node in nodes:
         if isinstance(getattr(node, "ctx", None), ast.Store):
             own.add(ast.unparse(node).removeprefix("self."))

@@ -38,6 +38,7 @@ class Migration(migrations.Migration):
                 ("note", AnyTextField(db_default="")),
                 ("state", AnyTextField(db_default="")),
                 ("stored_meta", models.BinaryField(null=True)),
+                ("closed_by", models.CharField(db_default="", max_length=32)),
                 ("reported_at", InstantField(db_default=Now())),
             ],
             options={

@@ -34,6 +34,8 @@ class Report(LedgerModel):
     #: These two are from ``update_state``, where there is no result backend.
     state = AnyTextField(db_default="")
     stored_meta = models.BinaryField(null=True)
+    #: The token of a claim that has said its last, which no write that comes late may undo.
+    closed_by = models.CharField(max_length=32, db_default="")
     reported_at = InstantField(db_default=Now())
 
     def __str__(self) -> str:

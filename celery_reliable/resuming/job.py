@@ -192,7 +192,7 @@ class CurrentJob:
     @property
     def should_stop(self) -> bool:
         """True once the worker is stopping, the job is cancelled, or its lease is lost."""
-        return self._store.is_worker_stopping() or outside_loop(partial(self._store.is_void, 0))
+        return self._store.is_worker_stopping() or self._store.is_void(patience=0)
 
     def _find(self, kind: StepKind, name: str, time: int = 1) -> Record:
         if self._has_finished:
@@ -241,7 +241,7 @@ class CurrentJob:
             if place.is_settled and not place.is_saved:
                 with suppress(Exception, Interruption):  # its last second is done again
                     place.save(patience=patience)
-        self._reporter.close(patience)
+        self._reporter.close(patience, has_returned=error is None)
         self._store.close()
         forgotten = [
             m for c, m in self._coroutines.items() if inspect.getcoroutinestate(c) == "CORO_CREATED"

@@ -95,8 +95,10 @@ class Reporter:
     def _shown(self, text: object) -> str:
         return storable(self.cut(str(text or "")), _LONGEST_TEXT)
 
-    def close(self, patience: float) -> None:
-        """Write the last value."""
+    def close(self, patience: float, *, has_returned: bool) -> None:
+        """Write the last value. Behind a pooler, an `AtomicTask` may get no other connection."""
         self.closed.set()
-        if self.counts or self.state:
+        if (told := (self.counts, self.state)) == self.written:
+            return
+        if not (has_returned and self.store.report_with_body(self._columns(*told))):
             self._write(patience)

@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 
 from django.db import DatabaseError, Error
 
+from ..calls.event_loops import outside_loop
 from ..db.connections import UNAVAILABLE, connection, is_shared
 from ..db.retries import retry_while_down, while_waiting
 from ..db.statements import dialect
@@ -53,6 +54,10 @@ class Store:
 
     def report(self, columns: Mapping[str, object], patience: float) -> None:
         pass
+
+    def report_with_body(self, columns: Mapping[str, object]) -> bool:
+        """For the last time, in the transaction that the job's success is about to commit."""
+        return False
 
     def payload_of(self, gate: str) -> bytes | None:
         try:
@@ -155,6 +160,12 @@ class LedgerStore(Store):
         else:
             self._ask(save, 0 if is_open else patience)
 
+    def report_with_body(self, columns: Mapping[str, object]) -> bool:
+        is_sound = _is_in_transaction() and not connection().needs_rollback
+        if may := is_sound and connection().in_atomic_block and dialect().sees_latest(connection()):
+            reporting.save(self.fence, {**columns, "closed_by": self.fence.token})
+        return bool(may)
+
     def payload_of(self, gate: str) -> bytes | None:
         return self._look(partial(event.payload_of, gate))
 
@@ -162,11 +173,10 @@ class LedgerStore(Store):
         return self.is_stopping()
 
     def is_void(self, patience: float = math.inf) -> bool:
-        now = time.monotonic()
-        since = self.answered_at if patience else self.asked_at
-        if self.phase == Phase.RUNNING and now - min(since, self.asked_at) >= _FRESH_FOR:
+        since = min(self.answered_at, self.asked_at) if patience else self.asked_at
+        if self.phase == Phase.RUNNING and time.monotonic() - since >= _FRESH_FOR:
             with suppress(*() if patience else UNAVAILABLE):
-                self._check_claim(patience)
+                outside_loop(partial(self._check_claim, patience))
         return self.phase != Phase.RUNNING or self.asked_at - self.answered_at > self.lease
 
     def close(self) -> None:

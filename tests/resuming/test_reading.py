@@ -9,9 +9,12 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from celery_reliable import GiveUp, operations, reliable_task
+from celery_reliable.ledger import reporting
+from celery_reliable.ledger.steps import Fence
 from celery_reliable.models import Job, Tag
 from celery_reliable.policy.tags import read_tags
 from celery_reliable.testing import drain
+from tests.ledger.helpers import claim
 from tests.project.shop import tasks
 from tests.site import job
 
@@ -200,3 +203,14 @@ def replaced(self, day, user):
 def test_a_tag_is_as_a_reader_writes_it_and_passes_to_a_replacement(db):
     replaced.delay(date(2030, 1, 2), 7), drain()
     assert [row.result for row in Job.objects.tagged("2030-01-02-7")] == [14]
+
+
+@pytest.mark.databases
+def test_no_late_or_stale_write_undoes_the_last_progress(db):
+    running = claim(result := given.delay())
+    fence = Fence(running.number, running.token)
+    reporting.save(fence._replace(token="stale"), {"done": 1})
+    assert job(result).progress is None
+    reporting.save(fence, {"done": 3, "closed_by": fence.token})
+    reporting.save(fence, {"done": 2})
+    assert job(result).progress.done == 3
