@@ -99,7 +99,10 @@ class Action:
 
 RETRY = Action(
     *("retry", "Retry", "retried", operations.retry, check_retry, _as_it_ended),
-    steps=("kept", "Finished ones do not run again. A wait that had just timed out starts over."),
+    steps=(
+        "kept",
+        "Finished ones do not run again. A wait whose timeout ended the job starts over.",
+    ),
 )
 RETRY_AFRESH = replace(
     RETRY,

@@ -37,7 +37,9 @@ _HIDDEN = dict.fromkeys(secrets.REPRS, MASK)
 
 def build(app: App, row: Row) -> Batch:
     """What ``delay()`` would store. A plain task gets a job that ends when it is published."""
-    name, (args, kwargs) = read_text("task", row.task), _arguments(row)
+    if not (name := read_text("task", row.task)):
+        raise ValueError("The row's task is NULL or empty")
+    args, kwargs = _arguments(row)
     task, options = app.tasks[name], _options(row, tenant := _tenant(row))
     with _hiding(app, row), tenants.in_schema(tenant), collecting() as batch, Collector() as own:
         if is_reliable(task):
@@ -122,7 +124,7 @@ def _arguments(row: Row) -> tuple[list[Any], dict[str, Any]]:
 
 
 def _tenant(row: Row) -> str | None:
-    tenant = read_text("tenant", row.tenant) if row.tenant else None
+    tenant = read_text("tenant", row.tenant) or None
     return tenants.of_schema(tenant) if settings().schemas_as_scopes else tenant
 
 

@@ -16,7 +16,7 @@ from ..db.transactions import transaction
 from ..models import FollowUp, Inbox, Job, Key
 from ..models.key import NO_JOB
 from ..policy.backoff import growing
-from ..policy.inbox import MAX_TEXT, read_text
+from ..policy.inbox import TEXT_BYTES, read_text
 from . import dispatch, insert, states
 from .new_job import NewJob
 from .states import PENDING, Event, later
@@ -26,8 +26,6 @@ BATCH = 500
 LEASE = GRACE = 1.0
 
 _TABLE = "celery_reliable_inbox"
-#: Enough to tell that a name is too long.
-_NAME_BYTES = 4 * MAX_TEXT + 4
 _UNKNOWN = "no worker or beat that read its inbox row knows its task"
 #: As long as any job is offered to workers that do not know it.
 _WAIT = sum(growing(n, first=1, cap=dispatch.LONGEST_WAIT) for n in range(1, dispatch.MOST_SENDS))
@@ -91,7 +89,7 @@ def oldest(known: Collection[str]) -> list[Row]:
 def _first(waits_for: str) -> dict[int, Row]:
     its = dialect()
     size = " + ".join(f"COALESCE({its.size_of(name)}, 0)" for name in ("args", "kwargs"))
-    sql = f"""SELECT id, {its.start_of("task", _NAME_BYTES)}, {size}, failures, placeholder,
+    sql = f"""SELECT id, {its.start_of("task", TEXT_BYTES)}, {size}, failures, placeholder,
         taken_until > {{now}}, passed_at IS NOT NULL, passed_at <= {{later}}
         FROM {_TABLE} WHERE waits_for = %s ORDER BY waits_for, id LIMIT {BATCH}"""
     return {
@@ -144,7 +142,7 @@ def pass_over(rows: Sequence[Row]) -> None:
 def read_rest(rows: Sequence[Row], length: int) -> list[Row]:
     """Returns those that are still there. Each text is cut after about `length` bytes."""
     by_id, start_of = {row.id: row for row in rows}, dialect().start_of
-    texts = [start_of("tenant", _NAME_BYTES), start_of("args", length), start_of("kwargs", length)]
+    texts = [start_of("tenant", TEXT_BYTES), start_of("args", length), start_of("kwargs", length)]
     sql = f"""SELECT id, (SELECT j.id FROM celery_reliable_job j WHERE j.number = placeholder),
         {", ".join(texts)} FROM {_TABLE} WHERE id IN ({marks(by_id)})"""
     found = execute(sql, list(by_id)).fetchall()

@@ -8,18 +8,16 @@ from typing import Any
 from .nesting import MAX_DEPTH, require_shallow
 
 MAX_TEXT = 255
+#: Enough of a name to tell that it is too long.
+TEXT_BYTES = 4 * MAX_TEXT + 1
 _KINDS = {list: "array", dict: "object", str: "string", bool: "boolean"}
 
 
 def read_text(column: str, stored: bytes | None) -> str:
-    """A task's name or a tenant, as it is. Raises ``ValueError``."""
-    if not stored:
-        raise ValueError(f"The row's {column} is NULL or empty")
-    text = stored.decode(errors="surrogateescape")
-    if len(text) > MAX_TEXT:
+    """A task's name or a tenant, without padding. Empty if there is none. Raises ``ValueError``."""
+    text = (stored or b"").decode(errors="surrogateescape").strip()
+    if len(text) > MAX_TEXT or len(stored or b"") >= TEXT_BYTES:
         raise ValueError(f"The row's {column} is over {MAX_TEXT} characters long")
-    if text != text.strip():
-        raise ValueError(f"The row's {column} begins or ends with white space: {text!r}")
     if not text.isprintable():
         raise ValueError(f"The row's {column} has a character that cannot be printed: {text!r}")
     return text

@@ -161,7 +161,7 @@ def test_a_triggers_rows_run_once_and_in_order(db, database_kind):
             cursor.execute("DROP TABLE watched")
         drain()
         cursor.execute("INSERT INTO celery_reliable_inbox (task) VALUES ('inbox.bare')")
-    insert("inbox.bare", "", " "), insert("inbox.bare", "null", "{}")
+    insert(" inbox.bare  ", "", " "), insert("inbox.bare", "null", "{}")
     with time_machine.travel("2001-01-01", tick=False):
         drain()
     assert order() == ["c", "a {now} %s", "é😀", "bare", "bare", "bare"]
@@ -172,7 +172,7 @@ def test_a_triggers_rows_run_once_and_in_order(db, database_kind):
 @pytest.mark.databases
 def test_a_row_is_a_call_like_any_other(db):
     db.configure(CELERY_TASK_ROUTES={"shop.keyed": {"queue": "routed"}})
-    for name, tenant in (("a", None), ("merged", ""), ("b", "7"), ("merged", "7")):
+    for name, tenant in (("a", None), ("merged", " "), ("b", "7  "), ("merged", "7")):
         insert("shop.keyed", [name], {"key": 1}, tenant=tenant)
     for name in ("older", "newer"):
         insert("shop.debounced", [name], {"key": 1})
@@ -208,9 +208,9 @@ BAD = [
     (None, None, "task is NULL or empty"),
     ("", None, "task is NULL or empty"),
     ("x" * 70_000, None, "over 255 characters"),
-    (" inbox.bare", None, "white space: ' inbox.bare'"),
+    ("inbox.bare" + " " * 2000 + "x", None, "over 255 characters"),
     ("inbox\n.bare", None, "cannot be printed"),
-    (f"postgres://app:{SECRET}@db ", None, "white space"),
+    (f"postgres://app:{SECRET}@db \x01", None, "cannot be printed"),
     ("inbox.pay", f'[7, "{SECRET}"', "args is not JSON: Expecting ',' delimiter"),
     ("inbox.pay", f'{{"card": "{SECRET}"}}', "is a JSON object, and must be an array"),
     ("inbox.pay", "[NaN]", "not finite"),
@@ -493,5 +493,5 @@ def test_any_text_is_read_as_json_or_refused_without_being_quoted(seed):
         except ValueError as error:
             assert str(error).isprintable()
         else:
-            assert name.encode() == given and name.isprintable() and len(name) <= 255
+            assert name.encode() == given.strip() and name.isprintable() and len(name) <= 255
     assert 100 < refused < 450

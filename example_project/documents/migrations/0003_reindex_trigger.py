@@ -21,7 +21,7 @@ CREATE = {
     ],
     "mysql": [
         f"""CREATE TRIGGER reindex_document AFTER UPDATE ON documents_document FOR EACH ROW
-        IF NEW.title <> OLD.title OR NEW.body <> OLD.body
+        IF BINARY NEW.title <> OLD.title OR BINARY NEW.body <> OLD.body
         THEN {ENQUEUE.format("JSON_ARRAY(NEW.id)")} END IF""",
     ],
 }

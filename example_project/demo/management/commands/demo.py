@@ -188,7 +188,7 @@ class Command(BaseCommand):
 
     def export_is_whole(self) -> bool:
         self.export.refresh_from_db()
-        if [attempt.outcome for attempt in self.export.history] != ["crashed", "succeeded"]:
+        if not {"crashed", "succeeded"} <= {attempt.outcome for attempt in self.export.history}:
             return False
         wanted = [f"{document.pk}.json" for document in Document.objects.order_by("pk")]
         with ZipFile(archive_of(self.export.id)) as archive:
