@@ -238,7 +238,7 @@ def test_plain_tasks_and_tasks_that_beat_cannot_import(site):
     site.beat("-S", "reliable", CELERY_IMPORTS=[], CELERY_BEAT_SCHEDULER="celery.beat:Scheduler")
     plain = add("plain", "shop.plain", at=datetime.now(UTC))
     add("reliable", args=["reliable", "fail ok"], at=datetime.now(UTC))
-    assert ended(started("plain")["id"]).status == "sent"
+    assert ended(started("plain")["id"], "sent").status == "sent"
     second = started("reliable", 2)
     assert (ended(second["id"]).status, bool(second["occurrence"])) == ("succeeded", True)
     assert fires(plain) == [plain.at]

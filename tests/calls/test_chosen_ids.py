@@ -178,8 +178,9 @@ def test_a_duplicate_does_not_take_the_result_of_a_later_call():
 
 
 def test_a_chord_gets_a_result_that_only_the_ledger_has():
-    add.apply_async((0, 1), task_id="X", ignore_result=True, link=work.si("link"))
+    add.apply_async((0, 1), task_id="X")
     drain()
+    add.backend.forget("X")
     result = chord([add.s(0, 1).set(task_id="X"), add.s(0, 2)], add.s(3))()
     drain()
     assert result.result == 6

@@ -22,7 +22,7 @@ from .helpers import as_body, given, run
 
 
 @reliable_task(
-    name="reading.export", tags=["user:{user_id}", lambda user_id, **more: more["labels"]]
+    name="reading.report", tags=["user:{user_id}", lambda user_id, **more: more["labels"]]
 )
 def export(user_id, form="csv", labels=None):
     return {"form": form}

@@ -100,6 +100,7 @@ def test_all_work_carries_on(site, database_kind, request):
         **dict.fromkeys(("cancelled", "stopping", "revoke_owed"), "operator"),
         **dict.fromkeys(("bad_phase", "bad_state", "bad_count", "bad_rules"), "corrupt"),
         "skipped": "breaker_open",
+        "forwarded": "sent",
     }
     for name in ("sent", "sent_keyed", "original", "key_held", "later", "running", "add7"):
         assert runs(name) == 1, name

@@ -14,10 +14,10 @@ from .resuming import SET_UP, on, reached, start, written
 NOTING_WRITES = """
 from celery_reliable.resuming.stores import LedgerStore
 from tests.project.shop.journal import note
-def report(self, *arguments, report=LedgerStore.report):
-    note("write", str(self.fence.number))
-    report(self, *arguments)
-LedgerStore.report = report
+def noting(write):
+    return lambda self, *given: (note("write", str(self.fence.number)), write(self, *given))[1]
+LedgerStore.report = noting(LedgerStore.report)
+LedgerStore.report_with_body = noting(LedgerStore.report_with_body)
 """
 REPEATABLE_READ = {"postgresql": 3, "mariadb": "repeatable read"}
 TOTAL = 50_000

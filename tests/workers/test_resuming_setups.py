@@ -28,7 +28,7 @@ def test_bodies_whose_transactions_use_up_a_pooler_still_finish(site, servers):
     assert [outcomes(ended(result)) for result in sent] == [["succeeded"]] * len(NAMES)
     assert len(written()) == 2 * len(NAMES)
 
-    names = [f"reporting {name}" for name in NAMES]
+    names = [f"reporting-{name}" for name in NAMES]
     sent = [resumable.reporting_atomically.delay(name, 2000) for name in names]
     for name in names:
         site.open_gate(name), reached(name, "silent")
