@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from kombu.utils import json
+
 from ..broker.message import SCOPE, blank
 from ..calls import redaction, secrets
 from ..calls.collector import Collector
@@ -11,6 +13,7 @@ from ..calls.errors import describe
 from ..calls.kinds import is_reliable
 from ..conf import PREFIX, settings
 from ..db import tenants
+from ..db.connections import UNAVAILABLE
 from ..db.statements import require_room
 from ..exceptions import MessageTooLarge
 from ..integrations.protocols import App
@@ -39,9 +42,9 @@ def build(app: App, row: Row) -> Batch:
     """What ``delay()`` would store. A plain task gets a job that ends when it is published."""
     if not (name := read_text("task", row.task)):
         raise ValueError("The row's task is NULL or empty")
-    args, kwargs = _arguments(row)
     task, options = app.tasks[name], _options(row, tenant := _tenant(row))
     with _hiding(app, row), tenants.in_schema(tenant), collecting() as batch, Collector() as own:
+        args, kwargs = _typed_arguments(row)
         if is_reliable(task):
             task.apply_async(args, kwargs, producer=own, **options)
         else:
@@ -72,7 +75,7 @@ def bad_call(app: App, row: Row, cause: Exception) -> Call:
     with _hiding(app, row):
         failure = describe(cause)
         try:
-            args, kwargs = _arguments(row)
+            args, kwargs = _typed_arguments(row)
             reprs = {} if _fit(app, row.name, args, kwargs) else _HIDDEN
             call = _by_name(app, row, tenant, args, kwargs, reprs)
         except Exception:
@@ -121,6 +124,18 @@ def _arguments(row: Row) -> tuple[list[Any], dict[str, Any]]:
             f"{limit:,}. Pass a reference to the data instead."
         )
     return read_arguments(row.args, row.kwargs)
+
+
+def _typed_arguments(row: Row) -> list[Any]:
+    """As a worker reads JSON. A message that none can read would hold its ordering key for days."""
+    text = json.dumps(_arguments(row))
+    try:
+        return list(json.loads(text))
+    except UNAVAILABLE:  # in a decoder of the project's
+        raise
+    except Exception as error:
+        cause = type(error).__name__  # its text may quote the value
+    raise ValueError(f'The row has an object with "__type__" that Celery cannot read ({cause})')
 
 
 def _tenant(row: Row) -> str | None:

@@ -3,7 +3,9 @@
 import json
 import random
 import threading
+from contextlib import contextmanager
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 import time_machine
@@ -128,7 +130,7 @@ def stored():
 
 TRIGGERS = {
     "postgresql": """
-        CREATE FUNCTION enqueue() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        CREATE OR REPLACE FUNCTION enqueue() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
             INSERT INTO celery_reliable_inbox (task, args, kwargs) VALUES
                 ('shop.ordered', json_build_array(NEW.name), jsonb_build_object('key', 7));
             RETURN NULL;
@@ -146,19 +148,26 @@ TRIGGERS = {
 }
 
 
-@pytest.mark.databases
-def test_a_triggers_rows_run_once_and_in_order(db, database_kind):
+@contextmanager
+def watched_table(database_kind):
+    """Each name that is inserted into `watched` is a call of `shop.ordered`."""
     with connection.cursor() as cursor:
         any_text = dialect_of(connection).any_text()[1]
         cursor.execute(f"CREATE TABLE watched (name {any_text})")
         try:
             cursor.execute(TRIGGERS[database_kind])
-            with transaction.atomic():
-                cursor.execute("INSERT INTO watched VALUES ('undone')")
-                transaction.set_rollback(True)
-            cursor.execute("INSERT INTO watched VALUES ('c'), ('a {now} %s'), ('é😀')", None)
+            yield cursor
         finally:
             cursor.execute("DROP TABLE watched")
+
+
+@pytest.mark.databases
+def test_a_triggers_rows_run_once_and_in_order(db, database_kind):
+    with watched_table(database_kind) as cursor:
+        with transaction.atomic():
+            cursor.execute("INSERT INTO watched VALUES ('undone')")
+            transaction.set_rollback(True)
+        cursor.execute("INSERT INTO watched VALUES ('c'), ('a {now} %s'), ('é😀')", None)
         drain()
         cursor.execute("INSERT INTO celery_reliable_inbox (task) VALUES ('inbox.bare')")
     insert(" inbox.bare  ", "", " "), insert("inbox.bare", "null", "{}")
@@ -224,6 +233,9 @@ BAD = [
     ("inbox.literal", ["other"], "with other arguments"),
     ("shop.plain", [], "missing 1 required"),
     ("nobodys", f'["{SECRET}', "not JSON"),
+    ("inbox.custom", [{"__type__": "other", "__value__": SECRET}], "__type__"),
+    ("inbox.pay", [{"__type__": "datetime", "__value__": SECRET}, 1], "__type__"),
+    ("shop.plain", [{"__type__": "other", "__value__": SECRET}], "__type__"),
 ]
 NOT_IN_POSTGRESQL = [
     ("inbox.bare\0", None, "cannot be printed"),
@@ -256,6 +268,14 @@ def test_bad_rows_give_up_say_why_and_hold_nothing_up(db, database_kind, caplog)
     assert [each for each in shown if SECRET in str(each)] == [] and SECRET not in caplog.text
     assert jobs[6].arguments == {"inbox_args": bad[6][1], "inbox_kwargs": None}
     assert jobs[14].arguments == {"name": "unkeyable", "card": SECRET}
+    assert jobs[19].arguments["inbox_args"] == json.dumps(bad[19][1])
+
+
+def test_a_key_gets_a_typed_value_as_the_body_does(db):
+    seen = []
+    while_keying.append(lambda name, card: seen.append(card))
+    insert("inbox.custom", ["a", {"__type__": "decimal", "__value__": "1.50"}]), drain()
+    assert seen == [Decimal("1.50")]
 
 
 def test_a_bad_rows_hook_runs(db):

@@ -1,10 +1,15 @@
 """Inbox rows, with real workers."""
 
+import time
+
+import pytest
+
 from celery_reliable.models import Inbox, Job
 from tests.harness.waiting import wait_for
 from tests.ledger.helpers import order
-from tests.ledger.test_inbox import insert
+from tests.ledger.test_inbox import insert, watched_table
 from tests.project.shop.journal import notes
+from tests.site import all_ended, started
 
 #: Its key is slower than the server lets one of the sweeper's transactions idle.
 NEW_CODE = """
@@ -40,3 +45,18 @@ def test_rows_run_through_a_deploy(site):
     assert {(j.queue, j.ordering_key) for j in Job.objects.filter(task="shop.new")} == {
         ("new", "line:k")
     }
+
+
+@pytest.mark.databases
+def test_an_idle_worker_runs_a_triggers_rows_within_a_second_and_a_half(site, database_kind):
+    site.worker(concurrency=1)
+    delays = []
+    with watched_table(database_kind) as cursor:
+        for name in "abc":
+            time.sleep(0.1)  # the sweeper has just begun its longest sleep
+            cursor.execute(f"INSERT INTO watched VALUES ('{name}1'), ('{name}2')")
+            written = time.time()
+            delays.append(started(f"{name}1")["at"] - written)
+            all_ended()
+    assert order() == ["a1", "a2", "b1", "b2", "c1", "c2"]
+    assert min(delays) < 1.5, delays  # a busy machine may hold up any one of them
