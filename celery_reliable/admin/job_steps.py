@@ -6,6 +6,7 @@ from typing import Any
 from django.http import HttpRequest
 
 from ..models import Job
+from ..policy.keys import digest
 from ..reports import steps
 from ..reports.words import clock
 from .base import LedgerAdmin, sees_data
@@ -22,10 +23,16 @@ def context(admin: LedgerAdmin, request: HttpRequest, job: Job, now: datetime) -
         goes_on = step["status"] in ("sleeping", "waiting") and step["until"]
         step.update(recorded=clock(step["recorded_at"]), ends=goes_on and clock(step["until"]))
     return found | {
-        "tags": [(tag, admin.url("job_changelist", tag=tag)) for tag in found["tags"]],
+        "tags": _tag_links(admin, job, found["tags"]),
         "progress": found["progress"] and _bar(found["progress"]),
         "step_pages": _pages(found["step_count"], len(found["steps"]), skip),
     }
+
+
+def _tag_links(admin: LedgerAdmin, job: Job, tags: list[str]) -> list[tuple[str, str | None]]:
+    """None for a tag that is shown masked, as that text would find nothing."""
+    whole = set(job.tag_rows.values_list("digest", flat=True)) if tags else set()
+    return [(t, admin.url("job_changelist", tag=t) if digest(t) in whole else None) for t in tags]
 
 
 def _bar(progress: dict[str, Any]) -> dict[str, str]:

@@ -20,9 +20,14 @@ def of_job(job: Job) -> tuple[str, str]:
     except (ValueError, NewerFormat):
         return "(unreadable)", ""
     args, kwargs = (str(headers.get(name) or "") for name in REPRS)
-    if rules_or_safest(job).secrets:  # masked by the caller, which had the values and the task
-        return args, kwargs
-    return _masked(args, job.task), _masked(kwargs, job.task)
+    if not rules_or_safest(job).secrets:  # or the caller, with the values and the task, masked them
+        args, kwargs = _masked(args, job.task), _masked(kwargs, job.task)
+    return _encodable(args), _encodable(kwargs)
+
+
+def _encodable(text: str) -> str:
+    """Celery's ``repr`` keeps half of a surrogate pair, which no page can hold."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def of_schedule(task_name: str, args: Any, kwargs: Any, options: Any) -> tuple[str, str, str]:

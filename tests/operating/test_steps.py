@@ -17,6 +17,7 @@ from celery_reliable.testing import drain, no_broker
 from tests.operating.commands import run
 from tests.operating.pages import JOBS, MARKUP, ask, confirm, job_page, listed, text
 from tests.operating.rows import add_jobs, ended_as
+from tests.project.shop import tasks
 from tests.resuming.helpers import as_body, given, given_secret
 
 pytestmark = pytest.mark.usefixtures("db")
@@ -118,6 +119,17 @@ def test_values_are_masked_by_name_and_with_the_jobs_own_secrets(monkeypatch):
         assert values_of(job_id)[2] == values.WITHHELD
     Job.objects.update(message=b"damaged")
     assert values_of(job_id)[2] == values.WITHHELD
+
+
+def test_a_masked_tag_is_no_link_as_its_text_would_find_nothing(staff):
+    page = staff().get(job_page(started(half_done, given_secret, [CARD], tags=[CARD, "user:7"])))
+    assert "Tags ******** user:7" in text(page)
+    assert re.findall(r'\?tag=([^"]*)', page.text) == ["user%3A7"]
+
+
+def test_half_of_a_surrogate_pair_in_the_arguments_is_spelled_out(staff):
+    page = staff().get(job_page(tasks.work.delay("\ud800", script="\udfff")))
+    assert r"('\ud800',) Keyword arguments {'script': '\udfff'}" in text(page)
 
 
 def test_a_result_that_may_have_a_secret_is_not_shown_once_the_arguments_are_erased():

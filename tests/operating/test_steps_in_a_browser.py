@@ -24,6 +24,11 @@ def test_reading_steps_and_retrying_afresh(jobs, page, shot):
         assert page.goto(address).ok
         shot(f"steps-{name}")
     assert page.eval_on_selector("progress", "bar => bar.position") == 0.25
+    laptop = page.viewport_size
+    page.set_viewport_size({"width": 390, "height": 844})
+    shot("steps-phone")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.set_viewport_size(laptop)
     page.click("a.reliable-tag:has-text('onerror')")
     assert page.locator("#result_list tbody tr").count() == 1
     page.goto(job_page(failed))
