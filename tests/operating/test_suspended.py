@@ -99,6 +99,12 @@ def test_purging_takes_events_along_and_a_dry_run_counts_them():
     assert not SentEvent.objects.exists()
 
 
+def test_purging_takes_along_the_inbox_row_that_a_job_stood_in_for():
+    Inbox.objects.create(task="nobodys", args='["private"]'), drain()
+    operations.cancel(Job.objects.get().id), drain()
+    assert (run("purge", "--older-than", "0"), Inbox.objects.count()) == ("1 job deleted.\n", 0)
+
+
 def test_an_overdue_inbox_is_a_problem(staff):
     Inbox.objects.bulk_create([Inbox(task="t"), Inbox(task="t"), Inbox(waits_for="a job")])
     assert_healthy()

@@ -5,7 +5,7 @@ from tqdm import tqdm
 
 from ...conf import settings
 from ...db.clock import Now
-from ...ledger import retention
+from ...ledger import inbox, retention
 from ...models import Key, Phase, SentEvent
 from ...reports.words import counted
 from .. import base
@@ -54,6 +54,7 @@ class Command(base.Command):
                 bar.update(count)
         events = sum(retention.purge_events(event_age))
         sum(retention.purge_the_rest())
+        list(inbox.purge())
         self.say(f"{_both(deleted, events)} deleted.")
 
 
