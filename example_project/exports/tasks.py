@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from uuid import uuid4
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from django.conf import settings
@@ -24,8 +25,9 @@ def export_documents(user_id: int) -> dict[str, int]:
     # After a kill, the last second's documents come again. Each has a file of its own, which
     # is then replaced. Lines appended to one file would be doubled.
     for document in job.iterate("documents", Document.objects.all()):
-        (parts / "unfinished").write_text(render(document))
-        (parts / "unfinished").replace(parts / f"{document.pk}.json")
+        draft = draft_in(parts)
+        draft.write_text(render(document))
+        draft.replace(parts / f"{document.pk}.json")
     count = job.step("pack", lambda: pack(parts, archive_of(job.id)))
     shutil.rmtree(parts, ignore_errors=True)
     return {"documents": count}
@@ -37,6 +39,11 @@ def empty(folder: Path) -> None:
     folder.mkdir(parents=True)
 
 
+def draft_in(folder: Path) -> Path:
+    """A worker that has lost its lease goes on for a moment, so no two may write the same file."""
+    return folder / f"{uuid4()}.draft"
+
+
 def render(document: Document) -> str:
     time.sleep(settings.EXPORT_SECONDS_EACH)  # stands for slow work, such as making a PDF
     return json.dumps({"title": document.title, "body": document.body})
@@ -44,7 +51,9 @@ def render(document: Document) -> str:
 
 def pack(parts: Path, target: Path) -> int:
     files = sorted(parts.glob("*.json"), key=lambda file: int(file.stem))
-    with ZipFile(target, "w", ZIP_DEFLATED) as archive:
+    draft = draft_in(parts)
+    with ZipFile(draft, "w", ZIP_DEFLATED) as archive:
         for file in files:
             archive.write(file, file.name)
+    draft.replace(target)
     return len(files)

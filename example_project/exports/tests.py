@@ -71,6 +71,12 @@ class ExportTests(TestCase):
         self.assertEqual(self.titles(), ["A", "B", "C"])
         self.assertEqual([file.suffix for file in self.root.iterdir()], [".zip"])
 
+    def test_a_worker_that_was_frozen_while_packing_does_not_spoil_the_archive(self):
+        drain()
+        with self.assertRaises(FileNotFoundError):
+            tasks.pack(self.root / self.job.id, tasks.archive_of(self.job.id))
+        self.assertEqual(self.titles(), ["A", "B", "C"])
+
     def test_an_export_that_starts_afresh_has_no_document_that_is_gone(self):
         self.fail_at_the_third()
         operations.cancel(self.job.id)
