@@ -19,6 +19,7 @@ from ..policy.backoff import growing
 from ..policy.inbox import TEXT_BYTES, read_text
 from . import dispatch, insert, states
 from .new_job import NewJob
+from .rows import rules_or_safest
 from .states import PENDING, Event, later
 
 BATCH = 500
@@ -26,6 +27,8 @@ BATCH = 500
 LEASE = GRACE = 1.0
 
 _TABLE = "celery_reliable_inbox"
+#: In place of a task, once a row's placeholder has ended.
+_ENDED = "(ended)"
 _UNKNOWN = "no worker or beat that read its inbox row knows its task"
 #: As long as any job is offered to workers that do not know it.
 _WAIT = sum(growing(n, first=1, cap=dispatch.LONGEST_WAIT) for n in range(1, dispatch.MOST_SENDS))
@@ -65,6 +68,12 @@ def placeholders() -> QuerySet[Inbox, Any]:
     """The latest first."""
     rows = Inbox.objects.filter(placeholder__isnull=False)
     return rows.order_by("-placeholder").values("placeholder")
+
+
+def is_placeholder(job: Job) -> bool:
+    """Such a job has neither its task's keys nor its route, so nobody may start it."""
+    may_be = job.started_at is None and rules_or_safest(job).secrets  # saves most jobs the query
+    return may_be and Inbox.objects.filter(placeholder=job.number).exists()
 
 
 def waited_for(names: Collection[str]) -> set[str]:
@@ -155,19 +164,23 @@ def read_rest(rows: Sequence[Row], length: int) -> list[Row]:
 def remove(rows: Sequence[Row]) -> set[int]:
     """Delete locked rows and their placeholders. Returns the ids of those that are to have a job.
 
-    A placeholder that has been cancelled, deleted or run has been the row's job.
+    A placeholder that has been cancelled, deleted or run has been the row's job. If it has ended
+    without running, its row stays for `is_placeholder`.
     """
-    if not rows:
-        return set()
-    execute(dialect().delete_by_id(_TABLE, [row.id for row in rows]))
     unused: set[int] = set()
+    ended: set[int] = set()
     if numbers := [row.placeholder for row in rows if row.placeholder]:
         jobs = Job.objects.select_for_update().filter(number__in=numbers).order_by("number")
-        found = jobs.values_list("number", "phase", "started_at")
-        unused = {number for number, phase, started in found if phase in PENDING and not started}
+        for number, phase, started in jobs.values_list("number", "phase", "started_at"):
+            if not started:
+                (unused if phase in PENDING else ended).add(number)
         # The mark on a pause's key must stay until it has been looked at.
         Key.objects.filter(job__in=unused, look_at__isnull=False).update(job=NO_JOB)
         Job.objects.filter(number__in=unused).only("pk").delete()
+    kept = [row for row in rows if row.placeholder in ended]
+    _update(kept, Statement("waits_for = %s, args = NULL, kwargs = NULL", [_ENDED]))
+    if ids := [row.id for row in rows if row.placeholder not in ended]:
+        execute(dialect().delete_by_id(_TABLE, ids))
     return {row.id for row in rows if not row.placeholder or row.placeholder in unused}
 
 

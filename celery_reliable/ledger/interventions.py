@@ -12,7 +12,7 @@ from django.db.models import Q, QuerySet
 from ..db.clock import Now
 from ..db.transactions import transaction
 from ..models import FollowUp, Hook, Job, Key, Kind, Phase, Reason, State, Step
-from . import chords, endings, follow_ups, gates, replacements, states, steps
+from . import chords, endings, follow_ups, gates, inbox, replacements, states, steps
 from .follow_ups import HOOK_TRIES
 from .gates.pause import pauses_of
 from .rows import UNFINISHED, lock, rules_or_safest
@@ -69,6 +69,8 @@ def run_now(job_id: str) -> Job:
 def check_run_now(job: Job) -> None:
     if job.state != State.PENDING:
         raise Refused(f"it is not pending ({job.status})")
+    if inbox.is_placeholder(job):
+        raise Refused("it waits for a worker or a beat that knows its task")
     # None names the key, which is made from arguments that the reader may not be allowed to see.
     if (key := job.key(Kind.EVENT)) and key.position is not None:
         raise Refused("it waits for an event; send that, or cancel the job")
@@ -108,6 +110,8 @@ def check_retry(job: Job) -> None:
         raise Refused(f"a later call has taken its id, as job {job.former_id}")
     if job.reason == Reason.BAD_CALL:  # it would run without its keys, or its arguments
         raise Refused("its call could not be made; fix the cause, and make the call again")
+    if inbox.is_placeholder(job):
+        raise Refused("it only stood in for a row of the SQL inbox; insert the row again")
     _require_at_rest(job)
     try:
         job.rules  # noqa: B018

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from ..ledger import admission, recovery
+from ..ledger import admission, inbox, recovery
 from ..ledger.gates.base import Why, Words
 from ..ledger.gates.original import original_of
 from ..ledger.gates.pause import pauses_of
@@ -140,6 +140,11 @@ def _why_not_taken(job: Job, now: datetime, show_data: bool) -> Why:
         return Why(
             f"Sent to the queue {job.queue} at {when(job.wake_at, now)}, "
             "and not yet taken by a worker."
+        )
+    if job.phase == Phase.POSTPONED and inbox.is_placeholder(job):
+        return Why(
+            "It stands in for a row of the SQL inbox, whose task no worker or beat knows. It goes "
+            f"on as soon as one that knows it starts, or gives up at {when(job.wake_at, now)}."
         )
     if job.phase == Phase.POSTPONED:
         cause = f": {job.error}" if show_data else ""

@@ -25,6 +25,7 @@ from celery_reliable.maintenance import duties
 from celery_reliable.models import Inbox, Job, Phase, Reason
 from celery_reliable.policy.inbox import read_arguments, read_text
 from celery_reliable.reports.arguments import of_job
+from celery_reliable.reports.jobs import explain
 from celery_reliable.testing import drain, no_broker
 from tests.ledger.helpers import order
 from tests.project.shop import tasks
@@ -409,7 +410,7 @@ def test_a_task_that_nobody_knows_waits_as_a_job(db, slow_clock, monkeypatch):
     assert Inbox.objects.count() == 5
 
     insert("inbox.new", ["e"])
-    assert [deployed.sweep() for _ in range(3)] == [4, 2, None]
+    assert [deployed.sweep() for _ in range(4)] == [4, 2, 0, None]
     drain()
     assert order() == ["behind", "last", "a", "b", "c", "d", "e"]
     job = Job.objects.get(id=first.id)
@@ -425,6 +426,24 @@ def test_a_sweeper_that_was_busy_finds_the_rows_that_have_begun_to_wait(db, monk
     assert (busy.sweep(), busy.sweep()) == (0, None)
     insert("inbox.new", ["a"]), old.sweep(), old.sweep()
     assert (Inbox.objects.filter(waits_for="inbox.new").count(), busy.sweep()) == (1, 1)
+
+
+@pytest.mark.databases
+def test_nobody_can_start_a_placeholder_as_it_has_no_keys(db, monkeypatch):
+    monkeypatch.setattr(inbox, "GRACE", 0)
+    old, deployed = Service(db.app, "inbox.new"), Service(db.app)
+    insert("inbox.new", ["a"]), old.sweep(), old.sweep()
+    job = Job.objects.get()
+    assert "as soon as one that knows" in explain(job, job.enqueued_at, show_data=False).text
+    with pytest.raises(operations.Refused, match="knows its task"):
+        operations.run_now(job.id)
+    operations.cancel(job.id)
+    for rows in (1, 0):  # before and after a sweeper that knows the task has seen the row
+        with pytest.raises(operations.Refused, match="insert the row again"):
+            operations.retry(job.id)
+        assert Service(db.app).sweep() == rows
+    operations.delete(job.id), list(inbox.purge())
+    assert (deployed.sweep(), Job.objects.count(), Inbox.objects.count()) == (None, 0, 0)
 
 
 def test_a_row_gives_up_when_any_unknown_job_would(db):
