@@ -16,9 +16,11 @@ _SKIP = "skip"
 
 
 def context(admin: LedgerAdmin, request: HttpRequest, job: Job, now: datetime) -> dict[str, Any]:
+    if not sees_data(request):
+        return {"step_count": job.steps.count()}
     given = request.GET.get(_SKIP, "")
     skip = int(given) if given.isdecimal() and len(given) < 10 else 0
-    found = steps.read(job, now, show_data=sees_data(request), listed=steps.LISTED, skip=skip)
+    found = steps.read(job, now, listed=steps.LISTED, skip=skip)
     for step in found["steps"]:
         goes_on = step["status"] in ("sleeping", "waiting") and step["until"]
         step.update(recorded=clock(step["recorded_at"]), ends=goes_on and clock(step["until"]))

@@ -262,6 +262,6 @@ def details(job: Job, now: datetime, listed: int = steps.LISTED) -> dict[str, An
         **{f"{name}_id": its_id for name, its_id, _ in relatives(job)},
         "hook": hook_state(job, show_data=True),
         "follow_up_error": job.follow_up.error if hasattr(job, "follow_up") else "",
-        **steps.read(job, now, show_data=True, listed=listed),
+        **steps.read(job, now, listed=listed),
         "history": attempts(job, show_data=True),
     }

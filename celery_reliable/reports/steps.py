@@ -10,7 +10,7 @@ from django.db.models import Count
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Kind, Reason, Report, State, Step, StepKind
 from .values import ERASED, Values, load, with_value
-from .words import HIDDEN, counted
+from .words import counted
 
 #: Steps that are shown at a time.
 LISTED = 100
@@ -21,28 +21,28 @@ _JOBS_PER_QUERY = 500
 Row = dict[str, Any]
 
 
-def read(job: Job, now: datetime, *, show_data: bool, listed: int = LISTED, skip: int = 0) -> Row:
-    """With the `listed` steps that come before the latest `skip`, oldest first."""
-    values = Values(job) if show_data else None
+def read(job: Job, now: datetime, *, listed: int = LISTED, skip: int = 0) -> Row:
+    """With the `listed` steps before the latest `skip`, oldest first. All of it is job data."""
+    values = Values(job)
     steps = Step.objects.filter(job=job.number)
     count = steps.count()
     ids = list(steps.order_by("-id").values_list("id", flat=True)[min(skip, count) :][:listed])
     rows = with_value(steps.filter(id__range=(ids[-1], ids[0])), "stored_value") if ids else ()
     report = with_value(Report.objects.filter(job=job.number), "stored_meta").first()
     return {
-        "tags": job.tags if values else [],
+        "tags": job.tags,
         "progress": _progress(report, values),
         "reported_state": _reported_state(report, values),
-        "result": _result(job, values) if values else None,
+        "result": _result(job, values),
         "step_count": count,
         "steps": [_step(job, row, now, values) for row in sorted(rows, key=lambda row: row.id)],
     }
 
 
-def _progress(report: Report | None, values: Values | None) -> Row | None:
+def _progress(report: Report | None, values: Values) -> Row | None:
     if report is None or (progress := report.progress) is None:
         return None
-    return progress._asdict() | {"note": values.note(progress.note) if values else ""}
+    return progress._asdict() | {"note": values.note(progress.note)}
 
 
 def progress_text(progress: Row) -> str:
@@ -52,9 +52,9 @@ def progress_text(progress: Row) -> str:
     return f"{text}: {progress['note']}" if progress["note"] else text
 
 
-def _reported_state(report: Any, values: Values | None) -> str | None:
+def _reported_state(report: Any, values: Values) -> str | None:
     """From ``update_state``."""
-    if not (report and report.state and values):
+    if not (report and report.state):
         return None
     return values.note(report.state) + (f" {values.stored(report)}" if report.size else "")
 
@@ -70,12 +70,12 @@ def _result(job: Job, values: Values) -> str | None:
     return values.stored(row, is_clean=not (for_others or job.reason == Reason.DUPLICATE))
 
 
-def _step(job: Job, step: Any, now: datetime, values: Values | None) -> Row:
+def _step(job: Job, step: Any, now: datetime, values: Values) -> Row:
     return {
         "kind": step.kind,
-        "name": step.name if values or not step.name else HIDDEN,
+        "name": step.name,
         "status": _status(job, step, now),
-        "value": _value(step, values) if values and step.size is not None else None,
+        "value": None if step.size is None else _value(step, values),
         "until": step.until,
         "recorded_at": step.recorded_at,
     }

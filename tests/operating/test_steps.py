@@ -84,7 +84,7 @@ def test_the_page_and_the_command_show_steps_and_only_the_permission_shows_their
     assert (sorted(found["tags"]), found["wait"]) == ([MARKUP, f"user:{DATA}"], "sleeping")
     trusted, viewer = staff(), staff("view_job", "run_job")
     for job_id, pattern, without_data in (
-        (asleep, rf"Sleeping in .*{DATA}. until \d+.*1 of 4 \(25%\).*resumes after 2", "1 of 4"),
+        (asleep, rf"Sleeping in .*{DATA}. until \d+.*1 of 4 \(25%\).*resumes after 2", "Sleeping"),
         (waiting, rf"Waiting for the event paid {DATA}, until \d{{4}}", "an event, until"),
         (done, rf"(?i)result +\['{DATA}', '<img", "Succeeded"),
     ):
@@ -93,7 +93,8 @@ def test_the_page_and_the_command_show_steps_and_only_the_permission_shows_their
         assert re.search(pattern, run("jobs", "show", job_id), re.S)
         assert MARKUP not in page.text
         assert (DATA in bare.text, without_data in text(bare)) == (False, True)
-    assert 'value="0.250"' in viewer.get(job_page(asleep)).text
+    for part in ('value="0.250"', "1 of 4", "timed out"):
+        assert [part in c.get(job_page(asleep)).text for c in (trusted, viewer)] == [True, False]
     assert DATA not in viewer.get(JOBS).text
     assert listed(trusted, f"{JOBS}?tag=user:{DATA}") == [asleep]
     assert len(listed(trusted, f"{JOBS}?tag=")) == 3

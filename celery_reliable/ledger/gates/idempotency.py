@@ -60,7 +60,11 @@ class Idempotency(Gate):
 
 
 def _holder(gate: str) -> Key | None:
-    rows = Key.objects.filter(held=gate).select_related("job").defer("job__message", "job__stored_result")
+    rows = (
+        Key.objects.filter(held=gate)
+        .select_related("job")
+        .defer("job__message", "job__stored_result")
+    )
     return next(iter(rows), None)
 
 
