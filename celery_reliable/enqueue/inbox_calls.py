@@ -1,6 +1,8 @@
 """The calls that an inbox row stands for. Building them runs the project's code."""
 
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +45,7 @@ def build(app: App, row: Row) -> Batch:
     if not (name := read_text("task", row.task)):
         raise ValueError("The row's task is NULL or empty")
     task, options = app.tasks[name], _options(row, tenant := _tenant(row))
-    with _hiding(app, row), tenants.in_schema(tenant), collecting() as batch, Collector() as own:
+    with _projects_code(app, row, tenant), collecting() as batch, Collector() as own:
         args, kwargs = _typed_arguments(row)
         if is_reliable(task):
             task.apply_async(args, kwargs, producer=own, **options)
@@ -102,7 +104,7 @@ def _by_name(
     reliable = task if is_reliable(task) else None
     own: dict[str, Any] = routing_options(task) if task else {}
     call = None
-    with suppress(Exception), _hiding(app, row), tenants.in_schema(tenant), collecting():
+    with suppress(Exception), _projects_code(app, row, tenant), collecting():
         call, _ = calls.build(app, reliable or name, None, args, kwargs, own | options, keyed=False)
     if call is None:  # without any of the project's code, such as a router
         queue = own.get("queue")
@@ -146,6 +148,18 @@ def _tenant(row: Row) -> str | None:
 def _options(row: Row, tenant: str | None) -> dict[str, Any]:
     job_id = row.job_id and calls.FreshId(row.job_id)
     return {"task_id": job_id, "headers": {} if tenant is None else {SCOPE: tenant}}
+
+
+@contextmanager
+def _projects_code(app: App, row: Row, tenant: str | None) -> Iterator[None]:
+    """A row whose key exits would end each sweeper that read it, and none would say why."""
+    try:
+        with _hiding(app, row), tenants.in_schema(tenant):
+            yield
+    except SystemExit as error:
+        if threading.current_thread() is threading.main_thread():  # it may be a signal's
+            raise
+        raise RuntimeError(f"Making the call raised {error!r}") from error
 
 
 def _hiding(app: App, row: Row) -> redaction.hiding:

@@ -2,7 +2,9 @@
 
 import json
 import random
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from decimal import Decimal
@@ -212,6 +214,17 @@ def broken_router(name, args, *_, **__):
 def broken_key(name, card):
     if name == "unkeyable":
         raise KeyError(card)
+
+
+def test_a_key_or_a_router_that_exits_does_not_end_the_sweepers_thread(db):
+    db.configure(CELERY_TASK_ROUTES=[lambda *_, **__: sys.exit(3)])
+    while_keying.append(lambda *_: sys.exit(3))
+    insert("inbox.custom", ["a"]), insert("inbox.bare")
+    with ThreadPoolExecutor() as thread:
+        assert thread.submit(Service(db.app).sweep).result() == 2
+    assert [(job.reason, "SystemExit(3)" in job.error) for job in Job.objects.all()] == [
+        (Reason.BAD_CALL, True)
+    ] * 2
 
 
 BAD = [
