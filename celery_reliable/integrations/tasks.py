@@ -16,6 +16,8 @@ from .protocols import App, Task
 _VALIDATE_MODELS = DjangoWorkerFixup.validate_models
 #: Ours, and those on which Celery reports a task's retry, failure and success, and a chord's.
 _LOGGERS = ("celery_reliable", "celery.app.trace", "celery.backends.base", "celery.backends.redis")
+#: For the failure of a Django task, of a receiver of that, and of a coroutine that nothing awaits.
+_OTHER_LOGGERS = ("django.tasks", "django_tasks", "django.dispatch", "asyncio")
 
 
 def add_request_attributes(*names: str) -> None:
@@ -25,7 +27,7 @@ def add_request_attributes(*names: str) -> None:
 
 
 def filter_task_logs(log_filter: Callable[[logging.LogRecord], bool]) -> None:
-    for name in _LOGGERS:
+    for name in (*_LOGGERS, *_OTHER_LOGGERS):
         logging.getLogger(name).addFilter(log_filter)
 
 
