@@ -11,9 +11,9 @@ from celery.app.task import Context
 from ..integrations.coroutines import body_under_pydantic
 from ..integrations.protocols import Task
 from ..integrations.state import as_current_task
-from .bodies import Body
+from .bodies import Body, running_body
 from .coroutine_runs import AnyCoroutine, CoroutineRun, stepped
-from .event_loops import in_event_loop
+from .event_loops import loop_hidden, running_loop
 
 #: On a bridge: the function that it calls.
 _BRIDGED = "reliable_bridged"
@@ -55,9 +55,13 @@ def _bridge(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def finished(value: Any) -> Any:
     """What a coroutine returns. In an event loop, it is left for the caller to await."""
-    if in_event_loop() or not inspect.iscoroutine(value):
+    if not inspect.iscoroutine(value):
         return value
-    return CoroutineRun(value).result()
+    body = running_body.get()
+    if running_loop() not in (None, body and body.loop_around):
+        return value
+    with loop_hidden():
+        return CoroutineRun(value).result()
 
 
 async def direct_call(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from .event_loops import in_event_loop
+from .event_loops import in_event_loop, running_loop
 
 
 def running_coroutine() -> object:
@@ -24,6 +24,8 @@ class Body:
         #: The task was called as a function.
         self.is_direct = is_direct
         self.called_from = None if is_async else running_coroutine()
+        #: A loop that the job's thread has, as under Playwright. It awaits nothing for the job.
+        self.loop_around = None if is_direct else running_loop()
 
     def get_job(self) -> Any:
         if self.job is None:

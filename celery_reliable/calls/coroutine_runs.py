@@ -23,7 +23,7 @@ from ..exceptions import GiveUp, RetryAfter, Snooze
 from ..integrations.coroutines import current_calls
 from ..integrations.worker import is_process_told_to_exit
 from .errors import FINAL
-from .loop_threads import SyncWork, start_real_thread
+from .loop_threads import SyncWork, close_connections_of_helpers, start_real_thread
 
 AnyCoroutine = Coroutine[Any, Any, Any]
 
@@ -51,6 +51,7 @@ class CoroutineRun:
 
     def result(self) -> Any:
         start = [partial(contextvars.copy_context().run, self._run_loop)]
+        outer = getattr(AsyncToSync.executors, "current", None)
         try:
             while start or self._goes_on():
                 try:
@@ -64,6 +65,7 @@ class CoroutineRun:
                     self._interrupt(error)
         finally:
             self.work.is_closed = True
+            AsyncToSync.executors.current = outer  # asgiref 3.8 shares it with the loop's context
         if (ending := self.stop or self.error) is None:
             return self.value
         if isinstance(ending := _out_of_group(ending), _SoftLimit) and self.soft_limit:
@@ -117,6 +119,7 @@ class CoroutineRun:
 
     async def run_body(self) -> None:
         AsyncToSync.executors.current = self.work
+        close_connections_of_helpers()
         try:
             # On its way back, this makes asgiref's locals, such as the language, this thread's.
             await sync_to_async(lambda: None)()

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+import asgiref.sync
 from asgiref.sync import AsyncToSync, SyncToAsync
 from django.db import connections
 
@@ -21,6 +22,10 @@ _PATIENCE = 10
 _PATIENCE_IN_BODY = 600
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    return asyncio._get_running_loop()
+
+
 def in_event_loop() -> bool:
     return asyncio._get_running_loop() is not None
 
@@ -30,7 +35,7 @@ def blocking(call: Callable[[], T]) -> T:
     future = None
     if executor := _sync_thread():
         with suppress(RuntimeError):  # the coroutine has outlived its request
-            future = executor.submit(contextvars.copy_context().run, call)
+            future = executor.submit(contextvars.copy_context().run, _for_blocked_loop, call)
     if future is None:
         return _on_this_thread(call)
     patience = _PATIENCE_IN_BODY if isinstance(executor, SyncWork) else _PATIENCE
@@ -41,6 +46,19 @@ def blocking(call: Callable[[], T]) -> T:
             "runs this coroutine's queries. Use: await task.adelay(...)"
         )
     return future.result()
+
+
+def _for_blocked_loop(call: Callable[[], T]) -> T:
+    # As sync_to_async does. asgiref's locals, such as a tenant, are each thread's own until then.
+    if adopt := getattr(asgiref.sync, "_restore_context", None):
+        adopt(contextvars.copy_context())
+    thread = SyncToAsync.threadlocal
+    # Or an async_to_sync in the call, as for an async receiver, would wait for that loop.
+    loop, thread.main_event_loop = getattr(thread, "main_event_loop", None), None
+    try:
+        return call()
+    finally:
+        thread.main_event_loop = loop
 
 
 def outside_loop(call: Callable[[], T]) -> T:
@@ -57,9 +75,7 @@ def _sync_thread() -> Executor | None:
 
 def _on_this_thread(call: Callable[[], T]) -> T:
     """With the loop out of sight, Django uses the connection of the code that started the loop."""
-    loop = asyncio.get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
+    with loop_hidden():
         connection = connections[settings().database]
         was_closed = connection.connection is None
         try:
@@ -68,5 +84,13 @@ def _on_this_thread(call: Callable[[], T]) -> T:
             # No request ends on a loop's thread, so nothing else would ever close it.
             if was_closed and connection.settings_dict["AUTOCOMMIT"]:
                 connection.close()
+
+
+@contextmanager
+def loop_hidden() -> Iterator[None]:
+    loop = running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
     finally:
         asyncio._set_running_loop(loop)

@@ -1,15 +1,18 @@
 """A real thread for an event loop, and the queue by which it hands work back to its starter."""
 
+import asyncio
 import queue
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
+
+from django.db import connections
 
 T = TypeVar("T")
 
@@ -36,6 +39,23 @@ def start_real_thread(run: Callable[[], None]) -> None:
 def _threads_of(hub: Any) -> Any:
     """They are kept, as each gets a hub of its own, whose memory is never freed."""
     return import_module("gevent.threadpool").ThreadPool(_NO_LIMIT, hub=hub)
+
+
+def close_connections_of_helpers() -> None:
+    """The threads of ``to_thread`` end with the loop, and a connection pool would run dry."""
+    if not _gevent():  # there they cannot query
+        asyncio.get_running_loop().set_default_executor(_Helpers(thread_name_prefix="asyncio"))
+
+
+class _Helpers(ThreadPoolExecutor):
+    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        def run() -> T:
+            try:
+                return call(*args, **kwargs)
+            finally:
+                connections.close_all()
+
+        return super().submit(run)
 
 
 class SyncWork(Executor):

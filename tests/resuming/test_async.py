@@ -8,8 +8,9 @@ import pydantic
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from celery import Celery, current_task
+from celery.signals import before_task_publish
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import connections, transaction
 from django.utils import translation
 
 from celery_reliable import (
@@ -160,6 +161,20 @@ def test_what_it_has_started_ends_with_it():
     assert not threads[0].is_alive()
 
 
+def test_asyncios_log_of_an_error_that_nothing_awaited_has_no_secret(caplog):
+    async def fail():
+        raise ValueError(secret)
+
+    async def body(job):
+        await asyncio.wait([asyncio.create_task(fail())])
+
+    secret = "hunter2hunter2"
+    with as_body(body):
+        given.delay({"password": secret})
+        drain()
+    assert "never retrieved" in caplog.text and secret not in caplog.text
+
+
 def test_the_request_retry_state_children_and_replacement():
     states = []
 
@@ -190,6 +205,60 @@ def test_sync_code_may_call_async_code_again():
         return [nested, await sync_to_async(double)(4)]
 
     assert run(body, given).result == [0, 8]
+
+
+@pytest.mark.timeout(10)
+def test_a_call_that_blocks_the_loop_has_the_callers_locals_and_may_run_async_code():
+    def receiver(**_):
+        seen.append(async_to_sync(asyncio.sleep)(0, translation.get_language()))
+
+    async def caller(job=None):
+        await Entry.objects.acount()
+        with translation.override("de"):
+            double.delay(1)
+
+    seen = []
+    with as_body(caller):
+        given.delay()
+        before_task_publish.connect(receiver)
+        try:
+            async_to_sync(caller)()
+            drain()
+        finally:
+            before_task_publish.disconnect(receiver)
+    assert seen == ["de", "de"]
+
+
+def test_the_loops_other_threads_close_their_connections():
+    opened = []
+
+    def query():
+        opened.append(connections["default"])
+        return Entry.objects.count()
+
+    async def body(job):
+        return [
+            await asyncio.to_thread(query),
+            await sync_to_async(query, thread_sensitive=False)(),
+        ]
+
+    assert run(body, given).result == [0, 0]
+    assert [each.connection for each in opened] == [None, None]
+
+
+def test_a_job_runs_though_its_thread_has_a_loop(monkeypatch):
+    """As under Playwright, or in a notebook."""
+
+    async def notebook():
+        try:
+            result = double.delay(4)
+            drain()
+            return job(result).result
+        finally:
+            connections.close_all()
+
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
+    assert asyncio.run(notebook()) == 8
 
 
 def test_a_direct_call_runs_to_its_end_with_the_callers_language():
