@@ -72,13 +72,16 @@ class ReliableBackend(BaseTaskBackend):
 
     def _with_our_backoff(self, app: App, chosen: Any) -> Any:
         """The app's task, or a copy if it was declared on a backend with another backoff."""
-        found, backoff = app.tasks[chosen.module_path], self.backoff or DEFAULT_BACKOFF
+        found, backoff = app.tasks[chosen.module_path], self.backoff
         if not isinstance(found, declaring.DjangoApiTask):
             raise self.api.invalid_task(f"A Celery task already has the name {found.name}.")
-        if (options := found.reliable).rules.backoff == backoff:
+        options = found.reliable
+        rules = replace(
+            options.rules, backoff=backoff or DEFAULT_BACKOFF, errors_are_final=backoff is None
+        )
+        if rules == options.rules:
             return found
         copy: Any = object.__new__(type(found))
-        rules = replace(options.rules, backoff=backoff)
         vars(copy).update(vars(found), reliable=replace(options, rules=rules))
         return copy
 
@@ -104,11 +107,13 @@ class ReliableBackend(BaseTaskBackend):
 
     def _run_eagerly(self, sender: Any, chosen: Any, args: Any, kwargs: Any) -> Any:
         from ..enqueue.calls import new_id
+        from ..execution.eager import RULES
         from . import results, running
 
         result = results.of_call(chosen, new_id(), args, kwargs)
         self.api.signals.task_enqueued.send(type(self), task_result=result)
         headers = {choices.HEADER: choices.dump(chosen), running.IN_MEMORY: result}
+        headers[RULES] = sender.reliable.rules  # Celery runs the app's task, and not our copy
         sender.apply(args, kwargs, task_id=result.id, headers=headers)
         return result
 

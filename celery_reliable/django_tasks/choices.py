@@ -1,6 +1,7 @@
 """What a call chose with ``using()``, which travels in a header of its message."""
 
 import dataclasses
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -16,9 +17,11 @@ def dump(chosen: Any) -> dict[str, Any]:
 def load(declared: Any, header: Any, aliases: list[str]) -> Any:
     """The task as its caller had it. A backend that is no longer one of `aliases` is left out."""
     given = header if isinstance(header, dict) else {}
-    fields = {name: given[name] for name in ("queue_name", "priority") if name in given}
-    if run_after := given.get("run_after"):
-        fields["run_after"] = datetime.fromisoformat(run_after)
+    kinds = {"queue_name": str, "priority": int}
+    fields = {name: given[name] for name in kinds if isinstance(given.get(name), kinds[name])}
+    fields["run_after"] = None  # `declared` may be a copy that another call has made
+    with suppress(LookupError, TypeError, ValueError):
+        fields["run_after"] = datetime.fromisoformat(given["run_after"])
     backends = (given.get("backend"), declared.backend, *aliases)
     fields["backend"] = next((each for each in backends if each in aliases), declared.backend)
     # Not with using(), which would refuse a queue that the settings have dropped since.

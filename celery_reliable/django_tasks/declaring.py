@@ -5,7 +5,6 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from celery.exceptions import TimeLimitExceeded
 from django.utils.module_loading import autodiscover_modules, import_string
 
 from ..calls.give_up_hook import GivenUpJob
@@ -72,8 +71,7 @@ def declare(django_task: Any, backoff: Backoff | None) -> None:
     if (known := declared.get(name)) is None:
         # With no backoff of the project's, ours counts only crashes.
         options = {"backoff": backoff or DEFAULT_BACKOFF, "on_give_up": staticmethod(_gave_up)}
-        if backoff is None:  # the one error that `running` does not see
-            options["give_up_on"] = TimeLimitExceeded
+        options["errors_are_final"] = backoff is None
         reliable_task(name=name, base=DjangoApiTask, bind=True, **options)(_body(django_task))
     if known is None or known.func is not function:  # its module has been reloaded
         declared[name] = django_task

@@ -7,7 +7,11 @@ from contextlib import suppress
 from celery import exceptions
 
 from ..exceptions import GiveUp
+from ..execution.verdicts import BODY_RAISED
 from ..models import Attempt, Job, Outcome, State
+
+_STAND_IN = f"RuntimeError: {BODY_RAISED}"
+_AFTER_CAUSE = "\nThe above exception was the direct cause"
 
 
 def path_of(kind: type) -> str:
@@ -16,10 +20,10 @@ def path_of(kind: type) -> str:
 
 def errors_of(job: Job, history: list[Attempt]) -> list[tuple[str, str]]:
     failed = [each for each in history if each.outcome in (Outcome.FAILED, Outcome.CRASHED)]
-    errors = [(_path_in(each), each.traceback or each.error) for each in failed]
+    errors = [_error_of(each) for each in failed]
     if job.state == State.CANCELLED:
         errors.append((path_of(exceptions.TaskRevokedError), f"TaskRevokedError: {job.reason}"))
-    elif job.state == State.GAVE_UP:
+    elif job.state == State.GAVE_UP and not job.error.startswith(_STAND_IN):
         if not (failed and failed[-1].error == job.error):  # no attempt saw its end
             errors.append((path_of(GiveUp), job.error))
         with suppress(ValueError, TypeError, LookupError):
@@ -28,13 +32,21 @@ def errors_of(job: Job, history: list[Attempt]) -> list[tuple[str, str]]:
     return errors
 
 
-def _path_in(attempt: Attempt) -> str:
+def _error_of(attempt: Attempt) -> tuple[str, str]:
+    error, trace = attempt.error, attempt.traceback
+    if error.startswith(_STAND_IN):  # Django reports the SystemExit itself
+        error = error.removeprefix(_STAND_IN).partition("(")[0]
+        trace = trace.rpartition(_AFTER_CAUSE)[0] or trace
+    return _path_in(error, trace), trace or error
+
+
+def _path_in(error: str, trace: str) -> str:
     """An attempt's error has the bare name of its class, and its traceback has the module too."""
-    name = attempt.error.partition(":")[0]
+    name = error.partition(":")[0]
     # The whole error first, as a line of its message may look like another's.
-    for text in (attempt.error, name):
+    for text in (error, name):
         line = rf"^(?:  \| )?((?:[\w<>]+\.)*){re.escape(text)}(?::|$)"
-        if modules := re.findall(line, attempt.traceback, re.MULTILINE):
+        if modules := re.findall(line, trace, re.MULTILINE):
             return f"{modules[-1] or 'builtins.'}{name}"
     kind = getattr(exceptions, name, None)  # a time limit, or a crash
     is_known = isinstance(kind, type) and issubclass(kind, Exception)

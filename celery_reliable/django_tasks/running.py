@@ -6,14 +6,14 @@ from traceback import format_exception
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Ignore, Retry
 from django.utils import timezone
 
 from ..calls.async_bodies import finished
 from ..calls.errors import final
 from ..calls.give_up_hook import GivenUpJob
 from ..db.retries import retry_while_down
-from ..exceptions import GiveUp, RetryAfter, Snooze
+from ..exceptions import GiveUp, Snooze
 from ..execution.verdicts import as_error
 from ..integrations.protocols import Request
 from ..resuming.stores import Interruption
@@ -22,35 +22,34 @@ from .errors import path_of
 
 #: In an eager call, the header with the result that its caller holds.
 IN_MEMORY = "reliable_django_result"
-_STEERING = (Interruption, GiveUp, RetryAfter, Snooze, Ignore, Reject, Retry)
+_NO_FAILURES = (KeyboardInterrupt, Interruption, Snooze, Ignore, Retry)
 #: By attempt.
 _running: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def run(chosen: Any, request: Request, args: Any, kwargs: Any) -> Any:
-    api = apis.of_task(chosen)
+    api, result = apis.of_task(chosen), _start(chosen, request, args, kwargs)
     try:
-        result = _start(chosen, request, args, kwargs)
         _send("task_started", result)
         context = [api.base.TaskContext(task_result=result)] if chosen.takes_context else []
-        value = finished(chosen.func(*context, *args, **kwargs))
-    except _STEERING:
+        return _as_json(api, finished(chosen.func(*context, *args, **kwargs)))
+    except _NO_FAILURES:
         raise
-    except BaseException as raised:
-        error = as_error(raised)
-        if request.is_eager and (result := _running.get(request.reliable_attempt)):
-            trace = "".join(format_exception(error))
-            path = path_of(type(error))
-            result.errors.append(api.base.TaskError(exception_class_path=path, traceback=trace))
-        if getattr(chosen.get_backend(), "backoff", None) is None:
-            final(error)
-        if error is raised:
+    except BaseException as error:
+        if not request.is_eager:
             raise
-        raise error from raised
+        path, trace = path_of(type(error)), "".join(format_exception(error))
+        result.errors.append(api.base.TaskError(exception_class_path=path, traceback=trace))
+        if isinstance(error, Exception):
+            raise
+        raise as_error(error) from error
+
+
+def _as_json(api: apis.Api, value: Any) -> Any:
     try:
         return api.normalize_json(value)
-    except (TypeError, ValueError) as error:
-        raise final(error) from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise final(error) from None  # the task's work is done, and is not to be repeated
 
 
 def _start(chosen: Any, request: Request, args: Any, kwargs: Any) -> Any:
@@ -88,9 +87,6 @@ def gave_up(chosen: Any, request: Request, job: GivenUpJob) -> None:
             result = _from_ledger(chosen, job.id, job.args, job.kwargs)
     elif result := _running.pop(request.reliable_attempt, None):
         results.change(result, "FAILED", finished_at=timezone.now())
-        if not result.errors:
-            error = apis.of_task(chosen).base.TaskError
-            result.errors.append(error(exception_class_path=path_of(GiveUp), traceback=job.error))
     if result and result.is_finished:  # an operator may have retried it
         _send("task_finished", result)
 

@@ -25,6 +25,8 @@ from .verdicts import judge
 
 logger = logging.getLogger("celery_reliable")
 
+#: The header of a call whose rules are not its task's.
+RULES = "reliable_rules"
 #: Nothing changes between eager attempts, so a body that snoozes may well snooze for ever.
 MAX_SNOOZES = 100
 #: Celery makes an eager ``self.retry()`` a new call, which needs the steps of the one before.
@@ -45,6 +47,7 @@ class EagerAttempts:
         if not (records and request.retries and earlier_id == request.id):
             records = records_in_memory()
         _before_retry.set((None, None))
+        rules = (request.headers or {}).get(RULES) or task.reliable.rules
         while True:
             job = partial(CurrentJob, task, request.id, request.retries + 1, records)
             try:
@@ -59,7 +62,7 @@ class EagerAttempts:
             except Ignore:
                 raise
             except Exception as error:
-                result = judge(task, task.reliable.rules, request.retries + 1, error)
+                result = judge(task, rules, request.retries + 1, error)
                 if result.outcome == Outcome.SNOOZED:
                     snoozes += 1
                     if snoozes > MAX_SNOOZES:

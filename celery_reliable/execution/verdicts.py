@@ -16,6 +16,8 @@ from ..policy.rules import Rules
 from ..policy.text import Failure
 
 _REQUEUE_WAIT = 1.0
+#: Begins the text of the error that stands in for a ``SystemExit`` and its like.
+BODY_RAISED = "the body raised "
 
 
 def steers(task: Task, error: BaseException | None) -> bool:
@@ -39,7 +41,7 @@ def as_error(error: BaseException) -> BaseException:
     ):
         raise error
     else:
-        ordinary = RuntimeError(f"the body raised {error!r}")
+        ordinary = RuntimeError(f"{BODY_RAISED}{error!r}")
     ordinary.__cause__ = error
     return ordinary
 
@@ -64,6 +66,7 @@ def judge(task: Task, rules: Rules, attempts: int, error: BaseException) -> Atte
         wait = None if wait is None else error.seconds
     elif not isinstance(error, Retry):
         options = task.reliable
-        if isinstance(error, options.give_up_on) or not isinstance(error, options.retry_on):
+        is_retried = isinstance(error, options.retry_on) and not rules.errors_are_final
+        if isinstance(error, options.give_up_on) or not is_retried:
             return end(Reason.NOT_RETRYABLE)
     return AttemptResult(Outcome.FAILED, failure, wait, counts_against_breaker=True)

@@ -33,6 +33,8 @@ class Rules:
     watched: bool = False
     #: Celery's `max_retries` limits the retries, so only crashes count against the backoff.
     celery_retries: bool = False
+    #: An error is not retried, so the backoff is for crashes, and for a body that asks.
+    errors_are_final: bool = False
     #: Not a reliable task: the job ends when its message is published.
     plain: bool = False
     #: Other tasks depend on how the job ends.
@@ -88,6 +90,7 @@ _FLAGS = (
     "hook",
     "watched",
     "celery_retries",
+    "errors_are_final",
     "plain",
     "canvas",
     "retried",

@@ -65,6 +65,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     outermost_call: ClassVar[Any]
     keyed_by_arguments: ClassVar[bool] = False
     runs_atomically: ClassVar[bool] = False
+    errors_are_final: ClassVar[bool] = False
     #: Reliable only because the app's ``task_cls`` is, so errors mean what they do in Celery.
     converted: ClassVar[bool] = False
     #: The classes that it has from the app's ``task_cls``, and not from its own base.

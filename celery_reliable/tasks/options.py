@@ -174,9 +174,10 @@ def read_options(cls: type[Any]) -> Options:
         if both := public_args & secret_args:
             raise ValueError(f"{min(both)!r} is in secret_args too")
     opens = BreakerRules(breaker.failures, breaker.cool_off, breaker.max_wait) if breaker else None
+    flags = {"celery_retries": celery_retries, "errors_are_final": cls.errors_are_final}
     return Options(
         signature=signature,
-        rules=Rules(backoff, ttl, opens, hook=hook is not None, celery_retries=celery_retries),
+        rules=Rules(backoff, ttl, opens, hook=hook is not None, **flags),
         retry_on=retry_on,
         give_up_on=give_up_on,
         hook=hook,

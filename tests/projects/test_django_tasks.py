@@ -3,6 +3,7 @@
 import asyncio
 from datetime import datetime, timedelta
 from importlib import import_module
+from itertools import product
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -12,8 +13,9 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from celery_reliable import ReliableTask, operations
-from celery_reliable.django_tasks import ReliableBackend
+from celery_reliable.django_tasks import ReliableBackend, choices
 from celery_reliable.django_tasks.routing import level_of
+from celery_reliable.execution.verdicts import judge
 from celery_reliable.models import Job
 from celery_reliable.testing import crashing, drain, run_immediately
 from tests.harness.waiting import wait_for
@@ -131,6 +133,15 @@ def test_the_backend_of_the_call_gives_the_backoff(tasks):
     assert tasks.fails.get_result(spent.id).backend == "retrying"
 
 
+def test_every_kind_of_error_follows_the_backend_of_the_call(db, tasks):
+    for declared, backend in product((tasks.echo, tasks.raises), ("default", "retrying")):
+        row = job(declared.using(backend=backend).enqueue("KeyError"))
+        # As a worker's main process does, which has no request.
+        late = judge(db.app.tasks[row.task], row.rules, 1, TimeLimitExceeded(1))
+        assert (late.wait is not None) == (backend == "retrying")
+    assert errors_of(after_drain(tasks.returns_itself.enqueue())) == [RecursionError]
+
+
 def test_crashes_are_recovered_until_it_gives_up(db, tasks):
     celery_task = db.app.tasks[tasks.echo.module_path]
     with crashing(celery_task):
@@ -182,6 +193,19 @@ def test_secret_arguments_are_erased_after_success(tasks):
     assert (tasks.logs_in.get_result(result.id).args, signals_of(result)) == ([], SUCCEEDS)
 
 
+def test_the_apis_own_log_of_a_failure_has_no_secret(api, tasks, caplog):
+    def broken(**_):
+        raise ValueError
+
+    api.signals.task_finished.connect(broken)
+    try:
+        result = after_drain(tasks.logs_in.enqueue("", "hunter2hunter2"))
+    finally:
+        api.signals.task_finished.disconnect(broken)
+    assert {api.__name__, "django.dispatch"} <= {record.name for record in caplog.records}
+    assert "is nobody's" in caplog.text and "hunter2" not in caplog.text + str(result.errors)
+
+
 def test_a_receivers_error_is_not_the_tasks(api, tasks):
     def broken(**_):
         raise ValueError
@@ -219,6 +243,23 @@ def test_eager_mode(db, tasks):
     assert (retried.return_value[0], errors_of(retried)) == (2, [Declined])
     result = asyncio.run(view())
     assert (result.return_value, signals_of(result), Job.objects.count()) == (1, SUCCEEDS, 0)
+
+
+def test_errors_in_eager_mode(db, tasks):
+    db.configure(CELERY_TASK_ALWAYS_EAGER=True)
+    assert tasks.fails.using(backend="retrying").enqueue(9).attempts == 3
+    assert errors_of(tasks.raises.using(backend="default").enqueue("KeyError")) == [KeyError]
+    assert errors_of(tasks.returns_a_set.enqueue()) == [TypeError]
+    assert errors_of(tasks.exits.enqueue()) == [SystemExit]
+    with pytest.raises(KeyboardInterrupt):
+        tasks.raises.enqueue("KeyboardInterrupt")
+
+
+def test_a_call_has_only_its_own_choices(tasks):
+    later = tasks.echo.using(run_after=timezone.now())
+    assert choices.load(later, choices.dump(tasks.echo), ["default"]) == tasks.echo
+    junk = {"run_after": "soon", "priority": "high", "queue_name": 1, "backend": []}
+    assert choices.load(tasks.echo, junk, ["default"]) == tasks.echo
 
 
 anonymous = [lambda: None]
@@ -283,6 +324,8 @@ def test_with_a_worker(site, tasks):
     assert (killed.status, errors_of(killed)) == ("SUCCESSFUL", [WorkerLostError])
     assert (napped.return_value, moved.return_value, moved.worker_ids) == (1, "ran", ["w0@test"])
     assert (errors_of(failed), signals_of(failed), exited.attempts) == ([Declined], FAILS, 1)
+    assert errors_of(exited) == [SystemExit]
+    assert exited.errors[0].traceback.endswith("SystemExit: 3\n")
     assert (errors_of(late), signals_of(late)) == ([TimeLimitExceeded], FAILS)
     wait_for(lambda: signals_of(moved) == SUCCEEDS)
 

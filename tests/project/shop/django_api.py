@@ -1,5 +1,6 @@
 """Tasks of Django's API. They are declared once for each package of it that is installed."""
 
+import builtins
 import os
 import signal
 import sys
@@ -65,7 +66,18 @@ def returns_a_set():
     return {1}
 
 
+def returns_itself():
+    (value := []).append(value)
+    return value
+
+
+def raises(name):
+    raise getattr(builtins, name)("no")
+
+
 def logs_in(user, password):
+    if not user:
+        raise Declined(f"{password} is nobody's")
     return user
 
 
@@ -95,8 +107,10 @@ def declare(package):
         fails: {"takes_context": True},
         mails: {"queue_name": "mail", "priority": 100},
         elsewhere: {"backend": "other"},
+        raises: {"backend": "retrying"},
     }
-    for function in (echo, naps, dies, exits, hangs, returns_a_set, logs_in, *options):
+    plain = (echo, naps, dies, exits, hangs, returns_a_set, returns_itself, logs_in)
+    for function in (*plain, *options):
         own = FunctionType(function.__code__, globals(), argdefs=function.__defaults__)
         own.__qualname__ = f"{package.replace('.', '')}_{function.__name__}"
         globals()[own.__qualname__] = declared = api.task(**options.get(function, {}))(own)
