@@ -9,7 +9,7 @@ from .flow_control import DISKS, LARGE
 from .report import alternate, table
 from .rig import OURS, Rig
 
-_STEPS = 2000
+_STEPS, _SUSPENDED = 2000, 4000
 
 
 def _noted(rig, task, argument, count=1):
@@ -65,6 +65,21 @@ def readable(options):
     table("Empty jobs, 2 ms commits", rates, "jobs/s", "plain")
 
 
+def _multiply(rig, times):
+    """Add copies of every job, which wait for other events. So they are never sent."""
+    shift = "n * 1000000"  # past the numbers that are given out meanwhile
+    child = f"'id', r.id + {shift}, 'job', r.job + {shift}"
+    for name, changes in (
+        ("job", f"'number', r.number + {shift}, 'id', r.id || n"),
+        ("step", child),
+        ("key", f"{child}, 'gate', md5(n || ' ' || r.id)"),
+    ):
+        rig.sql(f"""INSERT INTO celery_reliable_{name} SELECT copy.*
+            FROM celery_reliable_{name} r, generate_series(1, {times - 1}) n,
+                 jsonb_populate_record(r, jsonb_build_object({changes})) copy""")
+    rig.sql("VACUUM ANALYZE")
+
+
 def suspended(options):
     """Half of them sleep, and half wait for one event."""
     busy = """SELECT 1 FROM celery_reliable_job WHERE phase IN (2, 3)
@@ -72,14 +87,15 @@ def suspended(options):
         UNION ALL SELECT 1 FROM celery_reliable_key WHERE look_at IS NOT NULL LIMIT 1"""
     with Rig(OURS) as rig:
         passes = {"no jobs": rig.step("idle_pass")}
-        rig.step("fill", "suspended", LARGE)
+        rig.step("fill", "suspended", _SUSPENDED)
         began = time.monotonic()
         rig.worker()
-        wait_for(lambda: not rig.sql(busy), 1800, interval=1)
-        rates = {"suspended": LARGE / (time.monotonic() - began)}
+        wait_for(lambda: not rig.sql(busy), 300, interval=0.5)
+        rates = {"suspended": _SUSPENDED / (time.monotonic() - began)}
+        _multiply(rig, LARGE // _SUSPENDED)
         passes[f"{LARGE:,} sleep or wait"] = rig.step("idle_pass")
         print(f"  {rig.broker.depth('celery')} messages are on the broker")
         rig.step("send_event", "go")
-        rates["woken by one event, and finished"] = rig.rate(LARGE // 5, 1800)
+        rates["woken by one event, and finished"] = rig.rate(_SUSPENDED // 2)
     table("An idle sweeper's pass", passes, "ms")
     table("Jobs, this machine's commits", rates, "jobs/s")

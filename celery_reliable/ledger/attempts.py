@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from ..db.statements import execute
 from ..db.transactions import limiting_idle_time, transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
 from ..policy.text import Failure
@@ -152,7 +153,8 @@ def record_locked(job: Job, result: AttemptResult, *, keep_claim: bool = False) 
 
 def _add_to_history(job: Job, outcome: Outcome, failure: Failure) -> None:
     if outcome in _ENDLESS:
-        Attempt.objects.filter(job=job.number, number=job.attempts, outcome=outcome).delete()
+        sql = "DELETE FROM celery_reliable_attempt WHERE job = %s AND number = %s AND outcome = %s"
+        execute(sql, [job.number, job.attempts, outcome.value])
     Attempt.objects.create(
         job_id=job.number,
         task=job.task,

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from django.db.models import BooleanField, ExpressionWrapper, Q
-
 from ..db.base import Statement
-from ..db.clock import Now
+from ..db.clock import Now, to_database
 from ..db.statements import dialect, execute, write
 from ..models import Attempt, Job, Key, Kind, Outcome, Phase, Report, Step, StepKind
 from . import rekeying
@@ -71,12 +69,11 @@ def phase_under(fence: Fence) -> int | None:
 
 def read(number: int) -> list[Record]:
     """In one query."""
-    over = ExpressionWrapper(Q(until__lte=Now()), BooleanField())
-    rows = Step.objects.filter(job=number).annotate(is_over=over)
-    columns = ("digest", "kind", "name", "stored_value", "is_done", "token", "is_over", "item")
+    sql = """SELECT digest, kind, name, stored_value, is_done, token, until <= {now}, item
+        FROM celery_reliable_step WHERE job = %s"""
     return [
-        Record(digest, kind, name, value and bytes(value), done, False, token, bool(is_over), item)
-        for digest, kind, name, value, done, token, is_over, item in rows.values_list(*columns)
+        Record(key, kind, name, value and bytes(value), bool(done), False, token, bool(over), item)
+        for key, kind, name, value, done, token, over, item in execute(sql, [number]).fetchall()
     ]
 
 
@@ -122,22 +119,15 @@ def first_that_writes(statements: Sequence[Statement]) -> bool:
 def suspend(job: Job, suspension: Suspension) -> datetime:
     """A locked job begins to sleep or to wait, or goes on doing so. Returns when it is due."""
     record, seconds, gate = suspension
-    known = Step.objects.filter(job=job.number, digest=record.digest)
-    if found := list(known.values_list("until", flat=True)):
-        (until,) = found
-    else:
-        until = None if seconds is None else job.now + timedelta(seconds=seconds)
-        named = {
-            "digest": record.digest,
-            "kind": record.kind,
-            "name": record.name,
-            "item": record.item,
-        }
-        Step.objects.create(
-            job_id=job.number, **named, until=until, token=job.token, recorded_at=job.now
-        )
+    until = None if seconds is None else job.now + timedelta(seconds=seconds)
+    into = """INTO celery_reliable_step (job, digest, kind, name, item, until, token, recorded_at)
+        VALUES (%s, %s, %s, %s, %s, %s, %s, {now})"""
+    values = [job.number, *record[:3], record.item, to_database(until), job.token]
+    if record.token or not execute(dialect().insert_ignoring(into), values).rowcount:
+        known = Step.objects.filter(job=job.number, digest=record.digest)
+        until = known.values_list("until", flat=True).get()
     if gate is None:
-        return max(until, job.now)
+        return max(until or job.now, job.now)
     rekeying.change_keys(job, Kind.EVENT, [NewKey(Kind.EVENT.value, record.name, gate, gate)])
     key = Key.objects.filter(job=job.number, kind=Kind.EVENT)
     key.update(position=job.number, held_until=until)

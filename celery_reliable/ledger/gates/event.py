@@ -33,8 +33,8 @@ def send(gate: str, name: str, payload: bytes) -> bool:
 
 def payload_of(gate: str) -> bytes | None:
     """None if the event has not been sent."""
-    found = SentEvent.objects.filter(pk=gate).values_list("stored_payload", flat=True)
-    return next(map(bytes, found), None)
+    sql = "SELECT stored_payload FROM celery_reliable_sentevent WHERE id = %s"
+    return next((bytes(payload) for (payload,) in execute(sql, [gate]).fetchall()), None)
 
 
 def _sent(gates: set[str]) -> set[str]:
