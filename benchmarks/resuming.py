@@ -74,8 +74,11 @@ def _multiply(rig, times):
         ("step", child),
         ("key", f"{child}, 'gate', md5(n || ' ' || r.id)"),
     ):
-        rig.sql(f"""INSERT INTO celery_reliable_{name} SELECT copy.*
-            FROM celery_reliable_{name} r, generate_series(1, {times - 1}) n,
+        rows = f"celery_reliable_{name}"
+        (columns,) = rig.sql(f"""SELECT array_agg(column_name::text) FROM information_schema.columns
+            WHERE table_name = '{rows}' AND is_generated = 'NEVER'""")
+        rig.sql(f"""INSERT INTO {rows} ({", ".join(columns)}) SELECT copy.{", copy.".join(columns)}
+            FROM {rows} r, generate_series(1, {times - 1}) n,
                  jsonb_populate_record(r, jsonb_build_object({changes})) copy""")
     rig.sql("VACUUM ANALYZE")
 

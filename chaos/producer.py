@@ -74,7 +74,7 @@ def call(kind, name, producer, rng):
         key = f"key-{int(time.monotonic())}-{rng.randrange(6)}"
         result = tasks.keyed.delay(key)
     elif kind == "ordered":
-        key = f"{producer}-{rng.randrange(4)}"
+        key = f"{producer}-line{rng.randrange(4)}"  # unlike any name, as both are tags
         result = tasks.ordered.delay(name, key, flaky)
     elif kind == "debounced":  # a new key every two seconds, so there are many last calls
         key = f"document-{int(time.monotonic() / 2)}"
