@@ -4,7 +4,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from . import flow_control, resuming, scale, scheduling, throughput, upgrading
+from . import flow_control, inbox, resuming, scale, scheduling, throughput, upgrading
 from .rig import close_servers
 
 SECTIONS = {
@@ -23,7 +23,7 @@ SECTIONS = {
         ),
         *(flow_control.limits_not_reached, flow_control.saturated, flow_control.rate),
         *(flow_control.limited_calls, flow_control.resume),
-        *(resuming.steps, resuming.loops, resuming.readable, resuming.suspended),
+        *(resuming.steps, resuming.loops, resuming.readable, resuming.suspended, inbox.from_sql),
         *(scale.large_table, scale.admin, scale.bursts, scale.soak),
         upgrading.upgrade,
     )

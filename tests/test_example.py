@@ -32,7 +32,9 @@ def test_its_own_tests_and_migrations(environment):
     manage(environment, "makemigrations", "--check", "--dry-run")
 
 
-@pytest.mark.parametrize("stack", ["embedded", "postgresql and redis"])
+@pytest.mark.parametrize(
+    "stack", ["embedded", pytest.param("postgresql and redis", marks=pytest.mark.repeat)]
+)
 def test_the_demo(environment, servers, stack):
     if stack != "embedded":
         database = servers("postgresql").new_database()

@@ -237,7 +237,7 @@ BAD = [
     ("inbox.pay", f'[7, "{SECRET}"', "args is not JSON: Expecting ',' delimiter"),
     ("inbox.pay", f'{{"card": "{SECRET}"}}', "is a JSON object, and must be an array"),
     ("inbox.pay", "[NaN]", "not finite"),
-    ("inbox.pay", "[" * 30_000, "nested more than 200"),
+    ("inbox.pay", "[" * 30_000 + "]" * 30_000, "nested more than 200"),
     ("inbox.pay", "[" * 300 + "]" * 300, "nested more than 200"),
     ("inbox.pay", [7, SECRET + "x" * 100_000], "MAX_MESSAGE_BYTES is 100,000"),
     ("inbox.pay", [SECRET], "missing 1 required"),

@@ -1,7 +1,5 @@
 """Inbox rows, with real workers."""
 
-import time
-
 import pytest
 
 from celery_reliable.models import Inbox, Job
@@ -9,7 +7,7 @@ from tests.harness.waiting import wait_for
 from tests.ledger.helpers import order
 from tests.ledger.test_inbox import insert, watched_table
 from tests.project.shop.journal import notes
-from tests.site import all_ended, started
+from tests.site import all_ended
 
 #: Its key is slower than the server lets one of the sweeper's transactions idle.
 NEW_CODE = """
@@ -48,15 +46,11 @@ def test_rows_run_through_a_deploy(site):
 
 
 @pytest.mark.databases
-def test_an_idle_worker_runs_a_triggers_rows_within_a_second_and_a_half(site, database_kind):
+def test_an_idle_worker_runs_a_triggers_rows_once_and_in_order(site, database_kind):
     site.worker(concurrency=1)
-    delays = []
     with watched_table(database_kind) as cursor:
-        for name in "abc":
-            time.sleep(0.1)  # the sweeper has just begun its longest sleep
+        for count, name in enumerate("abc", 1):
             cursor.execute(f"INSERT INTO watched VALUES ('{name}1'), ('{name}2')")
-            written = time.time()
-            delays.append(started(f"{name}1")["at"] - written)
+            wait_for(lambda count=count: len(order()) == 2 * count)
             all_ended()
     assert order() == ["a1", "a2", "b1", "b2", "c1", "c2"]
-    assert min(delays) < 1.5, delays  # a busy machine may hold up any one of them
