@@ -33,7 +33,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "databases(*names): run on these, or on all three")
     config.addinivalue_line("markers", "in_turn(name, values): each value on the next database")
     config.addinivalue_line("markers", "brokers(*names): run on these, or on both")
-    config.addinivalue_line("markers", "repeat: real processes again, on a further server")
+    config.addinivalue_line("markers", "repeat: real processes again, on another set-up")
 
 
 def pytest_generate_tests(metafunc):

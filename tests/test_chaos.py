@@ -35,6 +35,7 @@ def test_a_short_run_keeps_every_promise(chaos):
     assert not re.search(r" 0 (passed over|came from the inbox)", done.stdout)
 
 
+@pytest.mark.repeat
 @pytest.mark.parametrize(
     ("arguments", "promise"),
     [
