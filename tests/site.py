@@ -186,7 +186,7 @@ def ended(result, state="succeeded", timeout=30):
     def settled():
         # By id alone: with stale statistics, a filter on the phase would read the whole history.
         over = any(phase >= Phase.SUCCEEDED for phase in rows.values_list("phase", flat=True))
-        return over and not rows.unsettled().exists() and rows.first()
+        return over and not rows.unsettled().exists() and rows.get()
 
     found = wait_for(settled, timeout, f"job {result} to end")
     assert found.state == state, (found.state, found.reason, found.error)

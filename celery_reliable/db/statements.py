@@ -67,8 +67,8 @@ def write(
     """Change some jobs, and other tables for just those jobs, all or nothing.
 
     Returns `columns` of the changed rows, with `then` ``number`` first. Where the database
-    cannot say which those are, `read_back` finds them, given the cursor. In `then`, ``{numbers}``
-    lists their numbers, and ``{changed}`` is a table of them.
+    cannot say which those are, `read_back` finds them, given the cursor. In `then`,
+    ``IN ({numbers})`` picks their numbers, and ``{changed}`` is a table of them.
     """
     current, (sql, params) = connection(), first
     its = dialect_of(current)
@@ -92,19 +92,20 @@ def for_jobs(numbers: Sequence[int], statements: Sequence[Statement]) -> None:
     texts = [str(int(number)) for number in numbers]
     table = " UNION ALL ".join(f"SELECT {number} AS number" for number in texts)
     for sql, values in statements if numbers else ():
-        execute(_filled(sql, ", ".join(texts), f"({table}) changed"), values)
+        execute(_filled(sql, f"IN ({', '.join(texts)})", f"({table}) changed"), values)
 
 
 @lru_cache(maxsize=512)
 def _chained(first: str, columns: str, *then: str) -> str:
     first += f" RETURNING {columns}"
-    rest = [_filled(sql, "SELECT number FROM changed", "changed") for sql in then]
+    # With IN, the planner may walk the table and look each row up among the changed ones.
+    rest = [_filled(sql, "= ANY(ARRAY(SELECT number FROM changed))", "changed") for sql in then]
     steps = "".join(f", step{index} AS ({sql})" for index, sql in enumerate(rest))
     return f"WITH changed AS ({first}){steps} SELECT * FROM changed" if then else first
 
 
-def _filled(sql: str, numbers: str, table: str) -> str:
-    return sql.replace("{numbers}", numbers).replace("{changed}", table)
+def _filled(sql: str, among: str, table: str) -> str:
+    return sql.replace("IN ({numbers})", among).replace("{changed}", table)
 
 
 def by_row(column: str, key: str, values: Mapping[Any, object]) -> Statement:

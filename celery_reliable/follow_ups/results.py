@@ -14,6 +14,7 @@ from ..db.retries import retry_while_down
 from ..db.statements import LARGE, require_room
 from ..exceptions import GiveUp, MessageTooLarge
 from ..models import Attempt, Job, Reason
+from ..models.base import unindexed_id
 
 
 def dump_result(
@@ -51,5 +52,5 @@ def rebuild_error(backend: Any, job: Job, stored: bytes | memoryview | None) -> 
 
 
 def last_traceback(number: int) -> str | None:
-    attempts = Attempt.objects.filter(job=number).order_by("-id")
+    attempts = Attempt.objects.filter(job=number).order_by(unindexed_id().desc())
     return attempts.values_list("traceback", flat=True).first()

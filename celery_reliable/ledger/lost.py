@@ -4,7 +4,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, F, OuterRef, QuerySet
 
 from ..db.clock import Now, from_selected
 from ..db.connections import connection
@@ -14,12 +14,12 @@ from ..models import FollowUp, Job, Lease, Phase
 from ..policy.backoff import growing
 from . import gates, states
 from .dispatch import LONGEST_WAIT
-from .rows import without_payload
+from .rows import of_job, without_payload
 from .states import Event, later
 
 #: Messages that a job may lose in a row before its resends slow down.
 _PROMPT_RESENDS = 4
-_ID_OF: dict[Any, str] = {Job: "id", FollowUp: "job__id"}
+_ID_OF: dict[Any, Any] = {Job: F("id"), FollowUp: of_job("id")}
 
 
 class Route(NamedTuple):
@@ -44,9 +44,9 @@ def routes(models: Collection[Any] = (Job, FollowUp)) -> dict[Route, datetime]:
 
 
 def _unaccounted(model: Any, queue: str) -> QuerySet[Any]:
-    prefetched = Lease.objects.filter(job_id=OuterRef(_ID_OF[model]), until__gt=Now())
-    rows: QuerySet[Any] = model.objects.filter(~Exists(prefetched), phase=Phase.SENT, queue=queue)
-    return rows
+    prefetched = Lease.objects.filter(job_id=OuterRef("task_id"), until__gt=Now())
+    rows: QuerySet[Any] = model.objects.alias(task_id=_ID_OF[model])
+    return rows.filter(~Exists(prefetched), phase=Phase.SENT, queue=queue)
 
 
 def _sent_before(model: Any, route: Route, moment: datetime) -> QuerySet[Any]:

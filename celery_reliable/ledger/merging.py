@@ -12,7 +12,7 @@ from ..models import Job, Key, Kind, Phase
 from . import gates, rekeying, states
 from .gates.base import queue
 from .new_job import NewJob
-from .rows import is_readable
+from .rows import is_readable, of_job
 from .states import Event
 
 _FROM_ARGUMENTS = Kind.ORDERING | Kind.BREAKER | rekeying.ALL_LIMITS
@@ -58,7 +58,7 @@ def merge(
 def _is_about_to_start(job: Job, key: Key) -> bool:
     if job.phase == Phase.HELD and job.kinds != Kind.DEBOUNCE:
         return False
-    others = queue(key.gate).exclude(job=job.number).values_list("held", "job__phase")
+    others = queue(key.gate).exclude(job=job.number).values_list("held", of_job("phase"))
     return all(held == key.gate and phase in states.PENDING for held, phase in others)
 
 

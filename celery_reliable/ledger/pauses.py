@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from django.db.models import BooleanField, Exists, ExpressionWrapper, OuterRef, Q
+from django.db.models import BooleanField
+from django.db.models.expressions import RawSQL
 
 from ..conf import settings
 from ..db.clock import Now, database_now
@@ -15,6 +16,7 @@ from ..models.key import NO_JOB
 from ..policy.keys import digest
 from ..policy.text import storable
 from . import admission
+from .gates.pause import pause_of_job
 from .new_job import KEY_SHOWN
 from .rows import without_payload
 
@@ -54,13 +56,9 @@ def remove(pause_id: str) -> Pause | None:
         return pause
 
 
-def is_paused() -> Q:
-    """Of a `Job`: a pause covers it, whether or not that holds it yet."""
-    keys = Key.objects.filter(
-        Exists(Pause.objects.filter(digest=OuterRef("digest"))), job=OuterRef("number")
-    )
-    by_name = (Pause.objects.filter(**{name: OuterRef(name)}) for name in ("task", "queue"))
-    return Q(*map(Exists, by_name), Q(Exists(keys), kinds__gt=0), _connector=Q.OR)
+def is_paused() -> RawSQL:
+    """Of a `Job`, not in a subquery: a pause covers it, whether or not that holds it yet."""
+    return RawSQL(f"{pause_of_job()} IS NOT NULL", [], BooleanField())
 
 
 class SentSearch:
@@ -76,11 +74,10 @@ class SentSearch:
     def hold(self) -> Iterator[None]:
         newest = max(Pause.objects.values_list("paused_at", flat=True), default=None)
         since, began = self.since if newest == self.newest_pause else None, database_now()
-        flag = ExpressionWrapper(is_paused(), BooleanField())
-        sent = Job.objects.filter(phase=Phase.SENT).annotate(is_paused=flag).order_by("wake_at")
+        sent = Job.objects.filter(phase=Phase.SENT).order_by("wake_at")
         while True:
             rest = sent.filter(wake_at__gte=since) if since else sent
-            page = list(rest.values_list("number", "wake_at", "is_paused")[:_READ])
+            page = list(rest.values_list("number", "wake_at", is_paused())[:_READ])
             paused = [number for number, _, is_so in page if is_so]
             for start in range(0, len(paused), _LOCKED):
                 _hold(paused[start : start + _LOCKED])

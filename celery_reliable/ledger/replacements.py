@@ -66,5 +66,6 @@ def yield_key(key: Key) -> None:
 
 def records(job: Job) -> QuerySet[Job]:
     """The jobs that this one replaced."""
-    rows = without_payload().filter(former__task_id=job.id, reason=Reason.REPLACED)
-    return rows if job.revision else rows.none()
+    former = FormerId.objects.filter(task_id=job.id).values_list("job", flat=True)
+    numbers = list(former) if job.revision else []  # apart, or a planner may walk all jobs
+    return without_payload().filter(number__in=numbers, reason=Reason.REPLACED)

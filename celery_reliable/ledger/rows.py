@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import QuerySet, Subquery
+from django.db.models import OuterRef, QuerySet, Subquery
 
 from ..db.clock import Now
 from ..db.connections import connection
-from ..models import FormerId, Job, Key, Kind, State
+from ..models import FollowUp, FormerId, Job, Key, Kind, State
 from ..policy.rules import Rules
 
 UNFINISHED = (State.PENDING, State.RUNNING)
@@ -33,7 +33,7 @@ def lock_claimed(job_id: str, token: str) -> Job | None:
     if job and _has_token(job, token):
         return job
     former = FormerId.objects.filter(task_id=job_id)
-    for number, *tokens in former.values_list("job", "job__token", "job__follow_up__token"):
+    for number, *tokens in former.values_list("job", of_job("token"), of_job("token", FollowUp)):
         if token in tokens and (job := lock(number)) and _has_token(job, token):
             return job
     return None
@@ -55,6 +55,11 @@ def upsert(model: Any, rows: Sequence[Any], fields: Sequence[str]) -> None:
 def earliest(rows: QuerySet[Any, Any], column: str) -> Subquery:
     """Ordered, because for a bare EXISTS a planner may gamble on a scan of the table."""
     return Subquery(rows.order_by(column).values(column)[:1])
+
+
+def of_job(column: str, model: Any = Job) -> Subquery:
+    """For a row that refers to a job. To join them, a planner may walk all jobs for each row."""
+    return Subquery(model.objects.filter(pk=OuterRef("job")).values(column)[:1])
 
 
 def is_readable(job: Job) -> bool:

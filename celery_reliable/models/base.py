@@ -15,6 +15,11 @@ def digest_field() -> "models.CharField[str | None, str | None]":
     return models.CharField(max_length=32, null=True)
 
 
+def unindexed_id() -> models.Expression:
+    """To order one job's rows by. For the id itself, a planner may walk those of all jobs."""
+    return models.F("id") + 0
+
+
 class LedgerQuerySet(models.QuerySet[M]):
     def order_by(self, *names: Any) -> Self:
         """Django would order by the selected form of an `InstantField`, which no index has."""

@@ -22,7 +22,7 @@ from ..policy.parameters import by_name, signature_of
 from ..policy.rules import Rules, load_rules
 from ..policy.tags import scope_digest, tag_text
 from .attempt import Attempt
-from .base import MAX_ID, MAX_NAME, LedgerManager, LedgerModel, LedgerQuerySet
+from .base import MAX_ID, MAX_NAME, LedgerManager, LedgerModel, LedgerQuerySet, unindexed_id
 from .choices import Hook, Kind, Outcome, Phase, Reason, State
 from .delivery import Delivery, delivery_indexes, in_phase
 from .follow_up import OWED, FollowUp
@@ -303,7 +303,7 @@ class Job(Delivery):
     @property
     def history(self) -> list[Attempt]:
         """Every attempt, oldest first."""
-        history = list(Attempt.objects.filter(job=self.number).order_by("id"))
+        history = list(Attempt.objects.filter(job=self.number).order_by(unindexed_id()))
         running = self.phase in (Phase.RUNNING, Phase.STOPPING)
         if self.started_at and (running or self.state == State.SUCCEEDED):
             history.append(

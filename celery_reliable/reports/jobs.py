@@ -15,6 +15,7 @@ from ..ledger.rows import rules_or_safest
 from ..ledger.states import CLAIMED, PENDING
 from ..ledger.steps import sleep_of
 from ..models import Attempt, Hook, Job, Key, Kind, Outcome, Pause, Phase, Reason, State
+from ..models.base import unindexed_id
 from ..policy.deaths import APART_AFTER
 from ..policy.keys import digest
 from . import arguments, pauses, steps, waits
@@ -166,7 +167,7 @@ def _why_not_taken(job: Job, now: datetime, show_data: bool) -> Why:
         named = f' in the step "{sleep.name}"' if show_data else ""
         return Why(f"Sleeping{named} until {until_text}.")
     outcomes = Attempt.objects.filter(job=job.number).values_list("outcome", flat=True)
-    if outcomes.order_by("id").last() == Outcome.SNOOZED:
+    if outcomes.order_by(unindexed_id().desc()).first() == Outcome.SNOOZED:
         return Why(f"Snoozed until {until_text}.")
     if job.attempts:
         return Why(f"Backing off after attempt {job.attempts}, until {until_text}.")

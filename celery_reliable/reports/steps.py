@@ -9,6 +9,7 @@ from django.db.models import Count
 
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Kind, Reason, Report, State, Step, StepKind
+from ..models.base import unindexed_id
 from .values import ERASED, Values, load, with_value
 from .words import counted
 
@@ -25,8 +26,8 @@ def read(job: Job, now: datetime, *, listed: int = LISTED, skip: int = 0) -> Row
     """With the `listed` steps before the latest `skip`, oldest first. All of it is job data."""
     values = Values(job)
     steps = Step.objects.filter(job=job.number)
-    count = steps.count()
-    ids = list(steps.order_by("-id").values_list("id", flat=True)[min(skip, count) :][:listed])
+    count, latest = steps.count(), steps.order_by(unindexed_id().desc())
+    ids = list(latest.values_list("id", flat=True)[min(skip, count) :][:listed])
     rows = with_value(steps.filter(id__range=(ids[-1], ids[0])), "stored_value") if ids else ()
     report = with_value(Report.objects.filter(job=job.number), "stored_meta").first()
     return {

@@ -4,16 +4,16 @@ from datetime import timedelta
 
 import pytest
 from celery import chain
+from django.conf import settings
 from django.db import connection
 
-from celery_reliable import operations
+from celery_reliable import operations, send_event
 from celery_reliable.ledger import looks
-from celery_reliable.models import Job, Schedule
+from celery_reliable.models import FormerId, Job, Schedule, Step
 from tests.harness.waiting import wait_for
-from tests.project.shop import flow, tasks
+from tests.project.shop import flow, resumable, tasks
 from tests.site import ended, started
-
-pytestmark = pytest.mark.usefixtures("with_flow")
+from tests.workers.resuming import suspended
 
 DOUBLINGS = 14
 HISTORY = 2**DOUBLINGS
@@ -30,6 +30,8 @@ COPIED = {
         "": "task, number, worker, outcome, error, traceback",
     },
     "celery_reliable_key": {"job": "job - {n}", "": "kind, text, digest, gate"},
+    "celery_reliable_step": {"job": "job - {n}", "": "digest, kind, name, token"},
+    "celery_reliable_formerid": {"job": "job - {n}", "task_id": "CONCAT(task_id, '-{n}')"},
 }
 
 
@@ -59,9 +61,20 @@ def rows_read(site):
     """)[0][0]
 
 
-@pytest.mark.databases("postgresql", "mariadb")
-@pytest.mark.parametrize("statistics", ["fresh", "stale"])
+@pytest.mark.parametrize(
+    ("database_kind", "statistics"),
+    [
+        ("postgresql", "fresh"),
+        ("postgresql", "emptied"),
+        pytest.param("postgresql", "stale", marks=pytest.mark.repeat),
+        pytest.param("mariadb", "fresh", marks=pytest.mark.repeat),
+        pytest.param("mariadb", "stale", marks=pytest.mark.repeat),
+    ],
+)
 def test_a_long_history_is_never_read(site, statistics):
+    site.configure(CELERY_IMPORTS=[*settings.CELERY_IMPORTS, flow.__name__, resumable.__name__])
+    for table in COPIED:  # what earlier tests have deleted is still in the indexes, and would count
+        sql(f"TRUNCATE {table}")
     site.reconnect()  # so that this session, too, is one that `rows_read` waits for
     schedule = Schedule.objects.create(
         name="s", task="shop.echo", every=0.5, overlap="skip", enabled=False
@@ -73,6 +86,8 @@ def test_a_long_history_is_never_read(site, statistics):
     # Recovery rightly reads what ended in the seconds around a crash, so make this older.
     earlier = site.began - timedelta(hours=1)
     Job.objects.update(schedule=schedule, number=-1, wake_at=earlier, finished_at=earlier)
+    Step.objects.create(job_id=-1, digest="d", kind="step", name="s", token="t")
+    FormerId.objects.create(job_id=-1, task_id="former")
     for table in list(COPIED)[1:]:
         sql(f"UPDATE {table} SET job = -1")
     analyse()
@@ -83,6 +98,9 @@ def test_a_long_history_is_never_read(site, statistics):
             sql(f"INSERT INTO {table} ({names}) SELECT {copies} FROM {table}")
     if statistics == "fresh":
         analyse()
+    elif statistics == "emptied":  # as after a purge: one row in all those pages, so scans are free
+        sizes = "reltuples = 1, relpages = pg_relation_size(oid) / 8192"
+        sql(f"UPDATE pg_class SET {sizes} WHERE relname IN {tuple(COPIED)}")
     before = rows_read(site)
 
     processes = [site.worker(), site.beat()]
@@ -95,7 +113,12 @@ def test_a_long_history_is_never_read(site, statistics):
     site.broker.flush(site.queue)
     processes.append(site.worker())
     failing = tasks.keyed.delay("hook-dies", "fail", "key")
+    waiting = resumable.waiting_in_line.delay("w", "paid", key=1, line=1)
+    suspended(waiting)
+    send_event("paid")
     for result in [
+        *(waiting, resumable.waiting.delay("s", seconds=0.1), resumable.stepping.delay("steps")),
+        tasks.paging.delay(1, 1),
         *(hung, lost, tasks.keyed.delay("a", key=1), tasks.keyed.delay("a", key=1)),
         *(tasks.guarded_line.delay(f"n{n}", "fail fail ok", "k", "h") for n in range(2)),
         tasks.ordered.delay("alone", "snooze die ok", 1),

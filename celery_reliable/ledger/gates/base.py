@@ -17,6 +17,7 @@ from ...db.clock import Now
 from ...db.statements import by_row, execute, one_of
 from ...models import Job, Key, Kind, Phase, Reason
 from ...models import Pause as PauseRow
+from ..rows import of_job
 
 #: Jobs that one look lets go.
 BATCH = 500
@@ -180,7 +181,7 @@ def queue(gate: str) -> QuerySet[Key]:
 
 
 def held_at(gate: str) -> QuerySet[Key]:
-    return queue(gate).filter(job__phase=Phase.HELD)
+    return queue(gate).alias(phase=of_job("phase")).filter(phase=Phase.HELD.value)
 
 
 def call_for_look(gate: str, seconds: float = 0) -> bool:

@@ -4,6 +4,7 @@ Until it starts, the newest job holds the key's `open_key`, by which calls find 
 """
 
 from ...models import Job, Key, Kind, Step, StepKind
+from ..rows import of_job
 from ..states import PENDING
 from .base import Look, Wait, Why, Words, id_of, queue
 from .ordering import Ordering, front
@@ -14,7 +15,7 @@ def between_attempts(gate: str) -> int | None:
 
     One that has been suspended is in the middle of its run, which is not to be dropped.
     """
-    found = Key.objects.filter(held=gate).values_list("job", "job__phase")
+    found = Key.objects.filter(held=gate).values_list("job", of_job("phase"))
     number = next((number for number, phase in found if phase in PENDING), None)
     waits = Step.objects.filter(job=number, kind__in=(StepKind.SLEEP, StepKind.WAIT))
     return None if number is None or waits[:1].values("id") else number

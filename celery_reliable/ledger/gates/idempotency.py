@@ -3,12 +3,16 @@
 So does a call that is made while a cancelled job holds it. Meanwhile it holds the key's `next_key`.
 """
 
+from typing import Any, NamedTuple
+
 from django.db import IntegrityError
+from django.db.models import QuerySet, Subquery
 
 from ...db.base import Statement
 from ...db.clock import Now
 from ...db.transactions import transaction
 from ...models import Job, Key, Kind, Phase, Reason
+from ..rows import without_payload
 from .base import SOON, Gate, Look, Wait, Why, Words, id_of, queue
 
 
@@ -34,7 +38,7 @@ class Idempotency(Gate):
     def rejoin(cls, job: Job) -> bool:
         for key in Key.objects.filter(job=job.number, kind=cls.kind):
             if (holder := _holder(key.gate)) and holder.job.phase == Phase.SUCCEEDED:
-                Key.objects.filter(pk=holder.pk, held_until__lte=Now()).update(held=None)
+                Key.objects.filter(pk=holder.key, held_until__lte=Now()).update(held=None)
             if not _take(key):
                 return False
         return True
@@ -55,33 +59,37 @@ class Idempotency(Gate):
     def why(cls, job: Job, key: Key, words: Words) -> Why | None:
         if key.position is None or (holder := _holder(key.gate)) is None:
             return None
-        other = id_of(holder.job_id)
+        other = id_of(holder.job.number)
         return Why(f"It runs after job {other}, which has its idempotency key.", other)
 
 
-def _holder(gate: str) -> Key | None:
-    rows = (
-        Key.objects.filter(held=gate)
-        .select_related("job")
-        .defer("job__message", "job__stored_result")
-    )
-    return next(iter(rows), None)
+class _Holder(NamedTuple):
+    key: int
+    job: Job
 
 
-def _if_held(holder: Key | None) -> list[int]:
+def _holder(gate: str) -> _Holder | None:
+    """Read in one statement, but not by a join, for which a planner may walk all jobs."""
+    key = Key.objects.filter(held=gate)
+    jobs = without_payload().filter(number=Subquery(key.values("job")[:1]))
+    found: QuerySet[Any] = jobs.annotate(held_key=Subquery(key.values("pk")[:1]))
+    return next((_Holder(job.held_key, job) for job in found), None)
+
+
+def _if_held(holder: _Holder | None) -> list[int]:
     """A job may have inherited its key at a look that found the job itself locked."""
-    return [holder.job_id] if holder and holder.job.phase == Phase.HELD else []
+    return [holder.job.number] if holder and holder.job.phase == Phase.HELD else []
 
 
 def _inherit(key: Key) -> bool:
     if holder := _holder(key.gate):
-        if holder.pk == key.pk:
+        if holder.key == key.pk:
             return True
         if _is_busy(holder.job) and not _is_behind(holder.job, key.job_id):
             return False
-        if not Key.objects.select_for_update(skip_locked=True).filter(pk=holder.pk):
+        if not Key.objects.select_for_update(skip_locked=True).filter(pk=holder.key):
             return False
-        Key.objects.filter(pk=holder.pk).update(held=None, held_until=None)
+        Key.objects.filter(pk=holder.key).update(held=None, held_until=None)
     return _take(key)
 
 

@@ -9,6 +9,7 @@ from ...models import Job, Key, Kind, Phase
 from ...models import Pause as PauseRow
 from ..new_job import NewKey
 from ..new_rows import add_keys
+from ..rows import of_job
 from .base import BATCH, SOON, Gate, Look, Wait, Why, Words, queue, turn_of
 
 #: Seconds between looks while the batch before is being sent.
@@ -96,7 +97,7 @@ class Pause(Gate):
     def look(cls, gate: str) -> Look:
         if PauseRow.objects.filter(pk=gate).exists():
             return Look()
-        first = dict(queue(gate).values_list("job_id", "job__phase")[:BATCH])
+        first = dict(queue(gate).values_list("job_id", of_job("phase"))[:BATCH])
         again = _NEXT_BATCH if Phase.HELD in first.values() else SOON
         # These stay in the queue until they are sent, so that the next batch cannot overtake them.
         return Look(list(first), again if len(first) == BATCH else None)

@@ -229,8 +229,9 @@ def lock_waiting(
     """Lock those of these jobs, with their keys of `Kind.LIMITS`, that nobody else has locked."""
     if not numbers:
         return set()
+    # Both sides have the numbers, so that a planner walks neither.
     sql = f"""
         SELECT j.number FROM celery_reliable_job j JOIN celery_reliable_key k ON k.job = j.number
-        WHERE j.number IN ({marks(numbers)}) AND k.kind = {Kind.LIMITS.value} AND {where}
-        {dialect().skip_locked}"""
-    return {number for (number,) in execute(sql, list(numbers), hot=True).fetchall()}
+        WHERE j.number IN ({marks(numbers)}) AND k.job IN ({marks(numbers)})
+        AND k.kind = {Kind.LIMITS.value} AND {where} {dialect().skip_locked}"""
+    return {number for (number,) in execute(sql, [*numbers] * 2, hot=True).fetchall()}
