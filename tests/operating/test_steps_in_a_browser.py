@@ -1,5 +1,6 @@
 import pytest
 from django.contrib.auth.models import Permission, User
+from playwright.sync_api import expect
 
 from celery_reliable import GiveUp
 from celery_reliable.models import Job, Step
@@ -30,13 +31,14 @@ def test_reading_steps_and_retrying_afresh(jobs, page, shot):
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     page.set_viewport_size(laptop)
     page.click("a.reliable-tag:has-text('onerror')")
-    assert page.locator("#result_list tbody tr").count() == 1
+    expect(page.locator("#result_list tbody tr")).to_have_count(1)
     page.goto(job_page(failed))
     page.click("#reliable-steps summary")
     shot("steps-gave-up")
     page.click("button:text('Retry afresh')")
     shot("steps-afresh")
     page.click("button:text('Yes, retry afresh')")
+    expect(page.locator(".messagelist")).to_contain_text("retried")
     assert Job.objects.get(id=failed).state == "pending"
     assert not Step.objects.filter(job__id=failed).exists()
     User.objects.update(is_superuser=False)
