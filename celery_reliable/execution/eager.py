@@ -29,10 +29,8 @@ logger = logging.getLogger("celery_reliable")
 RULES = "reliable_rules"
 #: Nothing changes between eager attempts, so a body that snoozes may well snooze for ever.
 MAX_SNOOZES = 100
-#: Celery makes an eager ``self.retry()`` a new call, which needs the steps of the one before.
-_before_retry: ContextVar[tuple[str | None, Records | None]] = ContextVar(
-    "before_retry", default=(None, None)
-)
+#: Celery makes an eager ``self.retry()`` a new call, which knows nothing of the attempts before.
+_before_retry: ContextVar[tuple[Request, Records] | None] = ContextVar("before_retry", default=None)
 
 
 class EagerAttempts:
@@ -43,10 +41,7 @@ class EagerAttempts:
 
     def run(self, body: Callable[[], Any]) -> Any:
         task, request = self.task, self.request
-        snoozes, (earlier_id, records) = 0, _before_retry.get()
-        if not (records and request.retries and earlier_id == request.id):
-            records = records_in_memory()
-        _before_retry.set((None, None))
+        snoozes, records = 0, self._resume()
         rules = (request.headers or {}).get(RULES) or task.reliable.rules
         while True:
             job = partial(CurrentJob, task, request.id, request.retries + 1, records)
@@ -57,7 +52,7 @@ class EagerAttempts:
                 ):
                     return body()
             except Retry:
-                _before_retry.set((request.id, records))
+                _before_retry.set((request, records))
                 raise
             except Ignore:
                 raise
@@ -75,6 +70,14 @@ class EagerAttempts:
                 else:
                     self._run_hook(result.failure.error, result.reason)
                     raise
+
+    def _resume(self) -> Records:
+        request, before = self.request, _before_retry.get()
+        _before_retry.set(None)
+        if not (before and request.retries and before[0].id == request.id):
+            return records_in_memory()
+        request.retries = before[0].retries + 1
+        return before[1]
 
     def _propagates(self) -> bool:
         return bool(self.task.app.conf.task_eager_propagates) and eager_throw.get() is not False

@@ -1,7 +1,7 @@
 """A job's records as one attempt sees them, and the limits on them."""
 
 import math
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from celery.result import ResultBase
@@ -17,6 +17,7 @@ from ..ledger.steps import Record
 from ..models import StepKind
 from ..policy.keys import digest
 from ..policy.text import storable
+from ..threads import real_lock
 from .stores import Store
 from .transactions import Commit, Depths, commits_by_hand, on_commit_first, open_among
 
@@ -26,26 +27,22 @@ _OURS = "ours"
 
 
 class Records:
+    """A body's threads share it. So a rollback is looked for only when its record is wanted."""
+
+    at_start: dict[str, Record] | None = None
+
     def __init__(self, store: Store, around: Depths) -> None:
         self.store, self.around = store, around
-        #: Saves in transactions, oldest first, each with the record that it replaced.
-        self.unsure: list[tuple[Commit, str, Record | None]] = []
+        self.known: dict[str, Record] = {}
+        #: Each record's saves in transactions, oldest first, with what they replaced.
+        self.unsure: dict[str, list[tuple[Commit, Record | None]]] = {}
         self.size = 0
-
-    @cached_property
-    def at_start(self) -> dict[str, Record]:
-        return {record.digest: record for record in self.store.read()}
-
-    @cached_property
-    def known(self) -> dict[str, Record]:
-        self.size = sum(map(_size, self.at_start.values()))
-        return dict(self.at_start)
+        self.lock = real_lock()
 
     def find(self, kind: StepKind, name: str, item: str = "", time: int = 1) -> Record:
         """A blank one if there is none. `time` counts the waits for one event at one `item`."""
-        self._forget_rolled_back()
         key = digest(kind.value, name, str(time), item if kind == StepKind.WAIT else "")
-        if (found := self.known.get(key)) is None:
+        if (found := self._latest(key)) is None:
             shown = storable(redaction.hidden().cut_key(name), _SHOWN)
             return Record(key, kind.value, shown, item=item)
         # An attempt that resumes a loop has not seen the earlier item use the name.
@@ -57,6 +54,8 @@ class Records:
         return record.digest in self.known
 
     def require_room(self, record: Record) -> None:
+        if not self.has(record) and len(self.known) >= MOST_RECORDS:
+            self._forget_rolled_back()
         if not self.has(record) and len(self.known) >= MOST_RECORDS:
             raise final(
                 ValueError(
@@ -79,17 +78,19 @@ class Records:
 
     def save(self, record: Record, patience: float = math.inf) -> None:
         """With the body's open transaction, if it has one."""
-        self._forget_rolled_back()
+        before = self._latest(record.digest)
         self.require_room(record)
-        before = self.known.get(record.digest)
-        if (size := self.size + _size(record) - _size(before)) > settings().max_message_bytes:
+        growth, limit = _size(record) - _size(before), settings().max_message_bytes
+        if self.size + growth > limit:
+            self._forget_rolled_back()
+        if (size := self.size + growth) > limit:
             raise final(
                 MessageTooLarge(
                     f"With {_named(record)}, the job's recorded values are {size:,} bytes, which "
                     f"is over {PREFIX}MAX_MESSAGE_BYTES. Record a reference to the data instead."
                 )
             )
-        is_new = record.value != getattr(self.at_start.get(record.digest), "value", None)
+        is_new = record.value != getattr(self._read().get(record.digest), "value", None)
         record = record._replace(is_progress=is_new or record.is_done)
         joined = None
         if self.is_in_ledgers_transaction():
@@ -100,25 +101,50 @@ class Records:
             on_commit_first(joined, partial(self._save_latest, record.digest), self.around)
         else:
             self.store.save(record, patience=patience)
-        if joined:
-            self.unsure.append((Commit(joined, self.around), record.digest, before))
-        else:
-            self.unsure.clear()
-        # On MySQL, an insert that meets the row would lock the gap before it, and so other jobs.
-        self._put(record.digest, record._replace(token=record.token or _OURS))
+        commit = joined and Commit(joined, self.around)
+        with self.lock:
+            if commit:
+                self.unsure.setdefault(record.digest, []).append((commit, before))
+            else:
+                self.unsure.pop(record.digest, None)
+            # On MySQL, an insert that meets the row would lock the gap before it, with other jobs.
+            self._put(record.digest, record._replace(token=record.token or _OURS))
 
     def _save_latest(self, key: str) -> None:
-        self._forget_rolled_back()
-        self.store.save(self.known[key])
+        if record := self._latest(key):
+            self.store.save(record)
+
+    def _read(self) -> dict[str, Record]:
+        """The first thread's reading counts. The others' may have its records in them."""
+        if self.at_start is not None:
+            return self.at_start
+        found = {record.digest: record for record in self.store.read()}
+        with self.lock:
+            if self.at_start is None:
+                self.known, self.size = dict(found), sum(map(_size, found.values()))
+                self.at_start = found
+            return self.at_start
+
+    def _latest(self, key: str) -> Record | None:
+        self._read()
+        with self.lock:
+            saves = self.unsure.get(key)
+            while saves and saves[-1][0].is_undone:
+                self._put(key, saves.pop()[1])
+            if not saves or saves[-1][0].has_come:
+                self.unsure.pop(key, None)
+            return self.known.get(key)
 
     def _forget_rolled_back(self) -> None:
-        while self.unsure and self.unsure[-1][0].is_undone:
-            self._put(*self.unsure.pop()[1:])
+        for key in list(self.unsure):
+            self._latest(key)
 
     def _put(self, key: str, record: Record | None) -> None:
-        self.size += _size(record) - _size(self.known.pop(key, None))
+        self.size += _size(record) - _size(self.known.get(key))
         if record:
             self.known[key] = record
+        else:
+            self.known.pop(key, None)
 
 
 def with_value(record: Record, value: Any, serializer: str) -> Record:

@@ -95,9 +95,13 @@ class LedgerStore(Store):
         self.fence, self.lease = Fence(claim.number, claim.token), claim.lease
         self.is_stopping, self.is_on_one_thread = is_stopping, in_test
         #: Whether a sweeper can find the body's transaction without our help.
-        self.is_named, self.naming = is_named or in_test, ExitStack()
+        self.is_named = is_named or in_test
+        #: By connection, as each of the body's threads has its own.
+        self.namings: dict[object, ExitStack] = {}
         self.phase: int | None = Phase.RUNNING
-        self.asked_at, self.answered_at = -math.inf, time.monotonic()
+        #: When the latest question about the claim began: any, an unanswered one, an answered one.
+        self.asked_at = self.unanswered_at = -math.inf
+        self.answered_at = time.monotonic()
 
     def _look(self, step: Callable[[], T], patience: float = math.inf) -> T:
         """A body in a transaction never waits long for a second connection.
@@ -123,8 +127,12 @@ class LedgerStore(Store):
 
     def _learn_phase(self, ask: Callable[[], int | None]) -> None:
         self.asked_at = now = time.monotonic()
-        phase = ask()
-        self.phase, self.answered_at = self.phase and phase, now
+        try:
+            phase = ask()
+        except BaseException:
+            self.unanswered_at = now
+            raise
+        self.phase, self.answered_at = self.phase and phase, max(now, self.answered_at)
 
     def _check_claim(self, patience: float = math.inf) -> None:
         self._learn_phase(partial(self._look, partial(steps.phase_under, self.fence), patience))
@@ -135,9 +143,10 @@ class LedgerStore(Store):
     def enter_transaction(self) -> None:
         lock_for_writing()
         if not self.is_named:
-            with self.naming:  # on MySQL the name belongs to the session, and is counted
-                self.naming = ExitStack()
-                self.naming.enter_context(named_for(self.fence.token))
+            # On MySQL the name belongs to the session, and is counted.
+            with self.namings.pop(connection(), nullcontext()):
+                self.namings[connection()] = naming = ExitStack()
+                naming.enter_context(named_for(self.fence.token))
 
     def save(self, record: Record, *, in_body: bool = False, patience: float = math.inf) -> None:
         if not in_body or is_shared():
@@ -177,11 +186,12 @@ class LedgerStore(Store):
         if self.phase == Phase.RUNNING and time.monotonic() - since >= _FRESH_FOR:
             with suppress(*() if patience else UNAVAILABLE):
                 outside_loop(partial(self._check_claim, patience))
-        return self.phase != Phase.RUNNING or self.asked_at - self.answered_at > self.lease
+        return self.phase != Phase.RUNNING or self.unanswered_at - self.answered_at > self.lease
 
     def close(self) -> None:
-        with suppress(Error):
-            self.naming.close()
+        if self.namings:  # those of other threads end with their connections
+            with suppress(Error):
+                self.namings.pop(connection(), ExitStack()).close()
 
 
 def _is_in_transaction() -> bool:

@@ -324,6 +324,20 @@ def test_eager_attempts_share_the_steps_that_were_not_rolled_back(db, task, runs
         assert (task.apply().state, len(ran), Step.objects.count()) == ("SUCCESS", runs, 0)
 
 
+def test_eager_attempts_are_counted_through_errors_and_retries(db):
+    seen = []
+
+    def body(current):
+        seen.append(current.attempt)
+        if len(seen) == 1:
+            raise KeyError
+        if len(seen) == 2:
+            raise given.retry()
+
+    with as_body(body):
+        assert (given.apply().state, seen) == ("SUCCESS", [1, 2, 3])
+
+
 @pytest.mark.in_turn("seed", range(6))
 def test_finished_work_is_kept_through_random_faults(db, seed):
     chance, returned, items = random.Random(seed), set(), Counter()

@@ -107,6 +107,14 @@ def test_steps_are_kept_by_name_when_a_deploy_kills_their_worker_and_changes_the
         assert (outcomes(row), set(recorded(row))) == (["crashed", "succeeded"], {*before, *new})
 
 
+@on("postgresql prefork", "mariadb prefork")
+def test_steps_in_a_bodys_own_threads_commit_once_through_crashes(site, pool):
+    result = resumable.stepping_in_threads.delay("t", {"after 9": "crash", "after 29": "crash"})
+    start(site, pool)
+    names = [f"{number:03}" for number in range(40)]
+    assert (ended(result).result, written(), runs("t")) == (names, names, 3)
+
+
 @on("postgresql solo")
 def test_an_operators_retry_resumes_or_starts_afresh(site, pool):
     start(site, pool)

@@ -6,10 +6,11 @@ time that the job gets there, the second time, and so on. A last word that ends 
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from django.db import transaction
+from django.db import connection, transaction
 
 from celery_reliable import AtomicTask, Concurrency, Rate, current_job, reliable_task, send_event
 
@@ -69,6 +70,21 @@ def take_steps(name, plan=None):
 
 stepping = task("stepping", backoff=QUICK)(take_steps)
 stepping_once = task("stepping_once", backoff=[])(take_steps)
+
+
+@task("stepping_in_threads", backoff=QUICK)
+def stepping_in_threads(name, plan):
+    def take(number):
+        try:
+            with transaction.atomic():
+                entry = partial(Entry.objects.create, name=f"{number:03}")
+                return job.step(f"step {number}", lambda: entry().name)
+        finally:
+            at(f"after {number}")
+            connection.close()
+
+    with run_of(name, plan) as (job, at), ThreadPoolExecutor(4) as threads:
+        return list(threads.map(take, range(40)))
 
 
 @task("recording", backoff=QUICK)
