@@ -16,11 +16,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from asgiref.sync import AsyncToSync, sync_to_async
+from asgiref.sync import sync_to_async
 from celery import exceptions
 
 from ..exceptions import GiveUp, RetryAfter, Snooze
 from ..integrations.coroutines import current_calls
+from ..integrations.sync_threads import outer_thread, set_outer_thread
 from ..integrations.worker import is_process_told_to_exit
 from .errors import FINAL
 from .loop_threads import SyncWork, close_connections_of_helpers, start_real_thread
@@ -51,7 +52,7 @@ class CoroutineRun:
 
     def result(self) -> Any:
         start = [partial(contextvars.copy_context().run, self._run_loop)]
-        outer = getattr(AsyncToSync.executors, "current", None)
+        outer = outer_thread()
         try:
             while start or self._goes_on():
                 try:
@@ -65,7 +66,7 @@ class CoroutineRun:
                     self._interrupt(error)
         finally:
             self.work.is_closed = True
-            AsyncToSync.executors.current = outer  # asgiref 3.8 shares it with the loop's context
+            set_outer_thread(outer)  # asgiref 3.8 shares it with the loop's context
         if (ending := self.stop or self.error) is None:
             return self.value
         if isinstance(ending := _out_of_group(ending), _SoftLimit) and self.soft_limit:
@@ -118,7 +119,7 @@ class CoroutineRun:
             self.work.wake()
 
     async def run_body(self) -> None:
-        AsyncToSync.executors.current = self.work
+        set_outer_thread(self.work)
         close_connections_of_helpers()
         try:
             # On its way back, this makes asgiref's locals, such as the language, this thread's.

@@ -3,15 +3,14 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, wait
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-import asgiref.sync
-from asgiref.sync import AsyncToSync, SyncToAsync
 from django.db import connections
 
 from ..conf import settings
+from ..integrations.sync_threads import for_blocked_loop, sync_thread
 from .loop_threads import SyncWork
 
 T = TypeVar("T")
@@ -27,15 +26,15 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def in_event_loop() -> bool:
-    return asyncio._get_running_loop() is not None
+    return running_loop() is not None
 
 
 def blocking(call: Callable[[], T]) -> T:
     """Make the call on the thread that has the caller's transaction and tenant, and wait for it."""
     future = None
-    if executor := _sync_thread():
+    if executor := sync_thread():
         with suppress(RuntimeError):  # the coroutine has outlived its request
-            future = executor.submit(contextvars.copy_context().run, _for_blocked_loop, call)
+            future = executor.submit(contextvars.copy_context().run, for_blocked_loop, call)
     if future is None:
         return _on_this_thread(call)
     patience = _PATIENCE_IN_BODY if isinstance(executor, SyncWork) else _PATIENCE
@@ -48,29 +47,8 @@ def blocking(call: Callable[[], T]) -> T:
     return future.result()
 
 
-def _for_blocked_loop(call: Callable[[], T]) -> T:
-    # As sync_to_async does. asgiref's locals, such as a tenant, are each thread's own until then.
-    if adopt := getattr(asgiref.sync, "_restore_context", None):
-        adopt(contextvars.copy_context())
-    thread = SyncToAsync.threadlocal
-    # Or an async_to_sync in the call, as for an async receiver, would wait for that loop.
-    loop, thread.main_event_loop = getattr(thread, "main_event_loop", None), None
-    try:
-        return call()
-    finally:
-        thread.main_event_loop = loop
-
-
 def outside_loop(call: Callable[[], T]) -> T:
     return blocking(call) if in_event_loop() else call()
-
-
-def _sync_thread() -> Executor | None:
-    """Where ``sync_to_async`` would run this coroutine's queries, if it has a thread of its own."""
-    if outer := getattr(AsyncToSync.executors, "current", None):
-        return outer  # type: ignore[no-any-return]
-    request = SyncToAsync.thread_sensitive_context.get(None)
-    return SyncToAsync.context_to_thread_executor.get(request) if request else None
 
 
 def _on_this_thread(call: Callable[[], T]) -> T:

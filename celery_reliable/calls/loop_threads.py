@@ -12,7 +12,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
-from django.db import connections
+from ..db.connections import close_djangos
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class _Helpers(ThreadPoolExecutor):
             try:
                 return call(*args, **kwargs)
             finally:
-                connections.close_all()
+                close_djangos()
 
         return super().submit(run)
 

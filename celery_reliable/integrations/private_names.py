@@ -9,9 +9,14 @@ from pkgutil import resolve_name
 from django.core.exceptions import ImproperlyConfigured
 
 KNOWN_VERSIONS = "5.5 to 5.7"
+KNOWN_ASGIREF = "3.8 to 3.14"
+_LIBRARIES = ("celery", "kombu", "billiard", "asgiref")
 
 #: By the module or class that has them.
 ATTRIBUTES = {
+    "asgiref.sync": "_restore_context",
+    "asgiref.sync:AsyncToSync": "executors",
+    "asgiref.sync:SyncToAsync": "context_to_thread_executor thread_sensitive_context threadlocal",
     "billiard.common": "_should_have_exited",
     "celery._state": "_set_current_app _task_stack get_current_task get_current_worker_task",
     "celery.app.control:Control": "revoke",
@@ -49,6 +54,7 @@ ATTRIBUTES = {
 
 #: Only instances have these, so we look for them in the source of the module that sets them.
 INSTANCE_ATTRIBUTES = {
+    "asgiref.sync": "main_event_loop",
     "billiard.pool": "_cache _soft_timeout _timeout",
     "celery.concurrency.asynpool": "_payload",
     "celery.concurrency.prefork": "_pool",
@@ -72,11 +78,11 @@ def require_private_names() -> None:
         if not exists(owner, name)
     ]
     if missing:
-        installed = ", ".join(f"{name} {version(name)}" for name in ("celery", "kombu", "billiard"))
+        installed = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
         raise ImproperlyConfigured(
             f"celery_reliable needs {', '.join(missing)}, which the installed versions lack "
-            f"({installed}). Celery {KNOWN_VERSIONS} is known to work. Install one of those "
-            "versions, or upgrade celery-reliable."
+            f"({installed}). Celery {KNOWN_VERSIONS} is known to work, and so is asgiref "
+            f"{KNOWN_ASGIREF}. Install such versions, or upgrade celery-reliable."
         )
 
 

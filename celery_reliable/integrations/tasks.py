@@ -14,10 +14,13 @@ from celery.fixups.django import DjangoWorkerFixup
 from .protocols import App, Task
 
 _VALIDATE_MODELS = DjangoWorkerFixup.validate_models
-#: Ours, and those on which Celery reports a task's retry, failure and success, and a chord's.
-_LOGGERS = ("celery_reliable", "celery.app.trace", "celery.backends.base", "celery.backends.redis")
-#: For the failure of a Django task, of a receiver of that, and of a coroutine that nothing awaits.
-_OTHER_LOGGERS = ("django.tasks", "django_tasks", "django.dispatch", "asyncio")
+_LOGGERS = (
+    "celery_reliable",
+    # A task's retry, failure and success, and a chord's.
+    *("celery.app.trace", "celery.backends.base", "celery.backends.redis"),
+    # The failure of a Django task, of a receiver of that, and of a coroutine that nothing awaits.
+    *("django.tasks", "django_tasks", "django.dispatch", "asyncio"),
+)
 
 
 def add_request_attributes(*names: str) -> None:
@@ -27,7 +30,7 @@ def add_request_attributes(*names: str) -> None:
 
 
 def filter_task_logs(log_filter: Callable[[logging.LogRecord], bool]) -> None:
-    for name in (*_LOGGERS, *_OTHER_LOGGERS):
+    for name in _LOGGERS:
         logging.getLogger(name).addFilter(log_filter)
 
 

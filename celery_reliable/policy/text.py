@@ -9,9 +9,14 @@ MAX_ERROR = 2_000
 MAX_TRACEBACK = 16_000
 
 
+def encodable(text: str) -> str:
+    """Escape halves of surrogate pairs, which no database or page can hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def storable(text: str, limit: int) -> str:
     """Escape what databases refuse, and cut the middle out to fit `limit` characters."""
-    text = text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+    text = encodable(text.replace("\0", "\\x00"))
     if len(text) <= limit:
         return text
     mark = " [... cut ...] "

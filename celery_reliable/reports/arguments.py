@@ -11,6 +11,7 @@ from ..ledger.rows import rules_or_safest
 from ..models import Job
 from ..policy.reprs import mask_repr
 from ..policy.secrets import Secrets
+from ..policy.text import encodable
 
 
 def of_job(job: Job) -> tuple[str, str]:
@@ -22,12 +23,7 @@ def of_job(job: Job) -> tuple[str, str]:
     args, kwargs = (str(headers.get(name) or "") for name in REPRS)
     if not rules_or_safest(job).secrets:  # or the caller, with the values and the task, masked them
         args, kwargs = _masked(args, job.task), _masked(kwargs, job.task)
-    return _encodable(args), _encodable(kwargs)
-
-
-def _encodable(text: str) -> str:
-    """Celery's ``repr`` keeps half of a surrogate pair, which no page can hold."""
-    return text.encode(errors="backslashreplace").decode()
+    return encodable(args), encodable(kwargs)
 
 
 def of_schedule(task_name: str, args: Any, kwargs: Any, options: Any) -> tuple[str, str, str]:
