@@ -23,7 +23,8 @@ SECTIONS = {
         ),
         *(flow_control.limits_not_reached, flow_control.saturated, flow_control.rate),
         *(flow_control.limited_calls, flow_control.resume),
-        *(resuming.steps, resuming.loops, resuming.readable, resuming.suspended, inbox.from_sql),
+        *(resuming.steps, resuming.loops, resuming.readable, resuming.suspended),
+        *(resuming.django_tasks, inbox.from_sql),
         *(scale.large_table, scale.admin, scale.bursts, scale.soak),
         upgrading.upgrade,
     )

@@ -61,8 +61,23 @@ def _drain(task):
 
 def readable(options):
     tasks = {"plain": "job", "returns 1 KB": "returning", "has a tag": "tagged"}
+    tasks |= {"has one step": "one_step", "async def": "awaiting"}
     rates = alternate(options.runs, {name: partial(_drain, task) for name, task in tasks.items()})
     table("Empty jobs, 2 ms commits", rates, "jobs/s", "plain")
+
+
+def _calls(is_djangos, *, drained):
+    with Rig(OURS, django_tasks=is_djangos) as rig:
+        how = ("django_enqueue_rate", 5000) if is_djangos else ("enqueue_rate", 5000, False)
+        rate = rig.step(*how)
+        return rig.worker() and rig.rate(5000) if drained else rate
+
+
+def django_tasks(options):
+    for title, drained in (("Enqueued one at a time", False), ("Drained", True)):
+        ways = {"delay()": False, "Django's enqueue()": True}
+        cases = {name: partial(_calls, way, drained=drained) for name, way in ways.items()}
+        table(title, alternate(options.runs, cases), "jobs/s", "delay()")
 
 
 def _multiply(rig, times):

@@ -30,6 +30,10 @@ match CONFIG["system"]:
         CELERY_REDBEAT_REDIS_URL = CONFIG["broker"]
         CELERY_BEAT_MAX_LOOP_INTERVAL = 5
 
+if CONFIG.get("django_tasks"):
+    TASKS = {"default": {"BACKEND": "celery_reliable.django_tasks.ReliableBackend"}}
+    CELERY_IMPORTS += ["benchmarks.django_job"]
+
 if CONFIG.get("admin"):
     from tests.project import web_settings as web
 

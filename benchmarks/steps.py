@@ -90,6 +90,15 @@ def enqueue_rate(count, bulk, name="job"):
     return count / (time.perf_counter() - began)
 
 
+def django_enqueue_rate(count):
+    from .django_job import job
+
+    began = time.perf_counter()
+    for number in range(count):
+        job.enqueue(number)
+    return count / (time.perf_counter() - began)
+
+
 def ping(count):
     """Median milliseconds from just before a commit to the start of the body."""
     from django.db import transaction

@@ -59,6 +59,14 @@ if CONFIG["system"] == "celery_reliable":
         body(number)
         return {"number": number, "text": "x" * 1000}
 
+    @reliable_task(name="one_step")
+    def one_step(number):
+        current_job().step("only", lambda: body(number))
+
+    @reliable_task(name="awaiting")
+    async def awaiting(number):
+        body(number)
+
     @reliable_task(name="stepping")
     def stepping(number, count):
         note_rate(count, lambda index: current_job().step(f"step {index}", lambda: index))

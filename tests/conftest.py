@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import signal
@@ -48,6 +49,12 @@ def pytest_generate_tests(metafunc):
             first, *others = found.args or every
             marks = [pytest.mark.repeat] * ("site" in metafunc.fixturenames)
             metafunc.parametrize(fixture, [first, *(pytest.param(o, marks=marks) for o in others)])
+
+
+def pytest_runtest_logstart():
+    """A collection of all that earlier tests have left can outlast a transaction's idle limit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
