@@ -21,6 +21,11 @@ class Api:
         self.invalid_task: type[Exception] = errors.get("InvalidTask") or errors["InvalidTaskError"]
         self.normalize_json = self.base.normalize_json
 
+    def is_end_watched(self) -> bool:
+        """Whether ``task_finished`` has a receiver other than the API's own, which only logs."""
+        own = id(vars(self.signals).get("log_task_finished"))
+        return any(key[0] != own for key, *_ in self.signals.task_finished.receivers)
+
 
 _api = functools.cache(Api)
 

@@ -9,6 +9,7 @@ from django.utils.module_loading import autodiscover_modules, import_string
 
 from ..calls.give_up_hook import GivenUpJob
 from ..integrations.protocols import App
+from ..integrations.tasks import is_success_watched
 from ..policy.backoff import DEFAULT_BACKOFF, Backoff
 from ..policy.parameters import signature_of
 from ..tasks.base import ReliableTask
@@ -52,6 +53,10 @@ class DjangoApiTask(ReliableTask[..., Any]):
         if choices.HEADER not in (options.get("headers") or {}):  # from the inbox or a schedule
             options = route(self.app, declared[self.name], args, kwargs) | options
         return super().apply_async(args, kwargs, *more, **options)
+
+    def is_success_watched(self) -> bool:
+        api = apis.of_task(declared[self.name])
+        return api.is_end_watched() or is_success_watched(self, DjangoApiTask)
 
     def on_success(self, value: Any, *call: Any) -> None:
         from . import running

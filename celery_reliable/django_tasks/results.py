@@ -53,6 +53,12 @@ def of_call(chosen: Any, job_id: str, args: Any, kwargs: Any) -> Any:
     )
 
 
+def of_first_attempt(call: Any, enqueued: datetime, started: datetime, worker: str) -> Any:
+    """What `of_rows` would make of the result of a `call`."""
+    times = dict.fromkeys(("started_at", "last_attempted_at"), _local(started))
+    return change(call, "RUNNING", enqueued_at=_local(enqueued), worker_ids=[worker], **times)
+
+
 def of_rows(chosen: Any, rows: Rows, args: Any, kwargs: Any) -> Any:
     (job, history), base = rows, apis.of_task(chosen).base
     starts = [each.started_at for each in history if each.started_at] or [None]

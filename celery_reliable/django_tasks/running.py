@@ -1,6 +1,7 @@
 """An attempt of a Django task, and the signals around it."""
 
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from traceback import format_exception
 from typing import Any
@@ -16,6 +17,7 @@ from ..db.retries import retry_while_down
 from ..exceptions import GiveUp, Snooze
 from ..execution.verdicts import as_error
 from ..integrations.protocols import Request
+from ..ledger import attempts
 from ..resuming.stores import Interruption
 from . import apis, results
 from .errors import path_of
@@ -60,11 +62,19 @@ def _start(chosen: Any, request: Request, args: Any, kwargs: Any) -> Any:
             result, "RUNNING", started_at=result.started_at or now, last_attempted_at=now
         )
         result.worker_ids.append(request.get("hostname") or "")
+    elif first := _first_start(request):  # the ORM would take longer than all the rest of a job
+        result = results.of_first_attempt(results.of_call(chosen, request.id, args, kwargs), *first)
     elif (result := _from_ledger(chosen, request.id, args, kwargs)) is None:
         raise GiveUp("its job has been deleted")
     if request.reliable_attempt:
         _running[request.reliable_attempt] = result
     return result
+
+
+def _first_start(request: Request) -> tuple[datetime, datetime, str] | None:
+    claim = request.reliable_attempt and request.reliable_attempt.claim
+    is_first = claim and claim.attempts == 1
+    return retry_while_down(partial(attempts.first_start, claim)) if is_first else None
 
 
 def _from_ledger(chosen: Any, job_id: str, args: Any, kwargs: Any) -> Any:

@@ -28,7 +28,6 @@ from ..follow_ups.results import dump_result, outline
 from ..follow_ups.running import FollowUpRun, has_long_canvas, seed_of
 from ..follow_ups.successors import Successors
 from ..integrations.protocols import Task
-from ..integrations.tasks import is_success_watched
 from ..ledger import attempts, endings, follow_ups
 from ..ledger.attempts import AttemptResult, Success
 from ..ledger.claims import Claim
@@ -228,7 +227,7 @@ class Attempt:
         if not (success.successors or self.further):
             is_followed = record.follow_up or record.reason or success.for_backend
             return self.slot.succeed(
-                record, wait=bool(is_followed) or is_success_watched(self.task)
+                record, wait=bool(is_followed) or self.task.is_success_watched()
             )
         self.slot.body_ended(succeeded=True)
         store = partial(store_success_once, app, record, self.further, success.successors)

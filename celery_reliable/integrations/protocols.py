@@ -81,6 +81,7 @@ class Task(Protocol):
     debounce: Any
     ordering_key: Any
     apply_async_without_overrides: Callable[..., Any]
+    is_success_watched: Callable[[], bool]
 
     def __hash__(self) -> int: ...
 

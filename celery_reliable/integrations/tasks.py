@@ -44,10 +44,16 @@ def wrap_tracers(cls: Any, wrap: Callable[[Task, Callable[..., Any]], Callable[.
     cls.__trace__ = property(attrgetter("reliable_tracer"), store)
 
 
-def is_success_watched(task: Task) -> bool:
-    """Whether Celery's tracer will tell any of the project's code that the task has succeeded."""
+def is_success_watched(task: Task, ours: type | None = None) -> bool:
+    """Whether Celery's tracer will tell any of the project's code that the task has succeeded.
+
+    The ``on_success`` of the class that is `ours` does not count.
+    """
     cls, plain = cast(Any, type(task)), celery_task.Task
-    if cls.on_success is not plain.on_success or cls.after_return is not plain.after_return:
+    if cls.after_return is not plain.after_return or (
+        cls.on_success is not plain.on_success
+        and any("on_success" in vars(base) for base in cls.__mro__ if base not in (plain, ours))
+    ):
         return True
     receivers = signals.task_postrun._live_receivers(task)
     return bool(signals.task_success.receivers) or any(

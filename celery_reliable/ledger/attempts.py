@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from ..db.statements import execute
+from ..db.clock import from_selected
+from ..db.statements import dialect, execute
 from ..db.transactions import limiting_idle_time, transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
 from ..policy.text import Failure
@@ -102,6 +103,18 @@ def state_under(claim: Claim) -> str | None:
     """The job's state, or None if the claim has passed to someone else."""
     rows = Job.objects.filter(number=claim.number).values_list("state", "token", "follow_up__token")
     return next((state for state, *tokens in rows if claim.token in tokens), None)
+
+
+def first_start(claim: Claim) -> tuple[datetime, datetime, str] | None:
+    """When the job was enqueued, and when and where it began. None if it has had an attempt."""
+    times = ", ".join(map(dialect().selected_time, ("enqueued_at", "started_at")))
+    sql, params = steps.under(steps.Fence(claim.number, claim.token), str(Phase.RUNNING.value))
+    # A count, because a planner may answer EXISTS by walking the table.
+    earlier = "SELECT COUNT(*) FROM celery_reliable_attempt WHERE job = %s"
+    sql = f"SELECT {times}, worker {sql} AND ({earlier}) = 0"
+    for enqueued, started, worker in execute(sql, [*params, claim.number], hot=True).fetchall():
+        return from_selected(enqueued), from_selected(started), worker
+    return None
 
 
 def stand_down(claim: Claim) -> Job | None:

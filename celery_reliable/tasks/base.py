@@ -21,7 +21,7 @@ from ..calls.eager_throw import eager_throw
 from ..calls.event_loops import blocking, in_event_loop, outside_loop
 from ..conf import settings
 from ..integrations import protocols
-from ..integrations.tasks import wrap_tracers
+from ..integrations.tasks import is_success_watched, wrap_tracers
 from ..policy.backoff import DEFAULT_BACKOFF, Backoff
 from ..policy.breaker import Breaker
 from ..policy.debounce import Debounce
@@ -87,6 +87,10 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = super().__call__(*args, **kwargs)
         return result
+
+    def is_success_watched(self) -> bool:
+        """If so, a slot waits for the success to commit."""
+        return is_success_watched(self)
 
     if TYPE_CHECKING:  # else it would hide a test's patch of Celery's own
 

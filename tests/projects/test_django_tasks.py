@@ -1,6 +1,7 @@
 """Django's tasks API, with Django's own package and with the backport."""
 
 import asyncio
+from dataclasses import replace
 from datetime import datetime, timedelta
 from importlib import import_module
 from itertools import product
@@ -10,11 +11,13 @@ from asgiref.sync import async_to_sync
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from celery_reliable import ReliableTask, operations
 from celery_reliable.django_tasks import ReliableBackend, choices
 from celery_reliable.django_tasks.routing import level_of
+from celery_reliable.execution.slot import SoleSlot
 from celery_reliable.execution.verdicts import judge
 from celery_reliable.models import Job
 from celery_reliable.testing import crashing, drain, run_immediately
@@ -79,6 +82,39 @@ def test_a_task_from_its_call_to_its_result(api, tasks):
     assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
     assert (result.worker_ids, result.errors, signals_of(result)) == (["drain"], [], SUCCEEDS)
     assert {n["sender"] for n in notes(name=result.id)} == {"ReliableBackend"}
+
+
+@pytest.mark.databases
+def test_a_first_attempt_has_its_result_from_one_query(api, tasks):
+    def started(task_result, **_):
+        last = queries.captured_queries[-1]["sql"]
+        heard.extend([last, replace(task_result), task_result.task.get_result(task_result.id)])
+
+    heard, result = [], tasks.echo.enqueue("a")
+    api.signals.task_started.connect(started)
+    with CaptureQueriesContext(connection) as queries:
+        drain()
+    api.signals.task_started.disconnect(started)
+    last, given, read = heard
+    assert (given, given.id, given.attempts) == (read, result.id, 1)
+    assert "enqueued_at" in last and "celery_reliable_attempt" in last
+
+
+@pytest.mark.parametrize("listener", [None, "receiver", "on_success"])
+def test_a_slot_waits_for_the_commit_only_if_the_project_hears_of_it(
+    db, api, tasks, monkeypatch, listener
+):
+    def noting_wait(slot, success, *, wait):
+        waits.append(wait)
+        return succeed(slot, success, wait=wait)
+
+    waits, succeed, signal = [], SoleSlot.succeed, api.signals.task_finished
+    monkeypatch.setattr(SoleSlot, "succeed", noting_wait)
+    if listener != "receiver":  # the API's own, which only logs, is the first
+        monkeypatch.setattr(signal, "receivers", signal.receivers[:1])
+    if listener == "on_success":
+        monkeypatch.setattr(ReliableTask, "on_success", lambda *_: None)
+    assert (after_drain(tasks.echo.enqueue("a")).status, waits) == ("SUCCESSFUL", [bool(listener)])
 
 
 def test_a_call_joins_the_transaction_also_from_async_code(tasks):
