@@ -66,18 +66,23 @@ def readable(options):
     table("Empty jobs, 2 ms commits", rates, "jobs/s", "plain")
 
 
-def _calls(is_djangos, *, drained):
-    with Rig(OURS, django_tasks=is_djangos) as rig:
-        how = ("django_enqueue_rate", 5000) if is_djangos else ("enqueue_rate", 5000, False)
-        rate = rig.step(*how)
-        return rig.worker() and rig.rate(5000) if drained else rate
+def _calls(django_tasks, *, drained=False):
+    with Rig(OURS, django_tasks=django_tasks) as rig:
+        how = ("django_enqueue_rate", 5000) if django_tasks else ("enqueue_rate", 5000, False)
+        enqueued = rig.step(*how)
+        if not drained:
+            return enqueued
+        rig.worker()
+        return rig.rate(5000)
 
 
 def django_tasks(options):
-    for title, drained in (("Enqueued one at a time", False), ("Drained", True)):
-        ways = {"delay()": False, "Django's enqueue()": True}
-        cases = {name: partial(_calls, way, drained=drained) for name, way in ways.items()}
-        table(title, alternate(options.runs, cases), "jobs/s", "delay()")
+    ways = {"delay()": None, "Django's enqueue()": "plain"}
+    cases = {name: partial(_calls, way) for name, way in ways.items()}
+    table("Enqueued one at a time", alternate(options.runs, cases), "jobs/s", "delay()")
+    ways["with a receiver of task_finished"] = "watched"
+    cases = {name: partial(_calls, way, drained=True) for name, way in ways.items()}
+    table("Drained", alternate(options.runs, cases), "jobs/s", "delay()")
 
 
 def _multiply(rig, times):
