@@ -18,7 +18,7 @@ from ..broker.after_commit import dispatch_next
 from ..calls.bodies import Body, running_body
 from ..calls.canvas import as_data, heir_mark, mark_heir
 from ..calls.user_code import guarded
-from ..db.connections import UNAVAILABLE, alias, is_shared
+from ..db.connections import UNAVAILABLE, alias, connection, is_shared
 from ..db.retries import retry_while_down
 from ..enqueue import calls
 from ..enqueue.enqueuing import Batch
@@ -126,12 +126,15 @@ class Attempt:
         return self._returned(value)
 
     def _current_job(self) -> CurrentJob:
-        task, claim, in_test = self.task, self.claim, self.test_depths is not None
+        task, claim, around = self.task, self.claim, self.test_depths or {}
         store = LedgerStore(
-            claim, self.slot.is_worker_stopping, is_named=task.runs_atomically, in_test=in_test
+            claim,
+            self.slot.is_worker_stopping,
+            is_named=task.runs_atomically,
+            in_test=self.test_depths is not None,
+            is_uncommitted=bool(around and around.get(connection())),
         )
-        records = Records(store, self.test_depths or {})
-        return CurrentJob(task, claim.job_id, claim.attempts, records)
+        return CurrentJob(task, claim.job_id, claim.attempts, Records(store, around))
 
     def update_state(self, state: str | None, meta: Any) -> None:
         body = running_body.get()

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from celery.exceptions import Ignore, Reject, Retry
 from django.db.transaction import atomic
@@ -29,8 +29,8 @@ logger = logging.getLogger("celery_reliable")
 RULES = "reliable_rules"
 #: Nothing changes between eager attempts, so a body that snoozes may well snooze for ever.
 MAX_SNOOZES = 100
-#: Celery makes an eager ``self.retry()`` a new call, which knows nothing of the attempts before.
-_before_retry: ContextVar[tuple[Request, Records] | None] = ContextVar("before_retry", default=None)
+#: By id. Celery makes an eager ``self.retry()`` a new call, which knows nothing of the one before.
+_retrying: "WeakValueDictionary[str, EagerAttempts]" = WeakValueDictionary()
 
 
 class EagerAttempts:
@@ -41,20 +41,17 @@ class EagerAttempts:
 
     def run(self, body: Callable[[], Any]) -> Any:
         task, request = self.task, self.request
-        snoozes, records = 0, self._resume()
+        snoozes, self.records = 0, self._resume()
         rules = (request.headers or {}).get(RULES) or task.reliable.rules
         while True:
-            job = partial(CurrentJob, task, request.id, request.retries + 1, records)
+            job = partial(CurrentJob, task, request.id, request.retries + 1, self.records)
             try:
                 with (
                     Body(job),
                     atomic(settings().database) if task.runs_atomically else nullcontext(),
                 ):
                     return body()
-            except Retry:
-                _before_retry.set((request, records))
-                raise
-            except Ignore:
+            except (Retry, Ignore):
                 raise
             except Exception as error:
                 result = judge(task, rules, request.retries + 1, error)
@@ -72,12 +69,11 @@ class EagerAttempts:
                     raise
 
     def _resume(self) -> Records:
-        request, before = self.request, _before_retry.get()
-        _before_retry.set(None)
-        if not (before and request.retries and before[0].id == request.id):
+        request, before = self.request, _retrying.pop(self.request.id, None)
+        if not (before and request.retries):
             return records_in_memory()
-        request.retries = before[0].retries + 1
-        return before[1]
+        request.retries = before.request.retries + 1
+        return before.records
 
     def _propagates(self) -> bool:
         return bool(self.task.app.conf.task_eager_propagates) and eager_throw.get() is not False
@@ -96,4 +92,14 @@ class EagerAttempts:
         pass
 
     def retry(self, celery_retry: Callable[..., Any], options: dict[str, Any]) -> Any:
-        return call_retry(self.task, celery_retry, options)
+        try:
+            return self._kept_by(call_retry(self.task, celery_retry, options))
+        except Retry as retry:
+            self._kept_by(retry)
+            raise
+
+    def _kept_by(self, retry: Any) -> Any:
+        """For as long as Celery may act on it."""
+        if isinstance(retry, Retry):
+            _retrying[self.request.id] = retry.reliable_attempts = self
+        return retry

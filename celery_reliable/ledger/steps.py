@@ -109,7 +109,8 @@ def _write(fence: Fence, record: Record, claimed: Statement) -> bool:
         WHERE job = %s AND digest = %s AND token IN (%s, %s) AND EXISTS (SELECT 1 {claimed.sql})""",
         [*changed, fence.number, record.digest, record.token, fence.token, *claimed.params],
     )
-    return first_that_writes((update, insert) if record.token else (insert, update))
+    # An insert may have waited for the row of another of the body's threads.
+    return first_that_writes((update, insert, update) if record.token else (insert, update))
 
 
 def first_that_writes(statements: Sequence[Statement]) -> bool:

@@ -1,5 +1,6 @@
 """A job's records as one attempt sees them, and the limits on them."""
 
+import itertools
 import math
 from functools import partial
 from typing import Any
@@ -36,6 +37,8 @@ class Records:
         self.known: dict[str, Record] = {}
         #: Each record's saves in transactions, oldest first, with what they replaced.
         self.unsure: dict[str, list[tuple[Commit, Record | None]]] = {}
+        #: The order of the saves that wait for another database's commit, and each record's last.
+        self.turns, self.last_turns = itertools.count(), dict[str, int]()
         self.size = 0
         self.lock = real_lock()
 
@@ -74,7 +77,11 @@ class Records:
         """With ``AUTOCOMMIT`` off, work must not be passed over that may yet be rolled back."""
         wrappers = connections.all(initialized_only=True) if self.store.can_suspend else ()
         for wrapper in filter(commits_by_hand, wrappers):
-            wrapper.commit()
+            wrapper.commit()  # which runs no hooks
+            for saves in list(self.unsure.values()):
+                for commit, _ in saves:
+                    commit.has_come |= commit.wrapper is wrapper and not commit.is_undone
+            self._forget_rolled_back()
 
     def save(self, record: Record, patience: float = math.inf) -> None:
         """With the body's open transaction, if it has one."""
@@ -98,7 +105,7 @@ class Records:
             joined = connections[settings().database]
         elif (others := self.transactions()) and not self.store.is_on_one_thread:
             joined = others[0]
-            on_commit_first(joined, partial(self._save_latest, record.digest), self.around)
+            on_commit_first(joined, partial(self._save_late, record, next(self.turns)), self.around)
         else:
             self.store.save(record, patience=patience)
         commit = joined and Commit(joined, self.around)
@@ -110,8 +117,10 @@ class Records:
             # On MySQL, an insert that meets the row would lock the gap before it, with other jobs.
             self._put(record.digest, record._replace(token=record.token or _OURS))
 
-    def _save_latest(self, key: str) -> None:
-        if record := self._latest(key):
+    def _save_late(self, record: Record, turn: int) -> None:
+        """A transaction's hooks run from the last to the first."""
+        if turn > self.last_turns.get(record.digest, -1):
+            self.last_turns[record.digest] = turn
             self.store.save(record)
 
     def _read(self) -> dict[str, Record]:

@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 
 from django.db import DatabaseError, Error
 
+from ..calls.errors import final
 from ..calls.event_loops import outside_loop
 from ..db.connections import UNAVAILABLE, connection, is_shared
 from ..db.retries import retry_while_down, while_waiting
@@ -90,12 +91,20 @@ class LedgerStore(Store):
     can_suspend = True
 
     def __init__(
-        self, claim: Claim, is_stopping: Callable[[], bool], *, is_named: bool, in_test: bool
+        self,
+        claim: Claim,
+        is_stopping: Callable[[], bool],
+        *,
+        is_named: bool,
+        in_test: bool,
+        is_uncommitted: bool = False,
     ) -> None:
         self.fence, self.lease = Fence(claim.number, claim.token), claim.lease
         self.is_stopping, self.is_on_one_thread = is_stopping, in_test
-        #: Whether a sweeper can find the body's transaction without our help.
-        self.is_named = is_named or in_test
+        #: The job exists only in a test's transaction.
+        self.is_uncommitted = is_uncommitted
+        #: The connection whose transaction a sweeper can find without our help.
+        self.named = connection() if is_named else None
         #: By connection, as each of the body's threads has its own.
         self.namings: dict[object, ExitStack] = {}
         self.phase: int | None = Phase.RUNNING
@@ -126,6 +135,9 @@ class LedgerStore(Store):
             while_waiting.reset(clock)
 
     def _learn_phase(self, ask: Callable[[], int | None]) -> None:
+        if self.is_uncommitted and not is_shared():
+            advice = "Test a body that passes its job to threads in a TransactionTestCase."
+            raise final(RuntimeError(f"This thread cannot see the test's transaction. {advice}"))
         self.asked_at = now = time.monotonic()
         try:
             phase = ask()
@@ -142,7 +154,7 @@ class LedgerStore(Store):
 
     def enter_transaction(self) -> None:
         lock_for_writing()
-        if not self.is_named:
+        if not (self.is_on_one_thread or connection() is self.named):
             # On MySQL the name belongs to the session, and is counted.
             with self.namings.pop(connection(), nullcontext()):
                 self.namings[connection()] = naming = ExitStack()

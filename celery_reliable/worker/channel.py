@@ -1,7 +1,7 @@
 """How pool processes reach the main process.
 
 Celery's own pipes will not do: nobody reads them while the broker is away. Each process asks its
-questions on a socket of its own, which a thread answers. Notices share one pipe, and are read in
+questions on sockets of its own, which threads answer. Notices share one pipe, and are read in
 bulk by whoever needs to be up to date, so they wake nobody. A byte of shared memory says that the
 worker is stopping.
 """
@@ -19,7 +19,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from multiprocessing import AuthenticationError, connection, reduction
 from typing import Any, NoReturn, cast
 from weakref import WeakSet
@@ -171,8 +170,9 @@ class Server:
 class _Client:
     def __init__(self, app: App, address: str) -> None:
         self.app, self.address = app, address
-        self.lock = threading.Lock()
-        self.line: connection.Connection | None = None
+        #: By whether questions are brief. Another may wait for the transaction of whoever asks one.
+        self.locks = {False: threading.Lock(), True: threading.Lock()}
+        self.idle: dict[bool, connection.Connection] = {}
         self.pipe: int | None = None
         #: All stay open, because the main process takes their closing for our end.
         self.lines: list[connection.Connection] = []
@@ -197,19 +197,22 @@ class _Client:
         """It must be small enough for a pipe to keep it in one piece."""
         try:
             if self.pipe is None:
-                self.line = self._connect()
+                self.idle[False] = self._connect()
             os.write(cast(int, self.pipe), pickle.dumps(notice, pickle.HIGHEST_PROTOCOL))
         except (OSError, EOFError) as error:
             _end(error)
 
-    def ask(self, question: str, *arguments: Any) -> Any:
+    def do_step(self, step: Callable[[], Any], patience: float) -> Any:
+        return self.ask("step", step, patience, is_brief=not patience)
+
+    def ask(self, question: str, *arguments: Any, is_brief: bool = False) -> Any:
         data = _dumps(self.app, (question, *arguments))
-        with self.lock:
+        with self.locks[is_brief]:
             try:
                 # If a signal interrupts this, the socket is out of step and is not used again.
-                line, self.line = self.line or self._connect(), None
+                line = self.idle.pop(is_brief, None) or self._connect()
                 line.send_bytes(data)
-                answer, self.line = line.recv_bytes(), line
+                answer, self.idle[is_brief] = line.recv_bytes(), line
             except (OSError, EOFError) as error:
                 _end(error)
         value, error_there, callbacks = pickle.loads(answer)
@@ -235,7 +238,7 @@ def join_worker() -> None:
     if address and int(main) != os.getpid():
         del os.environ[_VARIABLE]
         _clients.append(client := _Client(get_current_app(), _ABSTRACT + address))
-        delegates.append(partial(client.ask, "step"))
+        delegates.append(client.do_step)
 
 
 def to_main_process() -> _Client:

@@ -324,18 +324,18 @@ def test_eager_attempts_share_the_steps_that_were_not_rolled_back(db, task, runs
         assert (task.apply().state, len(ran), Step.objects.count()) == ("SUCCESS", runs, 0)
 
 
-def test_eager_attempts_are_counted_through_errors_and_retries(db):
-    seen = []
-
+@pytest.mark.parametrize("throw", [True, False])
+def test_eager_attempts_go_on_through_errors_and_retries(db, monkeypatch, throw):
     def body(current):
-        seen.append(current.attempt)
-        if len(seen) == 1:
+        seen.append(current.attempt), current.step("a", noting(seen, "a"))
+        if seen == [1, "a"]:
             raise KeyError
-        if len(seen) == 2:
-            raise given.retry()
+        return given.retry(throw=throw) if seen == [1, "a", 2] else None
 
+    seen = []
+    monkeypatch.setattr(given, "on_retry", lambda *_: autoretried.apply((1,)))
     with as_body(body):
-        assert (given.apply().state, seen) == ("SUCCESS", [1, 2, 3])
+        assert (given.apply().state, seen) == ("SUCCESS", [1, "a", 2, 3])
 
 
 @pytest.mark.in_turn("seed", range(6))

@@ -115,6 +115,12 @@ def test_steps_in_a_bodys_own_threads_commit_once_through_crashes(site, pool):
     assert (ended(result).result, written(), runs("t")) == (names, names, 3)
 
 
+@on("postgresql prefork")
+def test_a_thread_that_waits_for_the_bodys_transaction_does_not_block_the_body(site, pool):
+    start(site, pool)
+    assert ended(resumable.awaited_by_its_thread.delay()).result == "the thread's"
+
+
 @on("postgresql solo")
 def test_an_operators_retry_resumes_or_starts_afresh(site, pool):
     start(site, pool)

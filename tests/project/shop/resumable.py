@@ -13,6 +13,7 @@ from functools import partial
 from django.db import connection, transaction
 
 from celery_reliable import AtomicTask, Concurrency, Rate, current_job, reliable_task, send_event
+from tests.harness.waiting import wait_for
 
 from .journal import first_time, is_open, note
 from .models import Entry
@@ -85,6 +86,24 @@ def stepping_in_threads(name, plan):
 
     with run_of(name, plan) as (job, at), ThreadPoolExecutor(4) as threads:
         return list(threads.map(take, range(40)))
+
+
+@task("awaited_by_its_thread", backoff=[])
+def awaited_by_its_thread():
+    """Its next step has to ask about the claim while its thread waits for its transaction."""
+
+    def is_waited_for():
+        cursor.execute("SELECT 1 FROM pg_locks WHERE NOT granted")
+        return cursor.fetchone()
+
+    job = current_job()
+    with ThreadPoolExecutor(1) as threads, transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        job.checkpoint("the body's")
+        threads.submit(job.checkpoint, "the thread's")
+        wait_for(is_waited_for)
+        job.step("next", int)
+    return job.last_checkpoint
 
 
 @task("recording", backoff=QUICK)
