@@ -68,8 +68,7 @@ def readable(options):
 
 def _calls(django_tasks, *, drained=False):
     with Rig(OURS, django_tasks=django_tasks) as rig:
-        how = ("django_enqueue_rate", 5000) if django_tasks else ("enqueue_rate", 5000, False)
-        enqueued = rig.step(*how)
+        enqueued = rig.step("enqueue_rate", 5000, False)
         if not drained:
             return enqueued
         rig.worker()

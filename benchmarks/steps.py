@@ -78,24 +78,20 @@ def idle_pass():
 
 
 def enqueue_rate(count, bulk, name="job"):
-    task = getattr(tasks, name)
+    if CONFIG.get("django_tasks"):
+        from .django_job import job
+
+        call = job.enqueue
+    else:
+        call = getattr(tasks, name).delay
     for number in range(20):
-        task.delay(-number)
+        call(-number)
     began = time.perf_counter()
     if bulk:
         fill(name, count)
     else:
         for number in range(count):
-            task.delay(number)
-    return count / (time.perf_counter() - began)
-
-
-def django_enqueue_rate(count):
-    from .django_job import job
-
-    began = time.perf_counter()
-    for number in range(count):
-        job.enqueue(number)
+            call(number)
     return count / (time.perf_counter() - began)
 
 
