@@ -18,7 +18,7 @@ from ..broker.after_commit import dispatch_next
 from ..calls.bodies import Body, running_body
 from ..calls.canvas import as_data, heir_mark, mark_heir
 from ..calls.user_code import guarded
-from ..db.connections import UNAVAILABLE, alias, connection, is_shared
+from ..db.connections import UNAVAILABLE, alias, is_shared
 from ..db.retries import retry_while_down
 from ..enqueue import calls
 from ..enqueue.enqueuing import Batch
@@ -126,15 +126,11 @@ class Attempt:
         return self._returned(value)
 
     def _current_job(self) -> CurrentJob:
-        task, claim, around = self.task, self.claim, self.test_depths or {}
+        task, claim, depths = self.task, self.claim, self.test_depths
         store = LedgerStore(
-            claim,
-            self.slot.is_worker_stopping,
-            is_named=task.runs_atomically,
-            in_test=self.test_depths is not None,
-            is_uncommitted=bool(around and around.get(connection())),
+            claim, self.slot.is_worker_stopping, is_named=task.runs_atomically, test_depths=depths
         )
-        return CurrentJob(task, claim.job_id, claim.attempts, Records(store, around))
+        return CurrentJob(task, claim.job_id, claim.attempts, Records(store, depths or {}))
 
     def update_state(self, state: str | None, meta: Any) -> None:
         body = running_body.get()

@@ -20,6 +20,7 @@ from ..ledger.claims import Claim
 from ..ledger.gates import event
 from ..ledger.steps import Fence, Record, Suspension
 from ..models import Phase
+from .transactions import Depths
 
 T = TypeVar("T")
 
@@ -96,13 +97,12 @@ class LedgerStore(Store):
         is_stopping: Callable[[], bool],
         *,
         is_named: bool,
-        in_test: bool,
-        is_uncommitted: bool = False,
+        test_depths: Depths | None = None,
     ) -> None:
         self.fence, self.lease = Fence(claim.number, claim.token), claim.lease
-        self.is_stopping, self.is_on_one_thread = is_stopping, in_test
+        self.is_stopping, self.is_on_one_thread = is_stopping, test_depths is not None
         #: The job exists only in a test's transaction.
-        self.is_uncommitted = is_uncommitted
+        self.is_uncommitted = bool(test_depths and test_depths.get(connection()))
         #: The connection whose transaction a sweeper can find without our help.
         self.named = connection() if is_named else None
         #: By connection, as each of the body's threads has its own.

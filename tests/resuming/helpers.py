@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 from celery_reliable import AtomicTask, Concurrency, Debounce, current_job, reliable_task
 from celery_reliable.testing import drain
+from tests.project.shop.models import Entry
 from tests.site import job
 
 bodies = []
@@ -25,6 +26,12 @@ given_debounced = _task("debounced", debounce=Debounce("{key}", wait=1))
 given_secret = _task("secret", secret_args="key")
 
 
+@reliable_task(name="resuming.autoretried", autoretry_for=(Exception,), max_retries=2)
+def autoretried(value):
+    current_job().step("write", lambda: [Entry.objects.create().pk, value or object()])
+    raise KeyError
+
+
 @contextmanager
 def as_body(function):
     """It is called with the current job."""
@@ -41,6 +48,10 @@ def run(function, task=given, *, skip_waits=True):
         result = task.delay()
         drain(skip_waits=skip_waits)
     return job(result)
+
+
+def noting(ran, name, value=None):
+    return lambda: ran.append(name) or value
 
 
 def outcomes(row):

@@ -10,7 +10,7 @@ import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from celery_reliable import GiveUp, current_job, operations, reliable_task, send_event
+from celery_reliable import GiveUp, operations, send_event
 from celery_reliable.db.connections import private
 from celery_reliable.ledger import events, interventions, recovery, retention, steps, time_travel
 from celery_reliable.ledger.steps import Fence, Record
@@ -23,11 +23,16 @@ from tests.ledger.helpers import claim
 from tests.project.shop.models import Entry
 from tests.site import job
 
-from .helpers import as_body, given, given_atomically, given_secret, outcomes, run
-
-
-def noting(ran, name, value=None):
-    return lambda: ran.append(name) or value
+from .helpers import (
+    as_body,
+    autoretried,
+    given,
+    given_atomically,
+    given_secret,
+    noting,
+    outcomes,
+    run,
+)
 
 
 def test_the_first_run_gets_a_value_as_a_replay_does(db):
@@ -231,20 +236,6 @@ def test_a_misuse_gives_up_at_once_and_stores_nothing(db, monkeypatch, words):
     assert all(step.name.startswith("ok") for step in row.steps.all())
 
 
-@reliable_task(name="resuming.autoretried", autoretry_for=(Exception,), max_retries=2)
-def autoretried(value):
-    current_job().step("write", lambda: [Entry.objects.create().pk, value or object()])
-    raise KeyError
-
-
-@pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("value", [None, 1])
-def test_autoretry_runs_no_step_again(db, eager, value):
-    result = autoretried.apply((value,)) if eager else autoretried.delay(value)
-    drain(skip_waits=True)
-    assert (type(result.result), Entry.objects.count()) == (KeyError if value else TypeError, 1)
-
-
 def test_resuming_reads_all_steps_in_one_query(db):
     def body(current):
         with CaptureQueriesContext(connection) as queries:
@@ -287,55 +278,6 @@ def test_purging_takes_steps_tags_and_events_along(db):
     assert [event.name for event in SentEvent.objects.all()] == ["unread"]
     assert [step.name for step in Step.objects.all()] == ["unread"]
     assert not (Tag.objects.exists() or Report.objects.exists())
-
-
-def test_there_is_no_current_job_outside_a_body():
-    with pytest.raises(RuntimeError, match="body of a reliable task"):
-        current_job()
-
-
-def test_a_direct_call_has_a_job_of_its_own_in_memory(db):
-    def inner(current):
-        current.sleep("a", "1d")
-        current.progress(1)
-        return [current.step("a", lambda: "inner"), current.wait_for("sent"), current.id]
-
-    def outer(current):
-        with as_body(inner):
-            return [current.step("a", lambda: "outer"), *given(), current_job().id]
-
-    send_event("sent", 5)
-    row = run(outer, skip_waits=False)
-    assert row.result[:3] == ["outer", "inner", 5] and row.result[3] != row.result[4] == row.id
-    assert (row.steps.count(), row.progress) == (1, None)
-    with as_body(lambda current: current.wait_for("never")), pytest.raises(TimeoutError):
-        given()
-
-
-@pytest.mark.parametrize(("task", "runs"), [(given, 1), (given_atomically, 2)])
-def test_eager_attempts_share_the_steps_that_were_not_rolled_back(db, task, runs):
-    ran = []
-
-    def body(current):
-        current.step("a", noting(ran, "a"))
-        assert current.attempt == 2
-
-    with as_body(body):
-        assert (task.apply().state, len(ran), Step.objects.count()) == ("SUCCESS", runs, 0)
-
-
-@pytest.mark.parametrize("throw", [True, False])
-def test_eager_attempts_go_on_through_errors_and_retries(db, monkeypatch, throw):
-    def body(current):
-        seen.append(current.attempt), current.step("a", noting(seen, "a"))
-        if seen == [1, "a"]:
-            raise KeyError
-        return given.retry(throw=throw) if seen == [1, "a", 2] else None
-
-    seen = []
-    monkeypatch.setattr(given, "on_retry", lambda *_: autoretried.apply((1,)))
-    with as_body(body):
-        assert (given.apply().state, seen) == ("SUCCESS", [1, "a", 2, 3])
 
 
 @pytest.mark.in_turn("seed", range(6))
@@ -416,7 +358,7 @@ def test_a_body_that_is_not_async_gets_no_coroutines_from_a_loop_around_it():
 @pytest.mark.databases("postgresql", "mariadb")
 def test_open_transactions_with_records_and_tags_hold_up_no_other_job(db):
     other, mine = (claim(given.delay()) for _ in range(2))
-    store = LedgerStore(mine, bool, is_named=False, in_test=False)
+    store = LedgerStore(mine, bool, is_named=False)
     current = CurrentJob(given, mine.job_id, 1, records.Records(store, {}))
     first = given.apply_async(idempotency_key="k", tags="user:7")
     with transaction.atomic():

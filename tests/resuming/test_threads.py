@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
 import pytest
-from django.db import connection, connections, transaction
+from django.db import OperationalError, connection, connections, transaction
 
 from celery_reliable.db.transactions import end_transaction_of
 from celery_reliable.ledger import steps
@@ -16,6 +16,7 @@ from celery_reliable.resuming.stores import LedgerStore
 from tests.harness.waiting import wait_for
 from tests.ledger.helpers import claim
 from tests.project.shop.models import Entry
+from tests.project.shop.resumable import is_a_lock_awaited
 
 from .helpers import as_body, given, given_atomically, run
 
@@ -23,7 +24,7 @@ from .helpers import as_body, given, given_atomically, run
 @pytest.fixture
 def current(db):
     running = claim(given.delay())
-    store = LedgerStore(running, lambda: False, is_named=False, in_test=False)
+    store = LedgerStore(running, lambda: False, is_named=False)
     return CurrentJob(given, running.job_id, 1, records.Records(store, {}))
 
 
@@ -88,6 +89,18 @@ def test_a_thread_is_not_told_to_stop_because_another_is_asking(current, monkeyp
     assert (current.should_stop, told) == (False, [False])
 
 
+@pytest.mark.parametrize(("silence", "told"), [(0, False), (3600, True)])
+def test_a_body_is_told_to_stop_once_the_ledger_has_not_answered_for_a_lease(
+    current, monkeypatch, silence, told
+):
+    def away(fence):
+        raise OperationalError
+
+    monkeypatch.setattr(steps, "phase_under", away)
+    current._store.answered_at -= silence
+    assert current.should_stop is told
+
+
 @pytest.mark.databases("mariadb")
 def test_the_bodys_session_loses_its_name_though_another_thread_came_later(current):
     write(current, "a")
@@ -98,14 +111,9 @@ def test_the_bodys_session_loses_its_name_though_another_thread_came_later(curre
 
 @pytest.mark.parametrize("block", [nullcontext, transaction.atomic])
 def test_a_checkpoint_that_waits_for_another_threads_is_not_taken_for_a_cancel(current, block):
-    def is_waited_for():
-        with connection.cursor() as cursor:
-            cursor.execute("SELECT 1 FROM pg_locks WHERE NOT granted")
-            return cursor.fetchone()
-
     def first():
         with transaction.atomic():
-            current.checkpoint("first"), saved.set(), wait_for(is_waited_for)
+            current.checkpoint("first"), saved.set(), wait_for(is_a_lock_awaited)
 
     def later():
         saved.wait()
@@ -161,7 +169,7 @@ def test_recovery_finds_the_transaction_of_an_atomic_tasks_thread(db):
             return cursor.fetchone()[0]
 
     running = claim(given_atomically.delay())
-    store = LedgerStore(running, bool, is_named=True, in_test=False)
+    store = LedgerStore(running, bool, is_named=True)
     current = CurrentJob(given_atomically, running.job_id, 1, records.Records(store, {}))
     assert in_threads(lambda: in_transaction(current)) == [f"celery_reliable {running.token}"]
 

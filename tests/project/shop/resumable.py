@@ -88,20 +88,21 @@ def stepping_in_threads(name, plan):
         return list(threads.map(take, range(40)))
 
 
-@task("awaited_by_its_thread", backoff=[])
-def awaited_by_its_thread():
-    """Its next step has to ask about the claim while its thread waits for its transaction."""
-
-    def is_waited_for():
+def is_a_lock_awaited():
+    with connection.cursor() as cursor:
         cursor.execute("SELECT 1 FROM pg_locks WHERE NOT granted")
         return cursor.fetchone()
 
+
+@task("awaited_by_its_thread", backoff=[])
+def awaited_by_its_thread():
+    """Its next step has to ask about the claim while its thread waits for its transaction."""
     job = current_job()
     with ThreadPoolExecutor(1) as threads, transaction.atomic(), connection.cursor() as cursor:
         cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         job.checkpoint("the body's")
         threads.submit(job.checkpoint, "the thread's")
-        wait_for(is_waited_for)
+        wait_for(is_a_lock_awaited)
         job.step("next", int)
     return job.last_checkpoint
 
