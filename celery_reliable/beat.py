@@ -44,7 +44,7 @@ class DatabaseScheduler(Scheduler):  # type: ignore[misc]
         self.name = f"beat-{os.getpid()}@{gethostname()}"
         self.reconciled_at = -float("inf")
         self.grace = Grace(time.monotonic())
-        self.sweeper = Sweeper(self.app, self.name)
+        self.sweeper = Sweeper(self.app, self.name, Process.BEAT)
         self.sweeper.start()
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
@@ -68,7 +68,8 @@ class DatabaseScheduler(Scheduler):  # type: ignore[misc]
     def _tick(self) -> float:
         self.app.set_current()  # rows take its zone, and any Celery() that is made takes its place
         if time.monotonic() - self.reconciled_at >= _RECONCILE_EVERY:
-            processes.report(self.id, Process.BEAT, self.name, self.declared.holding)
+            holding = self.declared.holding
+            processes.report(self.id, Process.BEAT, self.name, holding, {"role": Process.BEAT})
             settled = self.grace.allows(processes.silence_limit(), time.monotonic())
             self.declared.reconcile(may_retire=settled)
             self.reconciled_at = time.monotonic()

@@ -1,7 +1,8 @@
 """Prometheus metrics. They are read from the database, so any one process reports them all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
+from itertools import product
 
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
@@ -13,10 +14,24 @@ from .db.clock import database_now
 from .db.connections import shared
 from .db.retries import retry_while_down
 from .models import BreakerState, Pause, Process, Tally
-from .reports import inbox, overview, pauses, schedules, waiting, waits
+from .reports import figures, inbox, overview, pauses, queues, schedules, waiting, waits, workers
 from .reports.overdue import overdue
 
 __all__ = ["LedgerCollector", "metrics_view"]
+
+#: Tasks, or queues, that a metric names. The rest are one more.
+MOST_LABELS = 100
+#: Each with its text, its own label, and the column for each value of that.
+_FIGURES = (
+    ("ended_jobs", "Jobs that ended.", "state", {"succeeded": "succeeded", "gave_up": "gave_up"}),
+    ("jobs_per_minute", "The pace at which jobs ended.", "", {"": "per_minute"}),
+    ("failed_attempts", "Attempts that failed or crashed.", "", {"": "failed_attempts"}),
+    ("failure_ratio", "Failed attempts, among those and successes.", "", {"": "failure_rate"}),
+    *(
+        (f"{part}_seconds", text, "quantile", {"0.5": f"{part}_median", "0.95": f"{part}_p95"})
+        for part, text in (("wait", "From due to start."), ("run", "From start to success."))
+    ),
+)
 
 
 class LedgerCollector(Collector):
@@ -57,7 +72,8 @@ def _metrics() -> Iterator[Metric]:
     yield _gauge(
         "oldest_overdue_seconds", "Age of the oldest overdue job.", max(ages.values(), default=0)
     )
-    yield _gauge("queue_overdue_seconds", "Age of each queue's oldest overdue job.", ages, "queue")
+    text = "Age of each queue's oldest overdue job."
+    yield _gauge("queue_overdue_seconds", text, _largest(ages, max), "queue")
     delays = overview.start_delays(now)
     quantiles = {str(q): delays[int(q * len(delays))] for q in (0.5, 0.9, 0.99) if delays}
     yield _gauge(
@@ -70,12 +86,52 @@ def _metrics() -> Iterator[Metric]:
     yield _gauge("schedule_lateness_seconds", "How late the latest unfired schedule is.", lateness)
     opened = BreakerState.objects.filter(open_until__isnull=False).count()
     yield _gauge("open_breakers", "Breakers that are open.", opened)
+    yield from _queues()
+    yield from _figures()
     yield from _pauses(now)
     yield from _waiting()
     for kind in (Process.SWEEPER, Process.BEAT):
         yield _gauge(
             f"{kind}s_alive", f"Each {kind} that was seen lately.", overview.presence(kind)["alive"]
         )
+
+
+def _largest(values: Mapping[str, float], join: Callable[..., float] = sum) -> dict[str, float]:
+    ranked = sorted(values.items(), key=lambda pair: (-pair[1], pair[0]))
+    rest = [value for _, value in ranked[MOST_LABELS:]]
+    return dict(ranked[:MOST_LABELS]) | ({figures.OTHERS: join(rest)} if rest else {})
+
+
+def _queues() -> Iterator[Metric]:
+    consumers = {queue: len(names) for queue, names in workers.consumers().items()}
+    counts = {"waiting_jobs": queues.waiting()[0], "running_jobs": queues.running()}
+    every = dict.fromkeys((*consumers, *counts["waiting_jobs"], *counts["running_jobs"]), 0)
+    for name, text in (
+        ("waiting_jobs", "Due jobs that no worker has taken. Counting stops at 100,000."),
+        ("running_jobs", "Jobs that workers have claimed."),
+    ):
+        yield _gauge(f"queue_{name}", text, _largest(every | counts[name]), "queue")
+    # Those with the most waiting, so that one which lacks a worker is not among the others.
+    named = sorted(every, key=lambda queue: (-counts["waiting_jobs"].get(queue, 0), queue))
+    numbers = {queue: consumers.get(queue, 0) for queue in named[:MOST_LABELS]}
+    yield _gauge("queue_workers", "Living workers that consume it.", numbers, "queue")
+
+
+def _figures() -> Iterator[Metric]:
+    readings = {window: figures.read(window) for window in figures.WINDOWS}
+    for kind in ("task", "queue"):
+        rows = [
+            (window, row)
+            for window, reading in readings.items()
+            for row in figures.rows(reading, kind, MOST_LABELS)
+        ]
+        for name, text, label, columns in _FIGURES:
+            labels = [kind, "window", *([label] if label else [])]
+            family = GaugeMetricFamily(f"celery_reliable_{kind}_{name}", text, labels=labels)
+            for (window, row), (value, column) in product(rows, columns.items()):
+                if row[column] is not None:
+                    family.add_metric([row[kind], window, value][: len(labels)], row[column])
+            yield family
 
 
 def _pauses(now: datetime) -> Iterator[Metric]:

@@ -1,12 +1,13 @@
 """What operators do to jobs, breakers and schedules. The admin and the commands call these too.
 
 Each function is safe beside a worker, and raises `Refused` with the reason if it does not apply.
+Where one takes `by`, the job's or the pause's page shows that name.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from celery.exceptions import QueueNotFound
 from django.core.exceptions import ValidationError
@@ -26,7 +27,8 @@ from .integrations.tasks import load_tasks
 from .ledger import interventions, pauses
 from .ledger.gates import breaker
 from .ledger.interventions import Refused
-from .models import Job, Pause, Schedule, State
+from .ledger.states import CLAIMED, PENDING
+from .models import Job, Pause, Phase, Schedule
 from .models.base import MAX_NAME
 from .policy.keys import digest
 from .policy.values import plain_text
@@ -46,24 +48,27 @@ __all__ = [
     "run_now",
     "run_schedule",
     "set_enabled",
+    "stop",
 ]
+
+T = TypeVar("T")
 
 _PAGE = 500
 
 
-def retry(job_id: str, *, afresh: bool = False) -> Job:
+def retry(job_id: str, *, afresh: bool = False, by: str = "") -> Job:
     """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays.
 
     It resumes after the steps that it has recorded, unless it is retried afresh.
     """
-    job = interventions.retry(job_id, afresh=afresh)
+    job = interventions.retry(job_id, afresh=afresh, by=by)
     connection().on_commit(partial(_forget_result, job))
     return _then_publish(job)
 
 
-def retry_afresh(job_id: str) -> Job:
+def retry_afresh(job_id: str, *, by: str = "") -> Job:
     """Retry a job from its start. It forgets its steps and progress, so each step runs again."""
-    return retry(job_id, afresh=True)
+    return retry(job_id, afresh=True, by=by)
 
 
 def _forget_result(job: Job) -> None:
@@ -74,14 +79,19 @@ def _forget_result(job: Job) -> None:
             old_results.forget((task or app).backend, job.id, old_results.later_steps(job))
 
 
-def run_now(job_id: str) -> Job:
+def run_now(job_id: str, *, by: str = "") -> Job:
     """End a pending job's wait for its time, or its sleep."""
-    return _then_publish(interventions.run_now(job_id))
+    return _then_publish(interventions.run_now(job_id, by=by))
 
 
-def cancel(job_id: str) -> Job:
+def cancel(job_id: str, *, by: str = "") -> Job:
     """End an unfinished job. A running body is not interrupted, but its outcome is void."""
-    return _then_publish(interventions.cancel(job_id))
+    return _then_publish(interventions.cancel(job_id, by=by))
+
+
+def stop(job_id: str, *, by: str = "") -> Job:
+    """Cancel a job and end its running body, wherever that is. What it has done stays done."""
+    return interventions.stop(job_id, by=by)
 
 
 def delete(job_id: str) -> Job:
@@ -89,15 +99,16 @@ def delete(job_id: str) -> Job:
     return interventions.delete(job_id)
 
 
-#: The states in which each of those may succeed.
-APPLIES_TO: dict[Callable[[str], Job], tuple[State, ...]] = {
-    retry: (State.GAVE_UP, State.CANCELLED),
-    retry_afresh: (State.GAVE_UP, State.CANCELLED),
-    run_now: (State.PENDING,),
-    cancel: (State.PENDING, State.RUNNING),
-    delete: (State.SUCCEEDED, State.GAVE_UP, State.CANCELLED, State.SENT),
-}
 RETRIES = (retry, retry_afresh)
+_FAILED = (Phase.GAVE_UP, Phase.STOPPING, Phase.CANCELLED)
+#: The phases in which each of those is worth trying.
+APPLIES_TO: dict[Callable[..., Job], tuple[Phase, ...]] = {
+    **dict.fromkeys(RETRIES, _FAILED),
+    run_now: PENDING,
+    cancel: (*PENDING, Phase.RUNNING),
+    stop: CLAIMED,
+    delete: (*_FAILED, Phase.SUCCEEDED, Phase.FORWARDED),
+}
 _STARTING = (*RETRIES, run_now)
 
 
@@ -120,9 +131,12 @@ def for_each(
     progress: Callable[[], object] = int,
     *,
     dry_run: bool = False,
+    by: str = "",
 ) -> Summary:
     """Apply one of the functions above to any number of jobs, each in a transaction of its own."""
     summary, apply = Summary(), _rehearsal(action) if dry_run else action
+    if by and not dry_run:
+        apply = made_by(by, action)
     for job_id in _ids(jobs, action):
         try:
             apply(job_id)
@@ -133,6 +147,10 @@ def for_each(
                 summary.reasons[job_id] = str(refusal)
         progress()
     return summary
+
+
+def made_by(name: str, action: Callable[..., T]) -> Callable[[str], T]:
+    return action if action is delete else partial(action, by=name)  # which leaves no page
 
 
 def _rehearsal(action: Callable[[str], Any]) -> Callable[[str], None]:

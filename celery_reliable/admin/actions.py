@@ -23,14 +23,16 @@ from ..ledger.interventions import (
     check_delete,
     check_retry,
     check_run_now,
+    check_stop,
     key_conflicts,
 )
 from ..ledger.rows import lock, rules_or_safest
 from ..models import Job
 from ..operations import Refused
 from ..policy.keys import digest
-from ..reports import steps
+from ..reports import steps, waits
 from ..reports.words import counted
+from . import way_back
 from .base import LedgerAdmin, badge, by_id, sees_data
 
 #: One question reads all of its jobs, and its form carries them.
@@ -50,6 +52,10 @@ def _as_it_waits(job: Job) -> tuple[object, ...]:
     return job.revision, job.attempts, job.due_at, job.wake_at
 
 
+def _as_it_runs(job: Job) -> tuple[object, ...]:
+    return job.token, job.reason
+
+
 def _not_retried_since(job: Job) -> tuple[object, ...]:
     """A job may go through attempts, and `self.retry()` too changes its revision."""
     return job.finished_at, job.revision if rules_or_safest(job).retried else None
@@ -61,10 +67,12 @@ class Action:
     permission: str
     verb: str
     done: str
-    change: Callable[[str], Job]
+    change: Callable[..., Job]
     check: Callable[[Job], None]
     #: What must stay the same from the question to the change. The change itself alters it.
     pinned: Callable[[Job], tuple[object, ...]]
+    #: The states, or kinds of pending job, in which it can succeed.
+    suits: tuple[str, ...]
     #: Tells it from another action that needs the same permission.
     variant: str = ""
     #: What becomes of a job's steps, and what that means.
@@ -99,6 +107,7 @@ class Action:
 
 RETRY = Action(
     *("retry", "Retry", "retried", operations.retry, check_retry, _as_it_ended),
+    suits=("gave_up", "cancelled"),
     steps=(
         "kept",
         "Finished ones do not run again. A wait whose timeout ended the job starts over.",
@@ -111,12 +120,22 @@ RETRY_AFRESH = replace(
     variant="afresh",
     steps=("forgotten", "Whatever they did, such as charging a card, is done again."),
 )
-RUN = Action("run", "Run now", "made due", operations.run_now, check_run_now, _as_it_waits)
-CANCEL = Action(
-    "cancel", "Cancel", "cancelled", operations.cancel, check_cancel, _not_retried_since
+RUN = Action(
+    *("run", "Run now", "made due", operations.run_now, check_run_now, _as_it_waits),
+    suits=("pending", "waiting", *waits.TIMED),
 )
-DELETE = Action("remove", "Delete", "deleted", operations.delete, check_delete, _as_it_ended)
-ACTIONS = {action.name: action for action in (RETRY, RETRY_AFRESH, RUN, CANCEL, DELETE)}
+CANCEL = Action(
+    *("cancel", "Cancel", "cancelled", operations.cancel, check_cancel, _not_retried_since),
+    suits=("pending", *waits.WAITS, "running"),
+)
+STOP = Action(
+    *("stop", "Stop", "stopped", operations.stop, check_stop, _as_it_runs), suits=("running",)
+)
+DELETE = Action(
+    *("remove", "Delete", "deleted", operations.delete, check_delete, _as_it_ended),
+    suits=("succeeded", "gave_up", "cancelled", "sent"),
+)
+ACTIONS = {action.name: action for action in (RETRY, RETRY_AFRESH, RUN, CANCEL, STOP, DELETE)}
 
 
 def _salt(request: HttpRequest, action: Action) -> str:
@@ -154,14 +173,25 @@ def ask(
         title=question if chosen else f"No job can be {action.done}",
         verb=action.label if chosen else None,
         meaning=action.change.__doc__,
-        fields={"action": action.name, CONFIRMED: signed},
+        fields=_fields(request, action, signed),
         **_sample(action, chosen, show_data=sees_data(request)),
         more=_more(len(chosen)),
         left_out=f"{others} cannot be {action.done}",
         obstacles=list(obstacles.items())[:_NAMED],
         more_obstacles=_more(len(obstacles)),
-        list_url=request.get_full_path(),
+        list_url=_list_url(request),
+        back=way_back.given(request) or request.get_full_path(),
     )
+
+
+def _fields(request: HttpRequest, action: Action, signed: str) -> dict[str, str]:
+    return {"action": action.name, CONFIRMED: signed, way_back.BACK: way_back.given(request) or ""}
+
+
+def _list_url(request: HttpRequest) -> str:
+    query = request.GET.copy()
+    query.pop("p", None)  # that page may be gone
+    return f"{request.path}?{query.urlencode()}".removesuffix("?")
 
 
 def _sample(action: Action, jobs: Sequence[Job], *, show_data: bool) -> dict[str, object]:
@@ -183,9 +213,8 @@ def _more(count: int) -> str:
 
 
 def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpResponse:
-    query = request.GET.copy()
-    query.pop("p", None)  # that page may be gone
-    back = f"{request.path}?{query.urlencode()}".removesuffix("?")
+    came_from = way_back.given(request)
+    back = came_from or _list_url(request)
     try:
         pins = signing.loads(request.POST[CONFIRMED], salt=_salt(request, action))
     except signing.BadSignature:
@@ -199,7 +228,7 @@ def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpRespo
             rest = pins[index:]
             break
         try:
-            job = _change_if_same(action, job_id, condition)
+            job = _change_if_same(request, action, job_id, condition)
         except Refused as refusal:
             refused[str(refusal)].append(job_id)
             continue
@@ -218,21 +247,22 @@ def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpRespo
             title=action.of(f"the remaining {counted(len(rest), 'job')}") + "?",
             verb=action.label,
             meaning="There was not enough time in one request for all that you confirmed.",
-            fields={"action": action.name, CONFIRMED: _sign(request, action, rest)},
-            list_url=back,
+            fields=_fields(request, action, _sign(request, action, rest)),
+            list_url=_list_url(request),
+            back=back,
         )
-    if len(pins) == 1 and action is not DELETE:
-        return redirect(admin.url("job_change", pins[0][0]))
+    if came_from and action is DELETE:  # only a job's own page, which is gone, sends that
+        return redirect(way_back.to_list(request.path, came_from))
     return redirect(back)
 
 
-def _change_if_same(action: Action, job_id: str, condition: str) -> Job:
+def _change_if_same(request: HttpRequest, action: Action, job_id: str, condition: str) -> Job:
     with transaction(savepoint=True):
         job = lock(job_id)
         if job is None or action.condition(job) != condition:
             what = "was deleted" if job is None else "changed"
             raise Refused(f"it {what} after you were asked, perhaps by an earlier click")
-        return action.change(job_id)
+        return operations.made_by(request.user.get_username(), action.change)(job_id)
 
 
 def _report(

@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from django.contrib import admin
+from django.contrib.admin.exceptions import DisallowedModelAdminLookup
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils.text import Truncator
 
+from ..ledger.states import CLAIMED
 from ..models import Job, Key, Kind, Schedule
+from ..reports import errors, overview, pauses, periods, waiting
 from ..reports import jobs as reports
-from ..reports import overview, pauses, periods, waiting
 from . import gate_links
 from .base import sees_data
 
@@ -24,13 +26,15 @@ class _Filter(admin.SimpleListFilter):
     parameter_name: str
     #: Text boxes below the choices: the label of each query parameter.
     inputs: dict[str, str] = {}
+    #: Further query parameters that only links set.
+    also: tuple[str, ...] = ()
     placeholder = note = error = ""
 
     def has_output(self) -> bool:
         return bool(self.lookup_choices or self.value())  # or Django would ignore the value
 
     def expected_parameters(self) -> list[str | None]:
-        return [self.parameter_name, *self.inputs]
+        return [self.parameter_name, *self.inputs, *self.also]
 
     def choices(self, changelist: Any) -> Iterator[Any]:
         own = dict.fromkeys(self.expected_parameters())
@@ -64,7 +68,10 @@ class _Filter(admin.SimpleListFilter):
 
 
 class StateFilter(_Filter):
+    """The list shows its choices as views, above the jobs."""
+
     title = parameter_name = "state"
+    template = "admin/celery_reliable/no_filter.html"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return list(reports.STATES.items())
@@ -165,6 +172,53 @@ def _holder(link_name: str, *, show_data: bool) -> tuple[str, QuerySet[Key] | No
         text = reports.key_text(breaker.key, show_data=show_data)
         return f"breaker {text}", overview.held_by([breaker.pk])
     return "", None
+
+
+class WorkerFilter(_Filter):
+    """Shown only when the workers' page has linked here."""
+
+    title = parameter_name = "worker"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(value, value) for value in filter(None, [self.value()])]
+
+    def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
+        return super().narrow(jobs.filter(phase__in=CLAIMED), value)  # no index has the worker
+
+
+class ErrorFilter(_Filter):
+    """Shown only when the errors' page has linked here."""
+
+    title, parameter_name, also = "last error", "error", ("place",)
+
+    def __init__(self, request: HttpRequest, params: dict[str, Any], *args: Any) -> None:
+        self.place = params.pop("place")[-1].replace("\0", "") if "place" in params else None
+        if self.place is not None and not ("error" in params and sees_data(request)):
+            raise DisallowedModelAdminLookup("Filtering by place not allowed")
+        super().__init__(request, params, *args)
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        where = f" at {self.place}" if self.place else ""
+        return [(value, f"{value}{where}") for value in filter(None, [self.value()])]
+
+    def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
+        return errors.of_group(jobs, value.replace("\0", ""), self.place)
+
+
+class KeyFilter(_Filter):
+    """Shown only when a job's page has linked here, and only for those who may see keys."""
+
+    title = parameter_name = "key"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        self.key = gate_links.find_key(value) if (value := self.value()) else None
+        return [(str(value), Truncator(self.key.text).chars(100))] if self.key else []
+
+    def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:
+        if self.key is None:
+            return jobs.none()
+        alike = Key.objects.filter(digest=self.key.digest, gate=self.key.gate, kind=self.key.kind)
+        return jobs.filter(number__in=alike.values("job"))
 
 
 class ScheduleFilter(_Filter):

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from django.http import HttpRequest
+from django.utils.http import urlencode
 
 from ..models import Job
 from ..policy.keys import digest
@@ -27,7 +28,7 @@ def context(admin: LedgerAdmin, request: HttpRequest, job: Job, now: datetime) -
     return found | {
         "tags": _tag_links(admin, job, found["tags"]),
         "progress": found["progress"] and _bar(found["progress"]),
-        "step_pages": _pages(found["step_count"], len(found["steps"]), skip),
+        "step_pages": _pages(request, found["step_count"], len(found["steps"]), skip),
     }
 
 
@@ -44,14 +45,15 @@ def _bar(progress: dict[str, Any]) -> dict[str, str]:
     return {"text": steps.progress_text(progress), "share": share}
 
 
-def _pages(count: int, shown: int, skip: int) -> dict[str, Any] | None:
+def _pages(request: HttpRequest, count: int, shown: int, skip: int) -> dict[str, Any] | None:
     if shown == count:
         return None
     last = max(count - skip, 0)
     links = [("Earlier", skip + shown)] * (last > shown)
     links += [("Later", max(min(skip, count) - steps.LISTED, 0))] * (skip > 0)
     which = f"Steps {last - shown + 1:,} to {last:,}" if shown else "None"
+    kept: dict[str, Any] = request.GET.dict()
     return {
         "text": f"{which} of {count:,}.",
-        "links": [(label, f"?{_SKIP}={number}") for label, number in links],
+        "links": [(label, f"?{urlencode(kept | {_SKIP: number})}") for label, number in links],
     }

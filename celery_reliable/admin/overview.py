@@ -14,7 +14,7 @@ from ..reports import overview, waits
 from ..reports.jobs import key_text
 from ..reports.words import capped, relative, span
 from . import gate_links
-from .base import LedgerAdmin, may, sees_data
+from .base import ReportAdmin, may, sees_data
 from .pauses import for_table
 
 _OUTCOMES = ("gave_up", "cancelled", "succeeded")
@@ -23,27 +23,15 @@ _WIDTH, _HEIGHT = 480, 100
 _EXPANDED = 2_000
 
 
-class OverviewAdmin(LedgerAdmin):
+class OverviewAdmin(ReportAdmin):
     def get_urls(self) -> list[Any]:
-        view = self.admin_site.admin_view
+        reset = self.admin_site.admin_view(self.reset_view)
         return [
-            path("", view(self.changelist_view), name="celery_reliable_overview_changelist"),
-            path(
-                "breakers/<slug:link_name>/reset/",
-                view(self.reset_view),
-                name="celery_reliable_breaker_reset",
-            ),
+            *super().get_urls(),
+            path("breakers/<slug:link_name>/reset/", reset, name="celery_reliable_breaker_reset"),
         ]
 
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return may(request, "view_job")
-
-    def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
-        return {"view": self.has_view_permission(request)}
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
+    def read(self, request: HttpRequest) -> dict[str, Any]:
         expanded = "all" in request.GET
         report = overview.read(
             overview.Limits(),
@@ -60,7 +48,7 @@ class OverviewAdmin(LedgerAdmin):
             for row in report[section]:
                 row.update(url=self.url(page, row["id"]), age=span(row.get("seconds", 0)))
         for row in report["failing_tasks"]:
-            row["url"] = self.url("job_changelist", task=row["task"])
+            row["url"] = self.url("errors_changelist", task=row["task"])
         for row in report["open_breakers"]:
             link_name = gate_links.name(row["id"])
             row.update(
@@ -90,7 +78,7 @@ class OverviewAdmin(LedgerAdmin):
         ]
         report["suspended"] = [
             (
-                f"{capped(count, overview.COUNT_CAP)} {waits.label(name)}",
+                f"{capped(count, overview.COUNT_CAP)} {waits.WAITS[name]}",
                 self.url("job_changelist", state=name),
             )
             for name, count in report["suspended"].items()
@@ -100,7 +88,10 @@ class OverviewAdmin(LedgerAdmin):
             _chart("Last hour", "5 minutes", now, timedelta(minutes=5), 12),
             _chart("Last day", "hour", now, timedelta(hours=1), 24),
         ]
-        links = {"gave_up_last_day": self.url("job_changelist", state="gave_up", ended="1d")}
+        links = {
+            "gave_up_last_day": self.url("job_changelist", state="gave_up", ended="1d"),
+            "without_workers": self.url("queues_changelist"),
+        }
         report["warnings"] = [
             (text, links.get(name, f"#{name}")) for name, text in report["warnings"].items()
         ]
@@ -108,16 +99,17 @@ class OverviewAdmin(LedgerAdmin):
             name: {"text": overview.footnote(report, name), "link": more and not expanded}
             for name, more in report["more"].items()
         }
-        return self.page(
-            request,
-            "overview",
-            title="Overview",
-            states=states,
-            charts=charts,
-            footnotes=footnotes,
-            may_reset=may(request, "reset_breaker"),
-            **report,
-        )
+        report["problems"] = [(it, self._link(*it.about)) for it in report["problems"]]
+        report.update(states=states, charts=charts, footnotes=footnotes)
+        return report | {"may_reset": may(request, "reset_breaker")}
+
+    def _link(self, part: str, its_id: object) -> str:
+        """Where to look into a problem."""
+        if part in ("sweepers", "inbox", "overdue"):
+            return self.url("queues_changelist" if part == "overdue" else "workers_changelist")
+        if its_id is None:
+            return f"#{part}"
+        return self.url("job_change" if part == "long_running" else "schedule_change", its_id)
 
     def reset_view(self, request: HttpRequest, link_name: str) -> Any:
         if not may(request, "reset_breaker"):
@@ -129,7 +121,7 @@ class OverviewAdmin(LedgerAdmin):
         if state and request.method != "POST":
             title, meaning = f"Reset the breaker {state.key}?", operations.reset_breaker.__doc__
             return self.page(
-                request, "confirm", title=title, verb="Reset", meaning=meaning, list_url=back
+                request, "confirm", title=title, verb="Reset", meaning=meaning, back=back
             )
         if state and breaker.reset(state.pk):
             self.log_change(request, state, "Reset.")

@@ -13,7 +13,7 @@ from ..ledger.pauses import remove
 from ..models import Pause
 from ..reports import names, pauses
 from ..reports.words import HIDDEN, capped, clock, relative
-from . import gate_links
+from . import gate_links, way_back
 from .base import LedgerAdmin, may, sees_data
 from .pause_form import PauseForm, ReasonForm
 
@@ -25,6 +25,7 @@ def for_table(
     admin: LedgerAdmin, request: HttpRequest, rows: list[dict[str, Any]], now: datetime
 ) -> list[dict[str, Any]]:
     """Rows of `pauses.rows`, with their words and the links that this user may follow."""
+    here = request.get_full_path()
     for row in rows:
         link_name = gate_links.name(row.pop("id"))
         row.update(
@@ -32,7 +33,7 @@ def for_table(
             at=clock(row["paused_at"]),
             ago=relative(row["paused_at"], now),
             jobs=may(request, "view_job") and admin.url("job_changelist", held_by=link_name),
-            resume=may(request, "pause_jobs") and admin.url("pause_resume", link_name),
+            resume=may(request, "pause_jobs") and admin.url("pause_resume", link_name, back=here),
         )
     return rows
 
@@ -95,6 +96,7 @@ class PauseAdmin(LedgerAdmin):
             form=form,
             verb="Pause",
             list_url=self.url("pause_changelist"),
+            back=self._back(request),
         )
 
     def _pause(self, request: HttpRequest, match: names.Match, reason: str) -> HttpResponse:
@@ -112,12 +114,15 @@ class PauseAdmin(LedgerAdmin):
             log(request, *_log_entry(pause, "Paused", reason))
         if note := names.not_covered(match.target):
             self.message_user(request, note, messages.WARNING)
-        return redirect(self.url("pause_changelist"))
+        return redirect(self._back(request))
+
+    def _back(self, request: HttpRequest) -> str:
+        return way_back.given(request) or self.url("pause_changelist")
 
     def resume_view(self, request: HttpRequest, link_name: str) -> Any:
         if not may(request, "pause_jobs"):
             raise PermissionDenied
-        back, show_data = self.url("pause_changelist"), sees_data(request)
+        back, show_data = self._back(request), sees_data(request)
         pause = gate_links.find_pause(link_name)
         form = ReasonForm(request.POST if request.method == "POST" else None)
         if pause and not form.is_valid():
@@ -129,7 +134,8 @@ class PauseAdmin(LedgerAdmin):
                 meaning=f"It was paused {since}. It holds {pauses.held_in_words(pause)}.",
                 form=form,
                 verb="Resume",
-                list_url=back,
+                list_url=self.url("pause_changelist"),
+                back=back,
             )
         if pause and remove(pause.id):
             self.log_change(request, *_log_entry(pause, "Resumed", form.cleaned_data["reason"]))

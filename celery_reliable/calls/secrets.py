@@ -68,15 +68,23 @@ def mask_headers(app: App, headers: dict[str, Any], payload: Any) -> Secrets | N
         return None
     secrets = Secrets(masker.found)
     for header, clear, hidden in zip(REPRS, (args, kwargs), masked, strict=True):
-        limit = getattr(app.amqp, f"{header}_maxsize")
-        write = partial(saferepr, maxlen=limit, maxlevels=app.conf.get("task_repr_maxlevels", 3))
-        given, shown = str(headers.get(header) or ""), write(hidden)
-        # An adopted message or a retry has lists where its caller had tuples.
-        if given.translate(_AS_LISTS) in (t.translate(_AS_LISTS) for t in (write(clear), shown)):
+        given, shown = str(headers.get(header) or ""), written(app, header, hidden)
+        if is_among(given, written(app, header, clear), shown):
             headers[header] = secrets.cut(shown)
         elif given:
             headers[header] = secrets.cut(mask_repr(given, masker_for(app), name))
     return secrets
+
+
+def written(app: App, header: str, value: Any) -> str:
+    """As Celery would write one of `REPRS`."""
+    limit = getattr(app.amqp, f"{header}_maxsize")
+    return str(saferepr(value, maxlen=limit, maxlevels=app.conf.get("task_repr_maxlevels", 3)))
+
+
+def is_among(text: str, *others: str) -> bool:
+    """Of reprs. A message that has been read back has lists where its caller had tuples."""
+    return text.translate(_AS_LISTS) in (other.translate(_AS_LISTS) for other in others)
 
 
 def is_in(secrets: Secrets, value: Any) -> bool:

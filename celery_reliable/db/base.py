@@ -61,6 +61,10 @@ class Dialect:
         """A time as it is selected, so that it is read in UTC."""
         return sql
 
+    def seconds_between(self, start: str, end: str) -> str:
+        """As a float, from two columns."""
+        raise NotImplementedError
+
     def clamped(self, sql: str, params: Any, least: object, most: object) -> tuple[str, Any]:
         """A selected value, kept within what Python can hold."""
         return sql, params

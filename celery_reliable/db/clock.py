@@ -93,6 +93,16 @@ class Now(models.Expression):
         return with_clock(sql, dialect_of(connection), self.frozen), params
 
 
+class SecondsBetween(models.Func):
+    """From the time in one column to that in another."""
+
+    output_field = models.FloatField()
+
+    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+        (start, _), (end, _) = map(compiler.compile, self.get_source_expressions())
+        return dialect_of(connection).seconds_between(start, end), ()
+
+
 def select(**expressions: Any) -> dict[str, Any]:
     """Evaluate expressions and subqueries in one query that has no table of its own."""
     (row,) = _compiler(expressions).results_iter()

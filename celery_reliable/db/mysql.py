@@ -25,6 +25,9 @@ class MySQL(Dialect):
     network_options = {"connect_timeout": 5}
     serialises_inserts = locks_skipped_entries = True
 
+    def seconds_between(self, start: str, end: str) -> str:
+        return f"(TIMESTAMPDIFF(MICROSECOND, {start}, {end}) / 1e6)"
+
     def exact_text(self, connection: Any, length: int | None) -> str:
         # For "varchar", Django would warn of a limit on key length that only old row formats have.
         collation = "utf8mb4_nopad_bin" if connection.mysql_is_mariadb else "utf8mb4_0900_bin"

@@ -38,6 +38,9 @@ class PostgreSQL(Dialect):
     def selected_time(self, sql: str) -> str:
         return f"({sql} AT TIME ZONE 'UTC')"
 
+    def seconds_between(self, start: str, end: str) -> str:
+        return f"date_part('epoch', {end} - {start})"  # EXTRACT gives a numeric, which is slow
+
     def clamped(self, sql: str, params: Any, least: object, most: object) -> tuple[str, Any]:
         # LEAST and GREATEST would turn NULL into a bound.
         cases = f"WHEN {sql} < '{least}' THEN '{least}' WHEN {sql} > '{most}' THEN '{most}'"

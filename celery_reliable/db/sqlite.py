@@ -15,6 +15,9 @@ class SQLite(Dialect):
     has_one_writer = True
     skip_locked = for_update = ""  # the one writer has them all
 
+    def seconds_between(self, start: str, end: str) -> str:
+        return f"((julianday({end}) - julianday({start})) * 86400)"
+
     def size_of(self, sql: str) -> str:
         return f"LENGTH(CAST({sql} AS BLOB))"
 

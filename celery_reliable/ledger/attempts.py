@@ -9,6 +9,7 @@ from ..db.clock import from_selected
 from ..db.statements import dialect, execute
 from ..db.transactions import limiting_idle_time, transaction
 from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
+from ..policy import errors
 from ..policy.text import Failure
 from . import endings, erasure, events, gates, rekeying, states, steps
 from .claims import Claim
@@ -168,6 +169,7 @@ def _add_to_history(job: Job, outcome: Outcome, failure: Failure) -> None:
     if outcome in _ENDLESS:
         sql = "DELETE FROM celery_reliable_attempt WHERE job = %s AND number = %s AND outcome = %s"
         execute(sql, [job.number, job.attempts, outcome.value])
+    error_class, place = errors.kind_of(outcome, failure.error, failure.traceback)
     Attempt.objects.create(
         job_id=job.number,
         task=job.task,
@@ -178,4 +180,6 @@ def _add_to_history(job: Job, outcome: Outcome, failure: Failure) -> None:
         outcome=outcome,
         error=failure.error,
         traceback=failure.traceback,
+        error_class=error_class,
+        place=place,
     )

@@ -11,8 +11,22 @@ from django.db.models import Q, QuerySet
 
 from ..db.clock import Now
 from ..db.transactions import transaction
-from ..models import FollowUp, Hook, Job, Key, Kind, Phase, Reason, State, Step
-from . import chords, endings, follow_ups, gates, inbox, replacements, states, steps
+from ..models import (
+    Change,
+    FollowUp,
+    Hook,
+    Intervention,
+    Job,
+    Key,
+    Kind,
+    Phase,
+    Reason,
+    State,
+    Step,
+)
+from ..models.base import MAX_NAME
+from ..policy.text import storable
+from . import chords, endings, follow_ups, gates, inbox, processes, replacements, states, steps
 from .follow_ups import HOOK_TRIES
 from .gates.pause import pauses_of
 from .rows import UNFINISHED, lock, rules_or_safest
@@ -31,7 +45,8 @@ class Refused(Exception):
 
 
 @contextmanager
-def _locked(job_id: str) -> Iterator[Job]:
+def _locked(job_id: str, change: Change | None = None, by: str | None = None) -> Iterator[Job]:
+    """With `by`, which may be empty, the change is recorded as an operator's."""
     with transaction(savepoint=True):
         job = lock(str(job_id))
         if job is None:
@@ -39,11 +54,21 @@ def _locked(job_id: str) -> Iterator[Job]:
         if job.finished_at:
             follow_ups.lock_of(job)
         yield job
+        if change and by is not None:
+            Intervention.objects.create(
+                job_id=job.number, change=change, made_by=storable(by, MAX_NAME), made_at=job.now
+            )
 
 
-def cancel(job_id: str, reason: Reason = Reason.OPERATOR, revision: int | None = None) -> Job:
+def cancel(
+    job_id: str,
+    reason: Reason = Reason.OPERATOR,
+    revision: int | None = None,
+    *,
+    by: str | None = None,
+) -> Job:
     """With `revision`, only if a message of that revision could still claim the job."""
-    with _locked(job_id) as job:
+    with _locked(job_id, Change.CANCELLED, by) as job:
         if revision not in (None, job.revision):
             raise Refused("it has a newer message")
         check_cancel(job)
@@ -55,9 +80,29 @@ def check_cancel(job: Job) -> None:
         raise Refused(f"it has already ended ({job.status})")
 
 
-def run_now(job_id: str) -> Job:
+def stop(job_id: str, *, by: str | None = None) -> Job:
+    """Cancel a job, with a reason for which its worker's heartbeat has the body ended."""
+    with _locked(job_id, Change.STOPPED, by) as job:
+        check_stop(job)
+        if job.phase == Phase.RUNNING:
+            return endings.cancel(job, Reason.STOPPED)
+        job.reason = Reason.STOPPED
+        Job.objects.filter(number=job.number).update(reason=job.reason)
+        return job
+
+
+def check_stop(job: Job) -> None:
+    if job.phase not in CLAIMED:
+        raise Refused(f"its body is not running ({job.status})")
+    if job.reason == Reason.STOPPED:
+        raise Refused("its worker has been told to stop it already")
+    if pool := processes.pool_that_cannot_stop(job.worker):
+        raise Refused(f"its worker's {pool} pool cannot interrupt a body")
+
+
+def run_now(job_id: str, *, by: str | None = None) -> Job:
     """End a job's wait for its time, or its sleep, or send its message again."""
-    with _locked(job_id) as job:
+    with _locked(job_id, Change.MADE_DUE, by) as job:
         check_run_now(job)
         if sleep := steps.sleep_of(job):
             Step.objects.filter(pk=sleep.pk).update(until=job.now)
@@ -86,9 +131,9 @@ def check_run_now(job: Job) -> None:
         raise Refused("it waits for the end of another job with the same key or id")
 
 
-def retry(job_id: str, *, afresh: bool = False) -> Job:
+def retry(job_id: str, *, afresh: bool = False, by: str | None = None) -> Job:
     """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
-    with _locked(job_id) as job:
+    with _locked(job_id, Change.RETRIED_AFRESH if afresh else Change.RETRIED, by) as job:
         check_retry(job)
         FollowUp.objects.filter(job=job.number).delete()
         job.refresh_from_db(fields=["follow_up"])

@@ -61,6 +61,7 @@ class NewJob:
     tags: Sequence[str] = ()
     parent_id: str | None = None
     root_id: str | None = None
+    family: str | None = None
     schedule_id: int | None = None
     scheduled_for: datetime | None = None
     revision: int = 0

@@ -18,7 +18,7 @@ from ..db.transactions import in_transaction
 from ..models import Job, Key, Phase, Tag
 from .new_job import AT_THE_BACK, NewJob, NewKey
 
-_OPTIONAL = ("schedule_id", "revision", "error", "parent_id", "root_id")
+_OPTIONAL = ("schedule_id", "revision", "error", "parent_id", "root_id", "family")
 _INTO_KEYS = "INTO celery_reliable_key (kind, text, digest, gate, held, terms, position, job)"
 _INTO_TAGS = "INTO celery_reliable_tag (text, digest, scope, job)"
 

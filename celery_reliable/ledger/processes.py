@@ -1,7 +1,11 @@
 """Which sweepers and beats are alive."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import timedelta
+from functools import cache
+from importlib import metadata
+from typing import TypedDict
 
 from django.db.models import Q, QuerySet
 
@@ -15,6 +19,28 @@ from . import follow_ups
 REPORT_EVERY = 5
 
 
+class About(TypedDict, total=False):
+    #: "worker", "beat" or "sweeper". The rest is a worker's.
+    role: str
+    version: str
+    pool: str
+    can_stop: bool
+    slots: int
+    #: Those that it consumes, so none once it is stopping.
+    queues: list[str]
+    is_stopping: bool
+    #: How many plain tasks it runs, and the name, id and start of the oldest few.
+    plain_count: int
+    plain: list[tuple[str, str, float]]
+
+
+@cache
+def version() -> str:
+    with suppress(metadata.PackageNotFoundError):  # it was copied, and not installed
+        return metadata.version("celery-reliable")
+    return ""
+
+
 def silence_limit() -> float:
     return max(settings().lease, 2 * REPORT_EVERY)
 
@@ -23,14 +49,26 @@ def living(kind: str) -> QuerySet[Process]:
     return Process.objects.filter(kind=kind, gone=False, seen_at__gt=Now(-silence_limit()))
 
 
-def report(process_id: str, kind: str, name: str, holding: list[str]) -> None:
+def pool_that_cannot_stop(worker: str) -> str | None:
+    """The pool of a living worker, if that is one which cannot end a body."""
+    abouts = living(Process.SWEEPER).filter(name=worker).values_list("about", flat=True)
+    return next((it["pool"] for it in abouts if it and it.get("can_stop") is False), None)
+
+
+def report(
+    process_id: str, kind: str, name: str, holding: list[str], about: About | None = None
+) -> None:
+    """Without `about`, what it last said stays."""
     fields = {"seen_at": Now(), "holding": holding, "gone": False}
+    if about:
+        fields["about"] = about | {"version": version()}
     if not Process.objects.filter(pk=process_id).update(**fields):
-        Process.objects.create(id=process_id, kind=kind, name=name[:MAX_NAME], **fields)
+        fields |= {"kind": kind, "name": name[:MAX_NAME], "started_at": Now()}
+        Process.objects.create(id=process_id, **fields)
 
 
 def leave(process_id: str) -> None:
-    Process.objects.filter(pk=process_id).update(gone=True, seen_at=Now())
+    Process.objects.filter(pk=process_id).update(gone=True, seen_at=Now(), stopped_at=Now())
 
 
 def remove_dead() -> Iterator[None]:

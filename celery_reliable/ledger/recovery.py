@@ -19,7 +19,7 @@ from ..policy.text import Failure
 from . import endings, events, follow_ups, gates, states, steps
 from .attempts import AttemptResult, record_locked
 from .claims import Claim, ClaimRequest
-from .rows import lock, lock_claimed, rules_or_safest, upsert
+from .rows import column_of, lock, lock_claimed, rules_or_safest, upsert
 from .states import CLAIMED, Event
 
 logger = logging.getLogger("celery_reliable")
@@ -32,10 +32,15 @@ def renew(running: Collection[ClaimRequest], waiting: Collection[ClaimRequest]) 
 
 
 def lost(held: Collection[Claim]) -> list[Claim]:
-    """Those of these claims that their jobs are no longer under."""
+    """Those of these claims that their jobs are no longer under, or that are to be stopped."""
     rows = Job.objects.filter(number__in=[claim.number for claim in held])
-    tokens = set(rows.values_list("token", flat=True))
+    tokens = {token for token, why in rows.values_list("token", "reason") if why != Reason.STOPPED}
     return [claim for claim in held if claim.token not in tokens]
+
+
+def is_stopped(claim: Claim) -> bool:
+    """Whether an operator has asked for the end of its body."""
+    return bool(column_of(claim.number, "reason") == Reason.STOPPED)
 
 
 def must_stop_if_cut_off(kinds: int) -> bool:
@@ -131,7 +136,8 @@ def forgive(claim: Claim, worker: str, why: str) -> None:
             return
         if job.phase == Phase.GAVE_UP:  # its hook has been told so
             return
-        rows.filter(pk=max(taken_for_crash)).update(outcome=Outcome.HANDED_BACK, error=why)
+        no_failure = {"outcome": Outcome.HANDED_BACK, "error": why, "error_class": None}
+        rows.filter(pk=max(taken_for_crash)).update(**no_failure)
         charged = int(Death(claim.deaths + 1, False, True, False).is_charged)
         charged &= job.crashes > claim.crashes  # not if it had got further
         counts = {name: F(name) - charged for name in ("attempts", "crashes")}

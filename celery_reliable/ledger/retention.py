@@ -27,6 +27,7 @@ from ..models import (
 )
 from ..models.follow_up import OWED
 from ..models.key import NO_JOB
+from . import figures
 from .gates.original import awaited
 
 BATCH = 500
@@ -77,7 +78,7 @@ def _with_locked_keys(numbers: set[int]) -> set[int]:
 
 
 def purge_the_rest() -> Iterator[int]:
-    """Old leases, processes, skips and starts, idle breakers and limits, and hopeless chords."""
+    """Old leases, processes, skips, starts and summaries, idle gates, and hopeless chords."""
     retention = settings().retention
     idle = Now(-min(_DAY if retention is None else retention, _DAY))
     closed_or_cooled = Q(open_until=None) | Q(open_until__lt=idle)
@@ -92,6 +93,7 @@ def purge_the_rest() -> Iterator[int]:
         BreakerState.objects.filter(closed_or_cooled, ~Exists(waiting), changed_at__lt=idle),
         Chord.objects.filter(~Exists(failed), failed_at__lt=idle),
         Key.objects.filter(job=NO_JOB, look_at=None),
+        *figures.outdated(),
         *(Place.objects.filter(period=each, started_by__lt=Now(-each)) for each in _periods()),
         Limit.objects.filter(~Exists(places), ~Exists(in_use), has_queue=False, used_at__lt=idle),
     ]

@@ -57,6 +57,12 @@ def earliest(rows: QuerySet[Any, Any], column: str) -> Subquery:
     return Subquery(rows.order_by(column).values(column)[:1])
 
 
+def nth(rows: QuerySet[Any, Any], order: str, count: int) -> Any:
+    """The `count`th value in this order, if there are that many: where to stop reading."""
+    values = rows.order_by(order).values_list(order.lstrip("-"), flat=True)
+    return next(iter(values[count - 1 : count]), None)
+
+
 def of_job(column: str, model: Any = Job) -> Subquery:
     """For a row that refers to a job. To join them, a planner may walk all jobs for each row."""
     return Subquery(model.objects.filter(pk=OuterRef("job")).values(column)[:1])

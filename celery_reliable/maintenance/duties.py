@@ -16,7 +16,7 @@ from ..conf import settings
 from ..db.clock import Now, select_often
 from ..enqueue.inbox import InboxReader
 from ..integrations.state import get_current_app
-from ..ledger import dispatch, inbox, looks, processes, recovery, retention
+from ..ledger import dispatch, figures, inbox, looks, processes, recovery, retention
 from ..ledger.dispatch import Outgoing
 from ..ledger.limits import lanes
 from ..ledger.rows import earliest
@@ -191,6 +191,7 @@ DUTIES: tuple[Duty | Routine, ...] = (
         lambda _: inbox.purge(),
         is_needed=lambda work: bool(work.last_placeholder),
     ),
+    Routine("sum_up", lambda: figures.EVERY, lambda _: figures.sum_up(), waits_first=True),
     Routine("remove_dead", processes.silence_limit, lambda _: processes.remove_dead(), True),
 )
 TIMED = [duty for duty in DUTIES if isinstance(duty, Duty)]

@@ -67,8 +67,8 @@ class _Progress:
 
 
 class Sweeper(Sweep):
-    def __init__(self, app: App, name: str) -> None:
-        self.app, self.name = app, name
+    def __init__(self, app: App, name: str, role: str = "sweeper") -> None:
+        self.app, self.name, self.role = app, name, role
         self.id = os.urandom(16).hex()
         self.lost = LostSearch(app)
         self.paused = SentSearch()
@@ -76,7 +76,7 @@ class Sweeper(Sweep):
         self.grace = Grace(time.monotonic())
         self.woken = threading.Event()
         self.stopped = False
-        self.reported_at = -float("inf")
+        self.described_at = -float("inf")
         self.routines = {routine.name: _Progress(routine) for routine in duties.ROUTINES}
         self.search = self.routines[duties.SEARCH.name]
         self.thread = threading.Thread(target=self.run, name="reliable-sweeper", daemon=True)
@@ -85,6 +85,9 @@ class Sweeper(Sweep):
 
     def running_jobs(self) -> list[str]:
         return []
+
+    def about(self) -> processes.About:
+        return {"role": self.role}
 
     def keep_leases(self) -> None:
         """In a worker, stands in for a heartbeat that has no connection."""
@@ -151,9 +154,12 @@ class Sweeper(Sweep):
 
     def _report(self, work: DueWork) -> None:
         # While jobs run, only a write proves that workers could have renewed their leases.
-        if work.any_claimed or time.monotonic() - self.reported_at >= processes.REPORT_EVERY:
-            processes.report(self.id, Process.SWEEPER, self.name, self.running_jobs())
-            self.reported_at = time.monotonic()
+        is_due = time.monotonic() - self.described_at >= processes.REPORT_EVERY
+        if work.any_claimed or is_due:
+            about = self.guarded(self.about) if is_due else None
+            processes.report(self.id, Process.SWEEPER, self.name, self.running_jobs(), about)
+            if is_due:
+                self.described_at = time.monotonic()
         self.grace.contact(time.monotonic())
 
     @property

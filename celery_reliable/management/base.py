@@ -1,6 +1,7 @@
 """What the commands share: one-line errors, forgiving input, and safe output."""
 
 import argparse
+import getpass
 import json
 import os
 import re
@@ -66,6 +67,13 @@ def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def os_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return ""
 
 
 @contextmanager
@@ -148,6 +156,23 @@ class Command(BaseCommand):
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         for row in cells:
             self._write("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+class Report(Command):
+    """Prints what one of the console's pages shows."""
+
+    def add_arguments(self, parser: Any) -> None:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        report = self.read(options)
+        self.json(report) if options["json"] else self.show(report)
+
+    def read(self, options: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def show(self, report: dict[str, Any]) -> None:
+        raise NotImplementedError
 
 
 def shortened(text: str, width: int) -> str:

@@ -1,6 +1,5 @@
 """`reliable_jobs pause` and `resume`."""
 
-import getpass
 import logging
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..models import Pause
 from ..policy.text import printable
 from ..reports import names, pauses
 from ..reports.jobs import ANY_KEY
-from .base import Command
+from .base import Command, os_user
 
 logger = logging.getLogger("celery_reliable")
 
@@ -40,7 +39,7 @@ def pause(command: Command, options: dict[str, Any]) -> None:
         raise CommandError(f"{match.doubt} Nothing was paused. To pause it anyway, add --force.")
     (kind, name), reason = match.target, options["reason"]
     before = Pause.objects.filter(pk=match.target.id).first()
-    paused = operations.pause(**{kind: name}, reason=reason, by=_user())
+    paused = operations.pause(**{kind: name}, reason=reason, by=os_user())
     if before:
         command.say(pauses.already(before, reason, database_now(), show_data=True))
     else:
@@ -70,14 +69,7 @@ def _named(action: str, options: dict[str, Any]) -> tuple[str, str]:
     return given[0]
 
 
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return ""
-
-
 def _log(done: str, paused: Pause, reason: str) -> None:
     why = f": {pauses.without_key(reason, paused)}" if reason else ""
     what = pauses.title(paused, show_data=False)
-    logger.info("%s", printable(f"{_user() or 'A command'} {done} the {what}{why}"))
+    logger.info("%s", printable(f"{os_user() or 'A command'} {done} the {what}{why}"))

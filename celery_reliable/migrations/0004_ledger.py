@@ -110,6 +110,7 @@ MODELS = [
                         ("unreadable", "its message ended the workers that read it"),
                         ("bad_call", "its call could not be made"),
                         ("operator", "an operator cancelled it"),
+                        ("stopped", "an operator stopped it"),
                         ("revoked", "it was revoked"),
                         ("expired", "it expired"),
                         ("ignored", "its body raised Ignore"),

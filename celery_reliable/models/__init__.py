@@ -3,29 +3,35 @@
 from . import schedule_fixtures  # noqa: F401  (it connects a receiver)
 from .attempt import Attempt
 from .breaker import BreakerState
-from .choices import Hook, Kind, Outcome, Phase, Reason, State, StepKind
+from .choices import Change, Hook, Kind, Outcome, Phase, Reason, State, StepKind
 from .chord import Chord, Member
 from .follow_up import FollowUp
 from .inbox import Inbox
-from .job import Job, Overview
+from .intervention import Intervention
+from .job import Job
 from .key import FormerId, Key
 from .limit import DeclaredLimit, Lane, Limit, Place
+from .pages import Errors, Overview, Queues, Tasks, Workers
 from .pause import Pause
 from .process import Lease, Opening, Process, Tally
 from .report import Progress, Report
 from .schedule import Schedule, Skip
 from .step import SentEvent, Step
+from .summary import Summary
 from .tag import Tag
 
 __all__ = [
     "Attempt",
     "BreakerState",
+    "Change",
     "Chord",
     "DeclaredLimit",
+    "Errors",
     "FollowUp",
     "FormerId",
     "Hook",
     "Inbox",
+    "Intervention",
     "Job",
     "Key",
     "Kind",
@@ -41,6 +47,7 @@ __all__ = [
     "Place",
     "Process",
     "Progress",
+    "Queues",
     "Reason",
     "Report",
     "Schedule",
@@ -49,6 +56,9 @@ __all__ = [
     "State",
     "Step",
     "StepKind",
+    "Summary",
     "Tag",
     "Tally",
+    "Tasks",
+    "Workers",
 ]

@@ -1,7 +1,8 @@
 from django.db import models
 
 from ..db.clock import InstantField
-from ..db.columns import AnyTextField, ExactCharField
+from ..db.columns import AnyTextField, ExactCharField, SparseIndex
+from ..policy.errors import MAX_CLASS, MAX_PLACE
 from .base import MAX_NAME, LedgerModel
 from .choices import Outcome
 
@@ -20,9 +21,20 @@ class Attempt(LedgerModel):
     outcome = models.CharField(max_length=11, choices=Outcome)
     error = AnyTextField(default="")
     traceback = AnyTextField(default="")
+    #: Set if it failed. With `task`, these two make its group of errors.
+    error_class = ExactCharField(max_length=MAX_CLASS, null=True)
+    place = ExactCharField(max_length=MAX_PLACE, null=True)
 
     class Meta(LedgerModel.Meta):
-        indexes = (models.Index(fields=["finished_at"], name="reliable_attempt_by_end"),)
+        indexes = (
+            models.Index(fields=["finished_at"], name="reliable_attempt_by_end"),
+            # So that errors are grouped without reading rows, which have tracebacks.
+            SparseIndex(
+                fields=["finished_at", "task", "error_class", "place", "job", "id"],
+                name="reliable_attempt_failures",
+                where=models.Q(error_class__isnull=False),
+            ),
+        )
 
     def __str__(self) -> str:
         return f"attempt {self.number}: {self.outcome}"

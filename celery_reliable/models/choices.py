@@ -71,6 +71,7 @@ class Reason(models.TextChoices):
     UNREADABLE = "unreadable", "its message ended the workers that read it"
     BAD_CALL = "bad_call", "its call could not be made"
     OPERATOR = "operator", "an operator cancelled it"
+    STOPPED = "stopped", "an operator stopped it"
     REVOKED = "revoked", "it was revoked"
     EXPIRED = "expired", "it expired"
     IGNORED = "ignored", "its body raised Ignore"
@@ -103,3 +104,13 @@ class Outcome(models.TextChoices):
     SUSPENDED = "suspended"  # it sleeps, or waits for an event
     HANDED_BACK = "handed_back"
     CANCELLED = "cancelled"
+
+
+class Change(models.TextChoices):
+    """Of an `Intervention`."""
+
+    RETRIED = "retried", "retried"
+    RETRIED_AFRESH = "retried_afresh", "retried afresh"
+    MADE_DUE = "made_due", "made due"
+    CANCELLED = "cancelled", "cancelled"
+    STOPPED = "stopped", "stopped"

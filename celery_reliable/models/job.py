@@ -22,7 +22,7 @@ from ..policy.parameters import by_name, signature_of
 from ..policy.rules import Rules, load_rules
 from ..policy.tags import scope_digest, tag_text
 from .attempt import Attempt
-from .base import MAX_ID, MAX_NAME, LedgerManager, LedgerModel, LedgerQuerySet, unindexed_id
+from .base import MAX_ID, MAX_NAME, LedgerManager, LedgerQuerySet, unindexed_id
 from .choices import Hook, Kind, Outcome, Phase, Reason, State
 from .delivery import Delivery, delivery_indexes, in_phase
 from .follow_up import OWED, FollowUp
@@ -116,6 +116,8 @@ class Job(Delivery):
     #: The ids of the task that started it, and of the first in that line. Unset in a first.
     parent_id = ExactCharField(max_length=MAX_ID, null=True)
     root_id = ExactCharField(max_length=MAX_ID, null=True)
+    #: To find a canvas: `root_id`, or in a job that has none, the id of its group.
+    family = ExactCharField(max_length=MAX_ID, null=True)
     schedule = models.ForeignKey(
         "Schedule", models.DO_NOTHING, "jobs", null=True, db_constraint=False, db_index=False
     )
@@ -140,6 +142,7 @@ class Job(Delivery):
             ("retry_job", "Can retry job"),
             ("run_job", "Can run job now"),
             ("cancel_job", "Can cancel job"),
+            ("stop_job", "Can stop a job's running body"),
         )
         indexes = (
             *delivery_indexes("reliable_job"),
@@ -149,6 +152,7 @@ class Job(Delivery):
             models.Index(fields=["enqueued_at"], name="reliable_job_by_time"),
             models.Index(fields=["queue", "enqueued_at"], name="reliable_job_by_queue"),
             models.Index(fields=["task", "enqueued_at"], name="reliable_job_by_task"),
+            SparseIndex(fields=["family", "number"], name="reliable_job_by_family"),
         )
         # PostgreSQL parses these anew for every write, so each is as short as it can be.
         constraints = (
@@ -317,11 +321,3 @@ class Job(Delivery):
                 )
             )
         return history
-
-
-class Overview(Job):
-    """Gives the overview page its place in the admin's menu."""
-
-    class Meta(LedgerModel.Meta):
-        proxy = True
-        verbose_name_plural = "overview"

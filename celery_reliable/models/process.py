@@ -45,13 +45,18 @@ class Process(LedgerModel):
     gone = models.BooleanField(default=False)
     #: A worker's running jobs, or the digests of the schedules that a beat's code declares.
     holding = models.JSONField(default=list)
+    #: What it says of itself, for people: see `ledger.processes.About`.
+    about = models.JSONField(null=True)
+    started_at = InstantField(null=True)
+    #: Set if it said that it was leaving.
+    stopped_at = InstantField(null=True)
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
 
 
 class Tally(LedgerModel):
-    """A count that outlives purging, for metrics."""
+    """A number that outlives purging, for metrics and figures."""
 
     name = models.CharField(primary_key=True, max_length=32)
     count = models.BigIntegerField(default=0)

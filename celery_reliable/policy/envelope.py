@@ -6,6 +6,7 @@ it is published.
 
 import json
 import zlib
+from contextlib import suppress
 
 FORMAT = 1
 NO_ARGUMENTS = b"[[], {}, {}]"
@@ -52,3 +53,12 @@ def emptied(stored: bytes | memoryview) -> bytes:
         headers=headers, properties={}, content_type="application/json", content_encoding="utf-8"
     )
     return pack(json.dumps(envelope, separators=(",", ":")).encode(), NO_ARGUMENTS)
+
+
+def headers_in(start: bytes | memoryview) -> dict[str, object]:
+    """From the start of a stored message, unchecked. Empty if they do not end within it."""
+    with suppress(ValueError, LookupError, TypeError):
+        version, envelope, _ = bytes(start).split(b"\n", 2)
+        if int(version.partition(b" ")[0]) <= FORMAT:
+            return dict(json.loads(envelope)["headers"])
+    return {}

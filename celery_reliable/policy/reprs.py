@@ -6,6 +6,7 @@ secret is left out.
 
 import ast
 import re
+from contextlib import suppress
 from typing import Any
 
 from .inline_secrets import MASK, secret_spans, without
@@ -16,6 +17,7 @@ MAX_TEXT = 20_000
 
 # Celery escapes no backslash in text, and no quote in bytes. So where these end cannot be told.
 _DOUBTFUL = re.compile(r"\bb'|\\'(?:[,:)\]}]|$)")
+_UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 _LITERAL = re.compile(r"""['"\d]""")
 _WORD = re.compile(r"[\w-]+")
 
@@ -26,9 +28,8 @@ def mask_repr(text: str, masker: Masker, task: str) -> str:
     try:
         if _DOUBTFUL.search(text):
             raise ValueError
-        source = re.sub(r"\\(?!')", r"\\\\", text).replace("\n", "\\n").replace("\r", "\\r")
-        value = _read(ast.parse(source, mode="eval").body, masker)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        value = _read(ast.parse(_source(text), mode="eval").body, masker)
+    except _UNREADABLE:
         return _safe_start(text, masker, task)
     if isinstance(value, dict):
         masked = masker.call(task, (), value)[1]
@@ -37,6 +38,25 @@ def mask_repr(text: str, masker: Masker, task: str) -> str:
     else:
         masked = masker.value(value)
     return repr(masked) if masker.hid_any else text
+
+
+def split_repr(text: str) -> list[tuple[str | None, str]] | None:
+    """The text of each of a call's args, or of its kwargs with their names. None if unsure."""
+    if len(text) > MAX_TEXT or _DOUBTFUL.search(text):
+        return None
+    with suppress(*_UNREADABLE):
+        match ast.parse(_source(text or "()"), mode="eval").body:
+            case ast.Tuple(items) | ast.List(items):
+                return [(None, ast.unparse(item)) for item in items]
+            case ast.Dict(keys, items):
+                names = [key.value if isinstance(key, ast.Constant) else None for key in keys]
+                if all(isinstance(name, str) for name in names):
+                    return list(zip(map(str, names), map(ast.unparse, items), strict=True))
+    return None
+
+
+def _source(text: str) -> str:
+    return re.sub(r"\\(?!')", r"\\\\", text).replace("\n", "\\n").replace("\r", "\\r")
 
 
 def _read(node: ast.expr | None, masker: Masker) -> Any:

@@ -1,9 +1,8 @@
 """Finding jobs, and saying what one is doing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
-from typing import Any
 
 from django.db.models import QuerySet
 
@@ -14,15 +13,15 @@ from ..ledger.gates.pause import pauses_of
 from ..ledger.rows import rules_or_safest
 from ..ledger.states import CLAIMED, PENDING
 from ..ledger.steps import sleep_of
-from ..models import Attempt, Hook, Job, Key, Kind, Outcome, Pause, Phase, Reason, State
+from ..models import Attempt, Hook, Job, Kind, Outcome, Pause, Phase, Reason, State
 from ..models.base import unindexed_id
 from ..policy.deaths import APART_AFTER
-from ..policy.keys import digest
-from . import arguments, pauses, steps, waits
+from . import pauses, waits
 from .words import HIDDEN, counted, error_text, relative, when
 
 LEASE_EXPIRED = "lease expired"
 ANY_KEY = "an idempotency, ordering, breaker, debounce or limit key"
+_BY_ATTEMPT = (Reason.EXHAUSTED, Reason.NOT_RETRYABLE, Reason.REQUESTED, Reason.STOPPED)
 PHASES = {
     "pending": PENDING,
     "running": (Phase.RUNNING,),
@@ -32,8 +31,7 @@ PHASES = {
     "sent": (Phase.FORWARDED,),
 }
 #: What lists can be filtered by: the states, and some kinds of pending job.
-STATES = {state: state.replace("_", " ") for state in PHASES}
-STATES |= {name: f"pending: {waits.label(name)}" for name in waits.WAITS}
+STATES = {"pending": "pending"} | waits.WAITS | {state: state.replace("_", " ") for state in PHASES}
 
 
 def in_state(jobs: QuerySet[Job], state: str) -> QuerySet[Job]:
@@ -43,18 +41,9 @@ def in_state(jobs: QuerySet[Job], state: str) -> QuerySet[Job]:
     return jobs.filter(phase__in=PHASES[state])
 
 
-def matching(jobs: QuerySet[Job], term: str, *, show_data: bool) -> QuerySet[Job]:
-    """Jobs with this id, and with `show_data` this key of any kind."""
-    terms = {text for text in (term, term.strip()) if "\0" not in text}
-    ids = terms | {text.lower() for text in terms if len(text) == 36}  # a UUID in capitals
-    if not show_data:  # a match would confirm a guess at the arguments
-        return jobs.filter(id__in=ids)
-    keyed = Key.objects.filter(digest__in=[digest(text) for text in terms]).values("job")
-    named = list(Job.objects.filter(id__in=ids).values_list("number", flat=True))
-    # No index serves an OR with a subquery, so that is only for a text that is both.
-    if named and keyed.exists():
-        return jobs.filter(number__in=named) | jobs.filter(number__in=keyed)
-    return jobs.filter(number__in=named or keyed)
+def order_for(state: str | None) -> tuple[str, str]:
+    """Total, because `delay_many` gives many jobs one time, and pages would overlap."""
+    return ("wake_at", "number") if state in waits.TIMED else ("-enqueued_at", "-number")
 
 
 def tagged(jobs: QuerySet[Job], *tags: str) -> QuerySet[Job]:
@@ -75,10 +64,10 @@ def distinct(column: str, limit: int) -> Iterator[str]:
 
 def status(job: Job) -> str:
     """`Job.status`, except that a job whose worker has gone silent is not called running."""
-    return LEASE_EXPIRED if job.state == State.RUNNING and _lease_expired(job) else job.status
+    return LEASE_EXPIRED if job.state == State.RUNNING and lease_expired(job) else job.status
 
 
-def _lease_expired(job: Job) -> bool:
+def lease_expired(job: Job) -> bool:
     return job.phase in CLAIMED and recovery.expired().filter(number=job.number).exists()
 
 
@@ -105,13 +94,15 @@ def _original_id(job: Job) -> str | None:
 
 
 def _why_claimed(job: Job, since: str) -> str:
-    if _lease_expired(job):
+    if lease_expired(job):
         return (
             f"Started on {job.worker} at {since}, but that worker has gone silent and its lease "
             "has expired. A sweeper recovers the job. If this lasts, start a worker or a beat."
         )
     text = f"Running on {job.worker} since {since}."
-    if job.state == State.CANCELLED:
+    if job.reason == Reason.STOPPED:
+        text += " An operator has stopped it, and its worker ends the body within seconds."
+    elif job.state == State.CANCELLED:
         text += " It is cancelled, and keeps its keys until its body ends."
     return text
 
@@ -203,66 +194,19 @@ def key_text(key: str, *, show_data: bool) -> str:
     return key if show_data or not key else HIDDEN
 
 
-def attempts(job: Job, *, show_data: bool) -> list[dict[str, Any]]:
-    silent = _lease_expired(job)
-    return [
-        {
-            "number": each.number,
-            "outcome": "lease_expired"
-            if silent and each.outcome == Outcome.RUNNING
-            else each.outcome,
-            **{name: getattr(each, name) for name in ("worker", "started_at", "duration")},
-            "error": error_text(each.error, show_data=show_data),
-            "traceback": each.traceback if show_data else "",
-        }
-        for each in job.history
-    ]
-
-
 def tenant(job: Job) -> str | None:
     return rules_or_safest(job).scope
 
 
-def summaries(jobs: Sequence[Job]) -> list[dict[str, Any]]:
-    found = waits.of_jobs(jobs)
-    return [_summary(job) | {"wait": found.get(job.number)} for job in jobs]
-
-
-def _summary(job: Job) -> dict[str, Any]:
-    names = ("id", "task", "state", "status", "queue", "attempts", "reason", "error")
-    times = ("enqueued_at", "due_at", "finished_at")
-    return {name: getattr(job, name) for name in (*names, *times)} | {"status": status(job)}
+def duration(job: Job) -> float | None:
+    """Seconds that its last attempt took, if that is what ended it."""
+    by_attempt = job.state == State.SUCCEEDED or job.reason in _BY_ATTEMPT
+    if by_attempt and job.started_at and job.finished_at:
+        return max(float((job.finished_at - job.started_at).total_seconds()), 0)
+    return None
 
 
 def relatives(job: Job) -> list[tuple[str, str | None, bool]]:
     """Its parent and its root: each with its id as that now is, and whether it has a job."""
     found = (("parent", job.parent_id, job.parent), ("root", job.root_id, job.root_id and job.root))
     return [(name, other.id if other else its_id, bool(other)) for name, its_id, other in found]
-
-
-def details(job: Job, now: datetime, listed: int = steps.LISTED) -> dict[str, Any]:
-    """With its data: for commands, whose users have a shell."""
-    args, kwargs = arguments.of_job(job)
-    names = (
-        "priority",
-        "idempotency_key",
-        "ordering_key",
-        "breaker_key",
-        "debounce_key",
-        "limit_keys",
-        "scheduled_for",
-        "expires_at",
-    )
-    return {
-        **summaries([job])[0],
-        "why": explain(job, now, show_data=True).text,
-        "args": args,
-        "kwargs": kwargs,
-        "tenant": tenant(job),
-        **{name: getattr(job, name) for name in names},
-        **{f"{name}_id": its_id for name, its_id, _ in relatives(job)},
-        "hook": hook_state(job, show_data=True),
-        "follow_up_error": job.follow_up.error if hasattr(job, "follow_up") else "",
-        **steps.read(job, now, listed=listed),
-        "history": attempts(job, show_data=True),
-    }

@@ -41,11 +41,11 @@ def to_pause(kind: str, typed: str, *, literally: bool = False) -> Match:
     """Only for a reader who may see keys, if it is one. Raises `Refused` if it is no name."""
     spellings = _spellings(kind, typed)
     app = get_current_app()
-    declared = _declared(app, kind)
+    in_code = declared(app, kind)
     for name in spellings:
-        if name in declared or _is_stored(Target(kind, name)):
+        if name in in_code or _is_stored(Target(kind, name)):
             return Match(Target(kind, name), is_known=True)
-    name, known = spellings[-1], declared | set(_stored(kind))
+    name, known = spellings[-1], in_code | set(_stored(kind))
     meant = _meant(kind, name, known)
     if len(meant) == 1 and not literally:
         return Match(Target(kind, meant[0]), is_known=True)
@@ -61,7 +61,7 @@ def to_resume(kind: str, typed: str) -> Pause:
     name, alike = spellings[-1], list(Pause.objects.filter(**{f"{kind}__isnull": False}))
     known = {pause.name for pause in alike}
     # A whole name stands for itself, and not for a longer or differently spelt one.
-    is_whole = name in _declared(get_current_app(), kind) or _is_stored(Target(kind, name))
+    is_whole = name in declared(get_current_app(), kind) or _is_stored(Target(kind, name))
     meant = [] if is_whole else _meant(kind, name, known)
     # A long key is listed with its middle cut out, and may be copied from there.
     if len(found := [pause for pause in alike if pause.name in (name, *meant)]) == 1:
@@ -148,7 +148,7 @@ def _stored(kind: str) -> Iterator[str]:
         yield from (text for text, its in rows[:_READ] if digest(text) == its)
 
 
-def _declared(app: App, kind: str) -> set[str]:
+def declared(app: App, kind: str) -> set[str]:
     """The names in the project's code and in its schedules."""
     tasks = load_tasks(app)
     if kind == "key":

@@ -1,6 +1,5 @@
 """The state of the whole ledger. Every figure is exact, or the report says that it is not."""
 
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -9,12 +8,12 @@ from typing import Any
 from django.db.models import Count, Max, QuerySet
 
 from ..db.clock import database_now
-from ..ledger import processes, recovery
+from ..ledger import lost, processes, recovery
 from ..ledger.states import CLAIMED
-from ..models import Attempt, BreakerState, FollowUp, Job, Key, Kind, Outcome, Pause, Phase, Process
+from ..models import BreakerState, FollowUp, Job, Key, Kind, Pause, Phase, Process
 from ..models.follow_up import OWED
 from ..policy.timing import MISFIRE_AFTER
-from . import inbox, pauses, periods, problems, waiting, waits
+from . import errors, inbox, pauses, periods, problems, waiting, waits, workers
 from .jobs import PHASES, in_state, key_text
 from .overdue import overdue
 from .schedules import MOST_READ, broken_schedules, late_schedules
@@ -24,7 +23,6 @@ from .words import error_text
 COUNT_CAP = 100_000
 #: Rows of each list, unless more are asked for.
 LISTED = 20
-_RECENT_FAILURES = 10_000
 _CHARTED = (Phase.SUCCEEDED, Phase.GAVE_UP, Phase.CANCELLED)
 
 Row = dict[str, Any]
@@ -57,20 +55,18 @@ def _claimed(jobs: QuerySet[Job], now: datetime) -> list[Row]:
 
 
 def failing_tasks(now: datetime) -> tuple[list[Row], bool]:
-    """Each with its latest error, and whether the last day had more attempts than were read."""
-    attempts = Attempt.objects.filter(finished_at__gte=now - timedelta(days=1))
-    attempts = attempts.exclude(outcome=Outcome.SUSPENDED)  # or they would hide the failures
-    newest_first = attempts.order_by("-finished_at").values_list("task", "outcome", "error")
-    rows = list(newest_first[: _RECENT_FAILURES + 1])
-    failures: Counter[str] = Counter()
-    latest: dict[str, str] = {}
-    for task, outcome, error in rows[:_RECENT_FAILURES]:
-        # A bare self.retry() is polling, and no failure.
-        if outcome in (Outcome.FAILED, Outcome.CRASHED) and not error.startswith("Retry: "):
-            failures[task] += 1
-            latest.setdefault(task, error)
-    found = [{"task": t, "failures": n, "error": latest[t]} for t, n in failures.most_common()]
-    return found, len(rows) > _RECENT_FAILURES
+    """Each with its latest error, and whether the last day had more failures than were read."""
+    rows, edge = errors.counted(now - timedelta(days=1), "task")
+    rows.sort(key=lambda row: (-row["count"], row["task"]))
+    errors.add_messages(rows)
+    found = [{"task": r["task"], "failures": r["count"], "error": r["message"]} for r in rows]
+    return found, edge is not None
+
+
+def without_workers() -> list[Row]:
+    """The queues that have messages out, and that no living worker consumes."""
+    consumed = workers.consumers()
+    return [{"queue": q} for q in sorted({it.queue for it in lost.routes([Job])} - set(consumed))]
 
 
 def _failing_follow_ups() -> QuerySet[FollowUp]:
@@ -159,6 +155,7 @@ def read(limits: Limits, *, cap: int | None, listed: int | None, show_data: bool
         "pauses": pauses.rows(listed, show_data=show_data),
         "waiting_keys": waiting.busiest_keys(backlogs, listed, show_data=show_data),
         "overdue": overdue(now),
+        "without_workers": without_workers(),
         "long_running": [row for row in started if row["id"] not in silent],
         "expired_leases": expired,
         "failing_tasks": failing,
@@ -209,7 +206,7 @@ def footnote(report: Row, name: str) -> str:
     inexact &= name != "pauses"  # all of them are counted, and a row says if its jobs are not
     notes = [f"and {'at least ' * inexact}{more:,} more"] if more else []
     if inexact and name == "failing_tasks":
-        notes.append(f"counting only the newest {_RECENT_FAILURES:,} unsuccessful attempts")
+        notes.append(f"counting only the newest {errors.MOST_FAILURES:,} failed attempts")
     elif inexact and name == "waiting_keys":
         notes.append(f"counting stopped at {waiting.MOST_COUNTED:,}, so more jobs may be waiting")
     elif inexact and not more:

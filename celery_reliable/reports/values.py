@@ -1,7 +1,6 @@
 """What a job has stored, as people are shown it: masked, shortened, and never unpickled."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -35,9 +34,9 @@ class NotShown(Exception):
     """Its text stands in for the value."""
 
 
-def with_value(rows: QuerySet[Any], column: str) -> QuerySet[Any]:
+def with_value(rows: QuerySet[Any], column: str, most: int = MOST_BYTES) -> QuerySet[Any]:
     """Each row gets the `size` of a stored value, and that value as `small` unless it is large."""
-    small = Case(When(size__lte=MOST_BYTES, then=column), output_field=BinaryField())
+    small = Case(When(size__lte=most, then=column), output_field=BinaryField())
     return rows.defer(column).annotate(size=Length(column)).annotate(small=small)
 
 
@@ -53,6 +52,14 @@ def _decode(content_type: str, encoding: str, data: bytes) -> Any:
         return serialization.loads(data, content_type, encoding, accept=[content_type])
     name = serialization.registry.type_to_name.get(content_type, "an unknown format")
     raise NotShown(f"({len(data):,} bytes of {name}, which only a worker reads)")
+
+
+def payload_of(message: Message) -> Any:
+    """Raises if it cannot be read, or not safely."""
+    body = message.body
+    if method := message.headers.get("compression"):
+        body = compression.decompress(body, method)
+    return _decode(message.content_type, message.content_encoding, body)
 
 
 def load(row: Any) -> Any:
@@ -92,10 +99,7 @@ class Values:
         if message is None or self.is_erased or (self.has_secrets and not is_known):
             return unknown
         try:
-            if method := message.headers.get("compression"):
-                message = replace(message, body=compression.decompress(message.body, method))
-            payload = _decode(message.content_type, message.content_encoding, message.body)
-            return of_payload(self.app, message.headers, payload)
+            return of_payload(self.app, message.headers, payload_of(message))
         except Exception:
             return unknown
 

@@ -1,19 +1,34 @@
-"""Pending jobs that have begun, and now sleep, await an event, or back off after a failure."""
+"""The kinds of pending job, by what each waits for. No job is of two kinds."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
-from django.db.models import F, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Case, F, OuterRef, Q, QuerySet, Subquery, Value, When
+from django.db.models.functions import Coalesce
 from django.db.models.lookups import GreaterThan, In, IsNull
 
 from ..db.clock import Now
-from ..models import Attempt, Job, Key, Kind, Outcome, Phase, State
+from ..db.statements import in_batches
+from ..ledger.dispatch import LONGEST_WAIT
+from ..ledger.pauses import is_paused
+from ..models import Attempt, Job, Key, Kind, Outcome, Pause, Phase, State
+
+#: By the name that filters take: as people are shown it.
+WAITS = {
+    **{name: name for name in ("waiting", "scheduled", "retrying", "held", "paused", "sleeping")},
+    "awaiting_event": "awaiting an event",
+}
+#: Those that a body has asked for.
+SUSPENDED = ("sleeping", "awaiting_event")
+#: Those that end at a known time.
+TIMED = ("scheduled", "retrying", "sleeping")
 
 
-def _is_put_off_after(*outcomes: Outcome) -> Q:
+def _follows(*outcomes: Outcome) -> Q:
     # Subqueries for one row, because a planner may answer EXISTS for the whole table at once.
     last = Attempt.objects.filter(job=OuterRef("number")).order_by("-id").values("outcome")[:1]
-    later = Q(phase=Phase.WAITING, wake_at__gt=Now(), due_at__gt=Now(), started_at__isnull=False)
-    return later & Q(In(Subquery(last), [outcome.value for outcome in outcomes]))
+    outcome = Coalesce(Subquery(last), Value(""))
+    return Q(started_at__isnull=False) & Q(In(outcome, [each.value for each in outcomes]))
 
 
 def at_event_gate(*conditions: Q) -> Q:
@@ -25,38 +40,42 @@ def at_event_gate(*conditions: Q) -> Q:
     return Q(has_key, IsNull(Subquery(keys.values("id")[:1]), False))
 
 
-#: By the name that filters take: as people are shown it, and which jobs those are.
-WAITS = {
-    "sleeping": ("sleeping", _is_put_off_after(Outcome.SUSPENDED)),
-    "awaiting_event": (
-        "awaiting an event",
-        Q(phase__in=(Phase.WAITING, Phase.HELD)) & at_event_gate(),
-    ),
-    "retrying": ("retrying", _is_put_off_after(Outcome.FAILED, Outcome.CRASHED)),
-}
-#: Those that a body has asked for.
-SUSPENDED = ("sleeping", "awaiting_event")
-
-
-def label(name: str) -> str:
-    return WAITS[name][0]
+def conditions() -> dict[str, Q]:
+    """Of each kind. Not for a subquery."""
+    event, failures = at_event_gate(), (Outcome.FAILED, Outcome.CRASHED)
+    later = Q(phase=Phase.WAITING, wake_at__gt=Now(), due_at__gt=Now()) & ~event
+    # A lost message is sent again within LONGEST_WAIT. The bound lets the index pass over the rest.
+    unsent = Q(wake_at__lte=Now()) | Q(due_at__lte=Now())
+    unsent &= Q(phase=Phase.WAITING, wake_at__lte=Now(LONGEST_WAIT)) & ~event
+    due = unsent | Q(phase__in=(Phase.SENT, Phase.POSTPONED))
+    held = Q(phase=Phase.HELD) & ~event
+    paused = Q(is_paused()) if Pause.objects.exists() else Q(pk__in=())
+    return {
+        "waiting": due & ~paused,
+        "scheduled": later & ~_follows(Outcome.SUSPENDED, *failures),
+        "retrying": later & _follows(*failures),
+        "held": held & ~paused,
+        "paused": (due | held) & paused,
+        "sleeping": later & _follows(Outcome.SUSPENDED),
+        "awaiting_event": Q(phase__in=(Phase.WAITING, Phase.HELD)) & event,
+    }
 
 
 def in_wait(jobs: QuerySet[Job], name: str) -> QuerySet[Job]:
-    return jobs.filter(WAITS[name][1])
+    return jobs.filter(conditions()[name])
 
 
 def of_jobs(jobs: Sequence[Job]) -> dict[int, str]:
-    """By number, of those that are in one of `WAITS`."""
-    begun = [job.number for job in jobs if job.state == State.PENDING and job.started_at]
-    return {
-        number: name
-        for start in range(0, len(begun), 500)
-        for name in WAITS
-        for number in in_wait(
-            Job.objects.filter(number__in=begun[start : start + 500]), name
-        ).values_list("number", flat=True)
-    }
+    """By number, of those that are pending."""
+    found: dict[int, str] = {}
+    for numbers in in_batches([job.number for job in jobs if job.state == State.PENDING]):
+        kind = Case(*(When(it, then=Value(name)) for name, it in conditions().items()))
+        found.update(Job.objects.filter(number__in=numbers).values_list("number", kind))
+    return found
+
+
+def next_run(job: Job, wait: str | None) -> datetime | None:
+    return job.wake_at if wait in TIMED else None
 
 
 def suspended(cap: int | None) -> dict[str, int]:

@@ -1,15 +1,14 @@
 """Times, counts and errors as people read them."""
 
-import re
 from datetime import datetime, tzinfo
 
 from django.utils import timezone
 
 from ..models import Schedule
 from ..policy.durations import format_duration
+from ..policy.errors import class_of
 
 HIDDEN = "(hidden)"
-_CLASS = re.compile(r"_?[A-Z](?=\w*[a-z])\w{1,79}|[a-z]{0,8}error|timeout", re.ASCII)
 
 
 def clock(moment: datetime, zone: tzinfo | None = None) -> str:
@@ -45,9 +44,8 @@ def error_class(error: str) -> str:
     For people without `view_job_data`, so any other text is `HIDDEN`: it may quote an argument.
     """
     head, colon, _ = error.partition(": ")
-    is_class = _CLASS.fullmatch(head) and (colon or head.isalpha())
     is_field = colon and any(head == field.name for field in Schedule._meta.fields)
-    return head if is_class or is_field or not error else HIDDEN
+    return head if class_of(error) or is_field or not error else HIDDEN
 
 
 def error_text(error: str, *, show_data: bool) -> str:

@@ -40,6 +40,11 @@ class Lost(Stopped):
         return "it was taken over, so this attempt is void"
 
 
+class Halted(Stopped):
+    def __str__(self) -> str:
+        return "an operator stopped it"
+
+
 class Abandoned:
     def __init__(
         self,

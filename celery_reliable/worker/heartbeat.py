@@ -9,6 +9,7 @@ from ..db.connections import PrivateConnection, connect, private, usual_deadline
 from ..integrations.request import is_waiting_for_pool
 from ..ledger import recovery
 from ..threads import Ticker
+from .abandoned import Halted, Lost
 from .holdings import Holding, Holdings
 
 logger = logging.getLogger("celery_reliable")
@@ -76,7 +77,7 @@ class Heartbeat:
         bodies = {claim.token: each for each in running if each.in_body and (claim := each.claim)}
         held = [claim for each in bodies.values() if (claim := each.claim)]
         for claim in recovery.lost(held) if held else ():
-            bodies[claim.token].is_lost = True
+            bodies[claim.token].must_end = Halted() if recovery.is_stopped(claim) else Lost()
         for each in (*running, *waiting):
             each.renewed_at = max(each.renewed_at, now)
 

@@ -63,7 +63,8 @@ class Holding:
     is_done = False
     #: It is for the main process to record how it ended.
     is_abandoned = False
-    is_lost = False
+    #: Why the ledger says that its body must not go on.
+    must_end: Exception | None = None
     #: Why we have ended its body, or would like to, and since when.
     stopped: tuple[BaseException, float] | None = None
     is_timed = False

@@ -29,11 +29,13 @@ from ..integrations.consumer_thread import ConsumerThread
 from ..integrations.protocols import WorkerRequest
 from ..integrations.shutdown import is_shutting_down
 from ..integrations.worker import before_cold_shutdown, before_revoke_is_handled
+from ..ledger.processes import About
 from ..maintenance.background import BackgroundTasks, unless_locked
 from ..maintenance.sweeper import Sweeper
 from ..models.base import MAX_NAME
 from ..policy.text import Failure
 from .abandoned import Abandoned, Stopped
+from .about import describe
 from .channel import Server
 from .client import Client
 from .heartbeat import Heartbeat
@@ -236,6 +238,10 @@ class _Sweeper(Sweeper):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime.app, runtime.name)
         self.holdings, self.heartbeat = runtime.holdings, runtime.heartbeat
+        self.runtime = runtime
+
+    def about(self) -> About:
+        return describe(self.runtime.worker, is_stopping=self.runtime.stopping)
 
     def running_jobs(self) -> list[str]:
         return [holding.claim_request.job_id for holding in self.holdings.started()]

@@ -11,7 +11,7 @@ from ..integrations import pools
 from ..integrations.shutdown import is_shutting_down
 from ..ledger import recovery
 from ..threads import Ticker
-from .abandoned import Abandoned, CutOff, Lost, Stopped
+from .abandoned import Abandoned, CutOff, Stopped
 from .holdings import Holding, Holdings
 
 logger = logging.getLogger("celery_reliable")
@@ -52,8 +52,8 @@ class Watchdog:
         elif holding.stopped:
             if pools.is_prefork(self.pool) and now - holding.stopped[1] >= pools.TERM_GRACE:
                 pools.end_process(holding.runner, at_once=True)
-        elif holding.in_body and holding.is_lost:
-            self._stop(holding, Lost(), now)
+        elif holding.in_body and holding.must_end:
+            self._stop(holding, holding.must_end, now)
         elif holding.in_body and _may_pass_on(holding, now):
             self._stop(holding, CutOff(), now)
         elif holding.hard_limit and used >= holding.hard_limit:

@@ -1,5 +1,5 @@
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -9,15 +9,16 @@ from tqdm import tqdm
 from ... import operations
 from ...db.clock import database_now
 from ...models import Job
+from ...reports import details, errors, periods, search, steps
 from ...reports import jobs as reports
-from ...reports import periods, steps, waits
-from ...reports.words import clock, counted, span
-from .. import base, pausing
+from ...reports.words import counted
+from .. import base, pausing, showing
 
 _CHANGES: dict[str, tuple[Callable[[str], Job], str]] = {
     "retry": (operations.retry, "retried"),
     "run": (operations.run_now, "made due"),
     "cancel": (operations.cancel, "cancelled"),
+    "stop": (operations.stop, "stopped"),
     "delete": (operations.delete, "deleted"),
 }
 _AFRESH = (operations.retry_afresh, "retried afresh")
@@ -29,7 +30,7 @@ _TIMES = {
 }
 _BOUNDS = ("since", "before")
 _FILTERS = (
-    *("state", "task", "queue", "key", "tag"),
+    *("state", "task", "queue", "key", "tag", "error", "place", "worker"),
     *(time + end for time in _TIMES for end in _BOUNDS),
 )
 
@@ -39,7 +40,7 @@ def state(text: str) -> str:
 
 
 class Command(base.Command):
-    help = "List, inspect, retry, run, cancel and delete jobs, or pause a task, queue or key."
+    help = "List, inspect, retry, run, cancel, stop and delete jobs, or pause them."
     examples = """examples:
   reliable_jobs list --state gave_up --since 2h
   reliable_jobs show 019b76da-a800-7c1e-8f3a-5d2b9e41c7aa
@@ -47,6 +48,8 @@ class Command(base.Command):
   reliable_jobs list --enqueued-since "2027-01-31 09:00" --enqueued-before "2027-01-31 10:00"
   reliable_jobs retry --afresh 019b76da-a800-7c1e-8f3a-5d2b9e41c7aa
   reliable_jobs list --tag user:7 --state sleeping
+  reliable_jobs list --search "connection refused"
+  reliable_jobs retry --task shop.tasks.charge --error KeyError
   reliable_jobs cancel --key account:7
   reliable_jobs delete --state gave_up --before 30d
   reliable_jobs pause --task shop.tasks.export --reason "vendor outage"
@@ -54,8 +57,9 @@ class Command(base.Command):
 
     def add_arguments(self, parser: Any) -> None:
         group = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-        listing = self.subcommand(group, "list", "List jobs, newest first.", reads=True)
+        listing = self.subcommand(group, "list", "List jobs, newest or soonest first.", reads=True)
         self._add_selection(listing)
+        listing.add_argument("--search", metavar="TEXT", help=search.help_text(show_data=True))
         listing.add_argument("--limit", type=base.positive, default=50, help="default: 50")
         show = self.subcommand(
             group, "show", "Show a job, why it waits, its steps and its attempts.", reads=True
@@ -78,6 +82,10 @@ class Command(base.Command):
         parser.add_argument("--state", type=state, choices=list(reports.STATES))
         parser.add_argument("--task", type=str.strip, help="the task's full name")
         parser.add_argument("--queue", type=str.strip)
+        parser.add_argument("--worker", type=str.strip, help="the one that last claimed it")
+        text = "the class of its last attempt's error, as reliable_errors lists it"
+        parser.add_argument("--error", type=str.strip, help=text)
+        parser.add_argument("--place", type=str.strip, help="with --error: where that was raised")
         parser.add_argument("--key", help=reports.ANY_KEY)
         text = "a whole tag, in any tenant; give several for the jobs that have all of them"
         parser.add_argument("--tag", action="append", help=text)
@@ -90,7 +98,8 @@ class Command(base.Command):
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         if action == "show":
             job = Job.objects.defer("stored_result").get(id=self._find(options["id"]))
-            self.show(job, options["steps"], as_json=options["json"])
+            found = details.details(job, database_now(), options["steps"])
+            self.json(found) if options["json"] else showing.job(self, found)
         elif action == "list":
             self.list(options)
         elif action == "pause":
@@ -113,65 +122,36 @@ class Command(base.Command):
         if options["state"]:
             jobs = reports.in_state(jobs, options["state"])
         if options["key"] is not None:
-            jobs = reports.matching(jobs, options["key"], show_data=True)
+            jobs = search.with_key(jobs, options["key"])
+        if options["error"] is not None:
+            jobs = errors.of_group(jobs, options["error"], options["place"])
+        elif options["place"] is not None:
+            raise CommandError("--place needs --error.")
         if options["tag"]:
             jobs = reports.tagged(jobs, *options["tag"])
         for prefix, (within, _) in _TIMES.items():
             if bounds := {name: read() for name in _BOUNDS if (read := options[prefix + name])}:
                 jobs = jobs.filter(within(**bounds))
-        return jobs.filter(**{n: options[n] for n in ("task", "queue") if options[n] is not None})
+        named = {name: options[name] for name in ("task", "queue", "worker")}
+        return jobs.filter(**{name: value for name, value in named.items() if value is not None})
 
     def list(self, options: dict[str, Any]) -> None:
         limit = options["limit"]
-        jobs = [*self._select(options).order_by("-enqueued_at", "-number")[: limit + 1]]
-        found = reports.summaries(jobs[:limit])
-        columns = ("id", "task", "status", "attempts", "enqueued_at", "finished_at")
+        rows = self._select(options)
+        if (options["search"] or "").strip():
+            rows, notes = search.search(rows, options["search"], show_data=True)
+            for note in notes:
+                self.note(note)
+        jobs = [*rows.order_by(*reports.order_for(options["state"]))[: limit + 1]]
+        found = details.summaries(jobs[:limit])
         if options["json"]:
             self.json(found)
         elif found:
-            for row in found:
-                row["status"] += f" ({waits.label(row['wait'])})" if row["wait"] else ""
-            self.table(
-                ("ID", "TASK", "STATE", "ATTEMPTS", "ENQUEUED", "ENDED", "LAST ERROR"),
-                [(*map(row.get, columns), base.shortened(row["error"], 60)) for row in found],
-            )
+            showing.jobs(self, found)
         else:
             self.say("No jobs match.")
         if len(jobs) > limit:
             self.note(f"More jobs match than these {limit:,}. Raise --limit to see them.")
-
-    def show(self, job: Job, listed: int, *, as_json: bool) -> None:
-        details = reports.details(job, database_now(), listed)
-        if as_json:
-            self.json(details)
-            return
-        history, recorded, count = map(details.pop, ("history", "steps", "step_count"))
-        del details["id"], details["state"], details["wait"]
-        details |= {name: ", ".join(details[name]) for name in ("limit_keys", "tags")}
-        details["progress"] = details["progress"] and steps.progress_text(details["progress"])
-        self.table(("id", job.id), [(k.replace("_", " "), v) for k, v in details.items() if v])
-        if recorded:
-            self._show_steps(recorded, count)
-        for attempt in history:
-            began = f" at {clock(attempt['started_at'])}" if attempt["started_at"] else ""
-            took = "" if attempt["duration"] is None else f", after {span(attempt['duration'])}"
-            self.say()
-            self.say(
-                f"Attempt {attempt['number']} on {attempt['worker']}{began}: "
-                f"{attempt['outcome']}{took}"
-            )
-            for line in (attempt["traceback"] or attempt["error"]).splitlines():
-                self.say(f"    {line}")
-
-    def _show_steps(self, recorded: Sequence[dict[str, Any]], count: int) -> None:
-        self.say()
-        columns = ("status", "recorded_at", "until", "value")
-        self.table(
-            ("KIND", "NAME", "STATUS", "RECORDED", "UNTIL", "VALUE"),
-            [(s["kind"], base.shortened(s["name"], 60), *map(s.get, columns)) for s in recorded],
-        )
-        if count > len(recorded):
-            self.say(f"... and {counted(count - len(recorded), 'earlier step')} (see --steps)")
 
     def change(self, name: str, options: dict[str, Any]) -> None:
         action, done = _AFRESH if options.get("afresh") else _CHANGES[name]
@@ -182,10 +162,12 @@ class Command(base.Command):
         except CommandError as error:
             raise CommandError(f"{error} Nothing was changed.") from None
         if not (options["ids"] or options["state"]):
-            jobs = jobs.filter(state__in=operations.APPLIES_TO[action])
+            jobs = jobs.filter(phase__in=operations.APPLIES_TO[action])
 
         with tqdm(total=jobs.count(), unit="job", delay=0.5, disable=None) as bar:
-            summary = operations.for_each(action, jobs, bar.update, dry_run=options["dry_run"])
+            summary = operations.for_each(
+                action, jobs, bar.update, dry_run=options["dry_run"], by=base.os_user()
+            )
         count = counted(summary.done, "job")
         self.say(f"{count} would be {done}." if options["dry_run"] else f"{count} {done}.")
         if summary.refused:

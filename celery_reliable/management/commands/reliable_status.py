@@ -19,6 +19,7 @@ _TABLES = {
     },
     "waiting_keys": {"KEY": "key", "KIND": "gate", "WAITING JOBS": "waiting", "ALLOWS": "allows"},
     "overdue": {"QUEUE": "queue", "OLDEST DUE JOB": "id", "TASK": "task", "WAITING FOR": "seconds"},
+    "without_workers": {"QUEUE WITH NO WORKER": "queue"},
     "long_running": {
         "LONG-RUNNING JOB": "id",
         "TASK": "task",
@@ -92,7 +93,7 @@ class Command(base.Command):
 
     def show(self, report: dict[str, Any]) -> None:
         now = report["now"]
-        among = {f"  {waits.label(name)}": n for name, n in report["suspended"].items() if n}
+        among = {f"  {waits.WAITS[name]}": n for name, n in report["suspended"].items() if n}
         counts = {"pending": 0} | among | report["jobs"] | {"sent (plain tasks)": report["sent"]}
         if rows := report["inbox"]["rows"]:
             counts["in the SQL inbox"] = rows

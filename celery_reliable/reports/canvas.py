@@ -1,0 +1,175 @@
+"""A job among its relatives: the steps of its canvas, and the jobs that their bodies enqueued."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db.models import QuerySet
+
+from ..broker.message import Message
+from ..calls.canvas import steps
+from ..calls.groups import group_of
+from ..models import Job, State
+from ..policy.text import storable
+from .values import payload_of, with_value
+from .words import counted
+
+#: Relatives that are read on each side of the job, and steps that are listed ahead of one.
+AROUND, _AHEAD = 100, 20
+#: Each message of a chain has all that follows it, so those of long chains are not read.
+_MOST_BYTES = 30_000
+
+Row = dict[str, Any]
+
+
+@dataclass
+class _Node:
+    job: Job
+    #: The id by which its children and its canvas know it.
+    id: str
+    group: str | None = None
+    #: The tasks and ids of what follows it in its chain, and of what follows its chord.
+    ahead: list[list[tuple[str, str]]] = field(default_factory=list)
+    after_chord: list[list[tuple[str, str]]] = field(default_factory=list)
+    children: list["_Node"] = field(default_factory=list)
+
+
+def tree(job: Job) -> Row:
+    """Its "rows" from the top down, or none if it stands alone. "is_cut" if there are more."""
+    jobs, is_cut = _relatives(job)
+    nodes = [_node(each, job) for each in sorted(jobs, key=lambda each: each.number)]
+    rows = list(_Layout(nodes).rows())
+    for row in rows:
+        row["is_this"] = row["id"] == job.id
+    return {"rows": rows if len(rows) > 1 else [], "is_cut": is_cut}
+
+
+def _relatives(job: Job) -> tuple[list[Job], bool]:
+    rows = with_value(Job.objects.defer("stored_result"), "message", _MOST_BYTES)
+    found, cut = {}, []
+
+    def take(some: QuerySet[Job]) -> None:
+        read = list(some[: AROUND + 1])
+        found.update({each.number: each for each in read[:AROUND]})
+        cut.append(len(read) > AROUND)
+
+    def take_around(family: str, number: int) -> None:
+        take(rows.filter(family=family, number__lt=number).order_by("-number"))
+        take(rows.filter(family=family, number__gte=number).order_by("number"))
+
+    root, own = job.root, job.root_id or job.former_id or job.id
+    if root and root.family and not root.parent_id:  # its group was applied by no task
+        take_around(root.family, root.number)
+        others = {each.former_id or each.id for each in found.values()} - {own}
+        take(rows.filter(family__in=others))
+    take_around(own, job.number)
+    take(rows.filter(number__in=[each.number for each in (job, root) if each]))
+    return list(found.values()), any(cut)
+
+
+def _node(job: Any, shown: Job) -> _Node:
+    node = _Node(job, ("~" in job.id and job.former_id) or job.id)
+    with suppress(Exception):  # any message that cannot be read, or not safely
+        message = Message.load(shown.message if job.number == shown.number else job.small)
+        node.group = message.headers.get("group")
+        canvas = payload_of(message)[2]
+        node.group = group_of(message.headers, canvas)
+        chain = canvas.get("chain") or []
+        chord = canvas.get("chord") or (chain and chain[0]["options"].get("chord"))
+        node.ahead, node.after_chord = _stages(chain[::-1]), _stages([chord] if chord else [])
+    return node
+
+
+def _stages(signatures: list[Any]) -> list[list[tuple[str, str]]]:
+    """The calls that start together, one stage after another."""
+    stages = []
+    for each in signatures[:_AHEAD]:
+        kind, parts = each.get("subtask_type"), each["kwargs"]
+        if kind == "chain":
+            stages += _stages(parts["tasks"])
+            continue
+        calls = steps(parts["header"] if kind == "chord" else each)
+        stages.append([(str(call["task"]), call["options"].get("task_id")) for call in calls])
+        stages += _stages([parts["body"]]) if kind == "chord" else []
+        stages += _stages((each["options"].get("chain") or [])[::-1])
+    return [stage for stage in stages if stage]
+
+
+class _Layout:
+    """A chain runs down at one depth. A group's members, and what a body enqueued, are indented."""
+
+    def __init__(self, nodes: list[_Node]) -> None:
+        self.ids = {node.id for node in nodes}
+        self.tops: list[_Node] = []
+        #: By group: the jobs that start when it has ended.
+        self.callbacks = defaultdict[str | None, list[_Node]](list)
+        latest: dict[str | None, _Node] = {}
+        for node in nodes:
+            parent = latest.get(node.job.parent_id)
+            if parent and parent.group and not parent.ahead and _starts(parent.after_chord, node):
+                self.callbacks[parent.group].append(node)
+            else:
+                (parent.children if parent else self.tops).append(node)
+            latest[node.id] = node
+
+    def rows(self) -> Iterator[Row]:
+        # Not by recursion, as a chain is as deep as it is long.
+        todo = self._siblings(self.tops, 0, None, follows=False)[::-1]
+        while todo:
+            if isinstance(item := todo.pop(), dict):
+                yield item
+            else:
+                todo += self._branch(*item)[::-1]
+
+    def _siblings(
+        self, nodes: list[_Node], depth: int, within: str | None, *, follows: bool
+    ) -> list[Any]:
+        """Rows, and the arguments of the branches between them."""
+        by_group = defaultdict[object, list[_Node]](list)
+        for node in nodes:
+            by_group[node.group if node.group not in (None, within) else id(node)].append(node)
+        items: list[Any] = []
+        for group, members in by_group.items():
+            if not isinstance(group, str):
+                items.append((members[0], depth, within, follows))
+                continue
+            after = next((each.after_chord for each in members if each.after_chord), [])
+            items.append(_row("chord" if after else "group", depth, follows=follows))
+            items += [(each, depth + 1, group, False) for each in members]
+            if callbacks := self.callbacks.pop(group, None):
+                items += self._siblings(callbacks, depth, within, follows=True)
+            else:
+                items += self._unsent(after, depth, members)
+        return items
+
+    def _branch(self, node: _Node, depth: int, within: str | None, follows: bool) -> list[Any]:
+        job = node.job
+        own = _row(job.task, depth, follows=follows) | {"id": job.id, "status": job.status}
+        after = [child for child in node.children if _starts(node.ahead, child)]
+        if not node.ahead and len(node.children) == 1:
+            after = node.children
+        called = [child for child in node.children if all(child is not each for each in after)]
+        items = [own, *self._siblings(called, depth + 1, None, follows=False)]
+        if after:
+            return items + self._siblings(after, depth, within, follows=True)
+        return [*items, *self._unsent(node.ahead, depth, [node])]
+
+    def _unsent(self, stages: list[Any], depth: int, before: list[_Node]) -> Iterator[Row]:
+        """Up to the first stage that has a job, as that has a row of its own."""
+        is_over = all(node.job.state == State.SUCCEEDED and not node.children for node in before)
+        for stage in stages[:_AHEAD]:
+            if any(its_id in self.ids for _, its_id in stage):
+                return
+            name = storable(", ".join(dict.fromkeys(task for task, _ in stage)), 200)
+            name += f" ({counted(len(stage), 'call')})" * (len(stage) > 1)
+            yield _row(name, depth, follows=True) | {"status": "no job" if is_over else "not sent"}
+
+
+def _starts(stages: list[list[tuple[str, str]]], node: _Node) -> bool:
+    return bool(stages) and any(its_id == node.id for _, its_id in stages[0])
+
+
+def _row(name: str, depth: int, *, follows: bool) -> Row:
+    return {"name": name, "depth": depth, "follows": follows, "id": None, "status": None}
