@@ -12,6 +12,8 @@ Span = tuple[int, int]
 _USER_INFO = re.compile(r"://([^/\s:?#]*)(?::([^/\s]*|(?!\d*/)[^\s@]{1,100}))?@")
 #: With these a lone user is a token. With ``ssh://git@host`` it is not.
 _WEB = ("http", "https", "ws", "wss", "redis")
+#: In an error's text, a quote or a bracket may be what ends the URL.
+_PARAMETER = re.compile(rf"""[?&]([\w.-]{{1,{MAX_NAME}}}+)=([^&#\s"'\\<>)]+)""")
 _OPTION = re.compile(rf"--([\w-]{{1,{MAX_NAME}}}+) {{1,9}}+(?!-)(\S+)")
 _NAME = re.compile(
     rf"""(?<![\w.-])([\w.-]{{1,{MAX_NAME}}}+)(\]?\\{{0,7}}["']?[ \t]{{0,9}}[:=][ \t]*+)"""
@@ -40,6 +42,12 @@ def secret_spans(text: str) -> list[Span]:
     if _has_secret_name(text):
         spans += _after_names(text)
     return [(start, end) for start, end in spans if text[start:end] not in ("", MASK)]
+
+
+def cut_from_urls(text: str) -> str:
+    """For errors and tracebacks, where the wider rules would take source code for secrets."""
+    in_queries = (pair.span(2) for pair in _PARAMETER.finditer(text) if looks_secret(pair[1]))
+    return without(text, [*_in_urls(text), *in_queries])
 
 
 def without(text: str, spans: Iterable[Span]) -> str:

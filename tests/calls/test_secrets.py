@@ -75,6 +75,23 @@ def test_arguments_are_masked_for_a_process_that_lacks_the_task(db):
     ]
 
 
+@reliable_task(name="secrets.fetching", backoff=[0])
+def fetching():
+    token = "hunter" + "2"  # as from the settings, so the call does not have it
+    try:
+        raise OSError(f"Max retries exceeded with url: /v1?page=2&api_key={token} (Caused by X)")
+    except OSError as error:
+        raise ConnectionError(f"no answer from 'https://app:{token}@crm/?sig={token}'") from error
+
+
+def test_credentials_in_an_errors_url_are_cut_though_the_call_does_not_have_them():
+    result = fetching.delay()
+    drain()
+    error = f"ConnectionError: no answer from 'https://app:{STARS}@crm/?sig={STARS}'"
+    assert (job(result).error, "hunter" + "2" in stored()) == (error, False)
+    assert f"/v1?page=2&api_key={STARS} (Caused by X)" in job(result).history[0].traceback
+
+
 def test_the_task_sent_event_is_masked(db):
     db.configure(CELERY_TASK_SEND_SENT_EVENT=True)
     with Collector() as collected:
