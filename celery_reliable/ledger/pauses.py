@@ -1,5 +1,6 @@
 """Pausing and resuming. `gates.pause` holds the jobs."""
 
+import re
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ..db.transactions import transaction
 from ..models import Job, Key, Kind, Pause, Phase
 from ..models.base import MAX_NAME
 from ..models.key import NO_JOB
+from ..policy.inline_secrets import MASK
 from ..policy.keys import digest
 from ..policy.text import storable
 from . import admission
@@ -21,7 +23,7 @@ from .new_job import KEY_SHOWN
 from .rows import without_payload
 
 MAX_REASON = 1000
-_READ, _LOCKED = 2000, 500
+_READ, _LOCKED, _COMPARED = 2000, 500, 100
 
 
 class Target(NamedTuple):
@@ -36,15 +38,26 @@ class Target(NamedTuple):
 
 def add(target: Target, reason: str, by: str) -> Pause:
     """One that is there already stays, and takes a new reason."""
-    about = {"reason": storable(reason, MAX_REASON), "paused_by": storable(by, MAX_NAME)}
-    fields = {target.kind: target.name}
+    fields = {target.kind: target.name, "paused_by": storable(by, MAX_NAME)}
     if target.kind == "key":
-        fields = {"key": storable(target.name, KEY_SHOWN), "digest": digest(target.name)}
+        fields |= {"key": _as_jobs_show(target.name), "digest": digest(target.name)}
+    row = Pause.objects.filter(pk=target.id)
     with transaction(savepoint=True):
-        Pause.objects.bulk_create([Pause(id=target.id, **fields, **about)], ignore_conflicts=True)
+        Pause.objects.bulk_create([Pause(id=target.id, **fields)], ignore_conflicts=True)
+        pause = row.select_for_update().get()
+        if MASK in (shown := pause.key or ""):
+            reason = re.sub(re.escape(target.name), lambda _: shown, reason, flags=re.I)
+            pause.key = target.name  # for the caller, who has it, to cut it from what it logs
         if reason:
-            Pause.objects.filter(pk=target.id).update(**about)
-        return Pause.objects.select_for_update().get(pk=target.id)
+            pause.reason, pause.paused_by = storable(reason, MAX_REASON), fields["paused_by"]
+            row.update(reason=pause.reason, paused_by=pause.paused_by)
+        return pause
+
+
+def _as_jobs_show(key: str) -> str:
+    """Only a call can tell which part of a key is a secret."""
+    texts = Key.objects.filter(digest=digest(key)).values_list("text", flat=True)[:_COMPARED]
+    return next((text for text in texts if MASK in text), storable(key, KEY_SHOWN))
 
 
 def remove(pause_id: str) -> Pause | None:

@@ -3,7 +3,7 @@
 import pytest
 from django.db import transaction
 
-from celery_reliable import operations, testing
+from celery_reliable import operations, reliable_task, testing
 from celery_reliable.db.clock import database_now
 from celery_reliable.ledger import claims, dispatch, pauses, time_travel
 from celery_reliable.ledger.claims import ClaimRequest
@@ -116,3 +116,20 @@ def test_a_resumed_job_that_the_broker_does_not_take_is_not_overdue_for_its_paus
     operations.resume(task=tasks.echo), sweep()
     dispatch.recall([result.id])
     assert [row["seconds"] < 60 for row in overdue(database_now())] == [True]
+
+
+@reliable_task(name="pauses.syncing", ordering_key="vendor:{api_key}")
+def syncing(api_key): ...
+
+
+def test_a_key_is_stored_as_its_jobs_show_it():
+    held, key = syncing.delay("hunter2-4242"), "vendor:hunter2-4242"
+    for reason in (f"{key} is down", f"{key.upper()} is still down"):
+        operations.pause(key=key, reason=reason)
+        assert "hunter2" not in str(Pause.objects.values().get()).lower()
+    pause = Pause.objects.get()
+    assert (pause.key, pause.reason) == ("vendor:********", "vendor:******** is still down")
+    testing.drain()
+    assert job(held).state == "pending"
+    operations.resume(key=key), testing.drain()
+    assert job(held).state == "succeeded"
