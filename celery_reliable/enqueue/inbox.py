@@ -7,7 +7,7 @@ move, a row that has to be left keeps back the later rows that might share a key
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ _SLICE, _BATCH_BYTES = 0.25, 8 * 2**20
 _LOOK_EVERY = 5
 #: Seconds until a row is tried again whose key is locked.
 _LOCKED_WAIT = 0.25
+#: Batches that one step looks at, while all of their rows have to wait.
+_MOST_LOOKS = 5
 #: A database error in the project's code may be an outage. It is tried again after each lease.
 MOST_FAILURES = 10
 
@@ -62,10 +64,24 @@ class InboxReader:
 
     def read(self) -> int:
         """One batch. Returns how many rows have got a job or a placeholder."""
-        rows = inbox.oldest(list(self.app.tasks))
-        any_left = any(row.placeholder for row in rows)
-        self.look_at = time.monotonic() + (0 if any_left else _LOOK_EVERY)
-        if not (rows := self._take(rows)):
+        held: dict[bytes | None, Row] = {}
+        for _ in range(_MOST_LOOKS):
+            rows = inbox.oldest(list(self.app.tasks), [row.id for row in held.values()])
+            any_left = any(row.placeholder for row in (*rows, *held.values()))
+            self.look_at = time.monotonic() + (0 if any_left else _LOOK_EVERY)
+            count = self._read(rows, held.values())
+            # If all are taken, another sweeper is getting on with them.
+            if count or len(rows) < inbox.BATCH or all(row.is_taken for row in rows):
+                break
+            held |= {row.task: row for row in rows}
+        return count
+
+    def _read(self, rows: Sequence[Row], held: Iterable[Row]) -> int:
+        """`held` has a row for each task whose rows have been passed over to get to these."""
+        left = LeftBehind()
+        for row in held:
+            self._leave(row, left)
+        if not (rows := self._take([row for row in rows if not self._must_stay(row, left)])):
             return 0
         self.taken = {row.id for row in rows}
         with _as_around_a_task():

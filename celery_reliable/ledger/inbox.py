@@ -26,6 +26,8 @@ BATCH = 500
 #: Seconds for which a sweeper has rows to itself, and leaves an unknown task to the others.
 LEASE = GRACE = 1.0
 
+#: Rows that one statement passes over, so that it stays well within its deadline.
+_MOST_SKIPPED = 100_000
 _TABLE = "celery_reliable_inbox"
 #: In place of a task, once a row's placeholder has ended.
 _ENDED = "(ended)"
@@ -84,27 +86,34 @@ def waited_for(names: Collection[str]) -> set[str]:
     return {name for (name,) in execute(first, list(names)).fetchall()}
 
 
-def oldest(known: Collection[str]) -> list[Row]:
+def oldest(known: Collection[str], skipped: Collection[int] = ()) -> list[Row]:
     """A batch of the open rows and those that wait for a `known` task, in the order of insertion.
 
     Ids do not follow commit order, so there is no cursor: each batch starts from the least id.
+    It has no row of the same task as a `skipped` one, while that is there.
     """
-    rows = _first("")  # before the others, so that a row which begins to wait is not missed
+    rows = _first(
+        "", skipped
+    )  # before the others, so that a row which begins to wait is not missed
     for name in waited_for(known):
-        rows |= _first(name)
+        rows |= _first(name, skipped)
     return [rows[each] for each in sorted(rows)[:BATCH]]
 
 
-def _first(waits_for: str) -> dict[int, Row]:
+def _first(waits_for: str, skipped: Collection[int]) -> dict[int, Row]:
     its = dialect()
     size = " + ".join(f"COALESCE({its.size_of(name)}, 0)" for name in ("args", "kwargs"))
-    sql = f"""SELECT id, {its.start_of("task", TEXT_BYTES)}, {size}, failures, placeholder,
+    task, others = its.start_of("task", TEXT_BYTES), ""
+    if skipped:
+        tasks = f"SELECT {task} FROM {_TABLE} WHERE id IN ({marks(skipped)}) AND task IS NOT NULL"
+        others = f"AND id <= {max(skipped) + _MOST_SKIPPED} AND {task} NOT IN ({tasks})"
+    sql = f"""SELECT id, {task}, {size}, failures, placeholder,
         taken_until > {{now}}, passed_at IS NOT NULL, passed_at <= {{later}}
-        FROM {_TABLE} WHERE waits_for = %s ORDER BY waits_for, id LIMIT {BATCH}"""
+        FROM {_TABLE} WHERE waits_for = %s {others} ORDER BY waits_for, id LIMIT {BATCH}"""
     return {
         number: Row(number, _bytes(task), size, failures, job, bool(taken), bool(seen), bool(old))
         for number, task, size, failures, job, taken, seen, old in execute(
-            sql, [-GRACE, waits_for]
+            sql, [-GRACE, waits_for, *skipped]
         ).fetchall()
     }
 

@@ -374,6 +374,36 @@ def test_open_transactions_hold_up_only_what_must_follow_them(db, slow_clock):
 
 
 @pytest.mark.databases
+def test_more_than_a_batch_of_held_rows_keeps_back_only_what_must_follow_them(
+    db, slow_clock, monkeypatch
+):
+    def fail(name, card):
+        raise OperationalError("too many connections")
+
+    monkeypatch.setattr(inbox, "BATCH", 3)
+    while_keying.append(fail)
+    for name in "abcd":
+        insert(" inbox.custom" if name == "b" else "inbox.custom", [name])
+    for name in "efgh":
+        insert("inbox.new", [name])
+    insert("shop.work", ["other"])
+    service = Service(db.app)
+    assert (service.sweep(), service.sweep(), stored()) == (1, 0, ["other"])
+    while_keying.clear(), let_time_pass(), drain()
+    assert stored() == ["other", *"abcdefgh"]
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_locked_key_with_more_than_a_batch_of_rows_holds_up_no_other_task(db, monkeypatch):
+    monkeypatch.setattr(inbox, "BATCH", 2)
+    with elsewhere(lambda: tasks.keyed.delay("holder", key=1)):
+        for key in (1, 2, 3):
+            insert("shop.keyed", ["behind"], {"key": key})
+        insert("shop.work", ["other"])
+        assert (Service(db.app).sweep(), stored()) == (1, ["other"])
+
+
+@pytest.mark.databases
 def test_sweepers_that_race_keep_the_order(db, monkeypatch):
     def sweep():
         reader = InboxReader(db.app)
