@@ -9,6 +9,9 @@ WINDOW, HORIZON = 0.1, 0.05
 LIFE = 0.5
 #: A task is short once its last few bodies have each succeeded within this many seconds.
 SHORT, STREAK = 0.05, 3
+#: After a body of more seconds, a commit costs little. So its slot waits for that, and no success
+#: is logged of a job that was cancelled or taken over meanwhile.
+LONG = 0.5
 #: While claims are in stock, seconds between commits that no slot waits for.
 LINGER = 0.01
 #: Seconds that a finish which frees a place waits for those of short jobs that are under way.

@@ -1,5 +1,6 @@
 """A slot's side of its talk with the main process. It is the same on every pool."""
 
+import math
 import os
 import select
 import threading
@@ -15,6 +16,7 @@ from ..integrations import pools
 from ..ledger import gates
 from ..ledger.attempts import Success
 from ..ledger.claims import Claim
+from ..policy import pace
 from ..policy.rules import load_rules
 from . import channel
 from .holdings import Notice, Offer
@@ -38,6 +40,7 @@ class WorkerSlot(Slot):
     """With no `line`, it is on its way to a pool process, which has its own."""
 
     is_finished = is_waiting = False
+    began = math.inf
 
     def __init__(
         self,
@@ -79,7 +82,8 @@ class WorkerSlot(Slot):
         return None
 
     def succeed(self, success: Success, *, wait: bool) -> bool:
-        if wait or self.is_watched or len(success.result or b"") > _SMALL:
+        is_long = time.monotonic() - self.began > pace.LONG
+        if wait or is_long or self.is_watched or len(success.result or b"") > _SMALL:
             self.body_ended(succeeded=True)
             with self.waiting():
                 return bool(self.line.ask("finish", self.key, success[1:]))
@@ -92,6 +96,7 @@ class WorkerSlot(Slot):
             self._tell(Notice.SUCCEEDED)
 
     def body_begins(self, claim: Claim) -> None:
+        self.began = time.monotonic()
         # Telling wakes the main process, which may take this one's processor for long.
         for _ in range(_TELLS if gates.counts_starts(claim.kinds) else 0):
             before = time.monotonic()

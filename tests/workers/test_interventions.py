@@ -6,6 +6,7 @@ from django.db import transaction
 
 from celery_reliable import operations, testing
 from celery_reliable.broker import sending
+from celery_reliable.db.clock import database_now
 from celery_reliable.follow_ups.running import FollowUpRun
 from celery_reliable.ledger import follow_ups
 from celery_reliable.ledger.dispatch import Outgoing
@@ -50,6 +51,16 @@ def test_a_step_that_is_revoked_before_it_is_enqueued_never_runs(site):
     site.open_gate("first")
     ended(result, "cancelled")
     assert runs("second") == 0
+
+
+def test_a_long_body_whose_job_is_cancelled_is_not_logged_as_a_success(site):
+    worker, result = site.worker(concurrency=1), tasks.work.delay("a", "wait")
+    started("a")
+    wait_for(lambda: (database_now() - job(result).started_at).total_seconds() > 1)
+    operations.cancel(result.id), site.open_gate("a")
+    witness = tasks.echo.delay()
+    wait_for(lambda: f"[{witness.id}] succeeded" in worker.output)
+    assert f"[{result.id}] succeeded" not in worker.output
 
 
 def test_a_job_is_not_deleted_before_its_canvas_has_heard(site, results):
