@@ -157,8 +157,8 @@ def patch_celery() -> None:
     add_request_attributes("scheduled_for", "reliable_attempt", "reliable_scope", "reliable_caller")
     filter_task_logs(cut_record)
     signals.import_modules.connect(_load_django_tasks)
-    answer_without_backend(results.meta_of, results.wait_for)
     try:
+        answer_without_backend(results.meta_of, results.meta_of_step, results.wait_for)
         substitute_canvases(copy_if_it_makes_jobs)
         before_replacement_is_sent(pass_on_heirs_marks)
         before_revoke_is_sent(_cancel_jobs)

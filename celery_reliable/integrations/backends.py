@@ -6,6 +6,7 @@ from typing import Any
 
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
+from celery.result import AsyncResult
 from django.apps import apps
 from django.db import router
 
@@ -65,8 +66,20 @@ def skip_subscription(backend: Any, producer_class: type) -> None:
         )
 
 
-def answer_without_backend(meta_of: Callable[..., Any], wait_for: Callable[..., Any]) -> None:
-    """Results ask these two where there is no backend, in place of raising."""
+def answer_without_backend(
+    meta_of: Callable[..., Any], meta_of_step: Callable[..., Any], wait_for: Callable[..., Any]
+) -> None:
+    """Results ask these where there is no backend, in place of raising."""
+    get_meta, ask_parents = AsyncResult._get_task_meta, AsyncResult._maybe_reraise_parent_error
+
+    def get_task_meta(result: Any) -> Any:
+        if result.parent is None or result._cache or not _has_no_backend(result):
+            return get_meta(result)
+        return result._maybe_set_cache(meta_of_step(result.backend, result))
+
+    def reraise_parent_error(result: Any) -> None:
+        if not _has_no_backend(result):  # `wait_for` asks about all of them at once
+            ask_parents(result)
 
     def wait_for_pending(
         backend: Any,
@@ -84,3 +97,9 @@ def answer_without_backend(meta_of: Callable[..., Any], wait_for: Callable[..., 
         return result.maybe_throw(propagate=propagate, callback=callback)
 
     DisabledBackend.get_task_meta, DisabledBackend.wait_for_pending = meta_of, wait_for_pending
+    AsyncResult._get_task_meta = get_task_meta
+    AsyncResult._maybe_reraise_parent_error = reraise_parent_error
+
+
+def _has_no_backend(result: Any) -> bool:
+    return isinstance(result.backend, DisabledBackend)

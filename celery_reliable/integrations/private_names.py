@@ -31,7 +31,7 @@ ATTRIBUTES = {
     "celery.canvas:chord": "run",
     "celery.fixups.django:DjangoWorkerFixup": "close_database validate_models",
     "celery.local:Proxy": "_get_current_object",
-    "celery.result:AsyncResult": "_maybe_set_cache",
+    "celery.result:AsyncResult": "_get_task_meta _maybe_reraise_parent_error _maybe_set_cache",
     "celery.utils.dispatch:Signal": "_live_receivers",
     "celery.utils.functional": "_regen",
     "celery.utils.log": "_in_sighandler",
@@ -61,6 +61,7 @@ INSTANCE_ATTRIBUTES = {
     "celery.worker.consumer.consumer": "on_task_request",
     "celery.app.base": "__header__ _backend_cache _decorated task_fun",
     "celery.bootsteps": "on_stopped",
+    "celery.result": "_cache",
     "celery.schedules": (
         "_orig_minute _orig_hour _orig_day_of_month _orig_month_of_year _orig_day_of_week"
     ),

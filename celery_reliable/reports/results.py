@@ -1,8 +1,10 @@
 """What an ``AsyncResult`` says of a job, where there is no result backend."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -24,13 +26,17 @@ def meta_of(backend: Any, task_id: str, **_: object) -> dict[str, Any]:
     return outside_loop(lambda: _meta(backend, task_id, _job(task_id)))
 
 
+def meta_of_step(backend: Any, result: Any) -> dict[str, Any]:
+    """Of a result that knows the steps before it."""
+    return outside_loop(lambda: _meta_of_step(backend, result, is_awaited=False))
+
+
 def wait_for(
     backend: Any, result: Any, timeout: float | None, interval: float, between: Callable[[], Any]
 ) -> dict[str, Any]:
     began = time.monotonic()
-    while (meta := outside_loop(lambda: _meta_if_known(backend, result)))[
-        "status"
-    ] not in states.READY_STATES:
+    look = partial(_meta_of_step, backend, result, is_awaited=True)
+    while (meta := outside_loop(look))["status"] not in states.READY_STATES:
         between()
         waited = time.monotonic() - began
         if timeout is not None and waited >= timeout:
@@ -45,20 +51,19 @@ def _job(task_id: str) -> Job | None:
     return next((job for job in rows if job.phase != Phase.FORWARDED), None)
 
 
-def _meta_if_known(backend: Any, result: Any) -> dict[str, Any]:
+def _meta_of_step(backend: Any, result: Any, *, is_awaited: bool) -> dict[str, Any]:
     """A later step of a canvas has no job until its turn, and none if an earlier one fails."""
     if job := _job(result.id):
         return _meta(backend, result.id, job)
-    earlier = [list(_ids(node)) for node in _ancestors(result)]
-    every = [task_id for ids in earlier for task_id in ids]
+    every = list(_earlier_ids(result))
     rows = (
         Job.objects.filter(id__in=some).values_list("id", "state") for some in in_batches(every)
     )
     begun = dict(chain.from_iterable(rows))
     failed = next((i for i in every if begun.get(i) in (State.GAVE_UP, State.CANCELLED)), None)
-    may_follow = begun and not _have_led_on(earlier[0])
+    in_vain = is_awaited and (not begun or _have_led_on(list(_ids(result.parent))))
     # It looks again, as a next step is stored by the time that the one before has settled.
-    if not ((job := _job(result.id)) or may_follow):
+    if not (job := _job(result.id)) and in_vain:
         raise NotImplementedError(f"No job has the id {result.id}. {E_NO_BACKEND.strip()}")
     return _meta(backend, result.id, job or (_job(failed) if failed else None))
 
@@ -68,9 +73,15 @@ def _have_led_on(ids: list[str]) -> bool:
     return all(done.filter(id__in=some).count() == len(some) for some in in_batches(ids))
 
 
-def _ancestors(result: Any) -> Iterator[Any]:
-    while (result := result.parent) is not None:
-        yield result
+def _earlier_ids(result: Any) -> Iterator[str]:
+    """The nearest first, with the steps that lead up to each member of a group."""
+    nodes, seen = deque([result.parent]), {id(None)}
+    while nodes:
+        if id(node := nodes.popleft()) not in seen:
+            seen.add(id(node))
+            if (members := getattr(node, "results", None)) is None:
+                yield node.id
+            nodes += [*(members or ()), getattr(node, "parent", None)]
 
 
 def _ids(node: Any) -> Iterator[str]:

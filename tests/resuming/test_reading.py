@@ -187,6 +187,36 @@ def test_the_results_of_canvases_need_no_backend(db):
         assert isinstance(result.get(timeout=1, propagate=False), TypeError)
 
 
+AFTER = {
+    "chain": lambda first: first | double.s() | double.s(),
+    "chord": lambda first: chord([double.s(1), first], double.s()),
+    "chain in a chord": lambda first: chord([double.s(1), first | double.s()], double.s()),
+    "chord in a chord": lambda first: chord([chord([first], double.s()), double.s(1)], double.s()),
+    "group in a chain": lambda first: first | group(double.s(), double.s()) | double.s(),
+}
+
+
+@pytest.mark.parametrize("shape", AFTER)
+def test_a_step_that_will_never_run_has_the_outcome_of_the_one_that_failed(db, shape):
+    polled, awaited = (AFTER[shape](double.s(None)).delay() for _ in "12")
+    cancelled = AFTER[shape](double.s(1).set(task_id="first")).delay()
+    assert (polled.state, polled.ready()) == ("PENDING", False)
+    operations.cancel("first"), drain()
+    assert (polled.state, type(polled.result), cancelled.state) == ("FAILURE", TypeError, "REVOKED")
+    with pytest.raises(TypeError):
+        awaited.get(timeout=1)
+
+
+def test_a_look_at_a_chains_result_costs_the_same_queries_however_long_it_is(db):
+    def count(steps):
+        result = chain(double.s(1), *(double.s() for _ in range(steps)))()
+        with CaptureQueriesContext(connection) as queries, pytest.raises(TimeoutError):
+            result.get(timeout=0)
+        return len(queries)
+
+    assert count(2) == count(20)
+
+
 def test_nobody_waits_for_ever_for_a_plain_task_with_no_backend(db):
     results = [tasks.plain.delay("a"), chain(double.s(1), tasks.plain.si("b"))()]
     drain()
