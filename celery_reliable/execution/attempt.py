@@ -23,9 +23,8 @@ from ..db.retries import retry_while_down
 from ..enqueue import calls
 from ..enqueue.enqueuing import Batch
 from ..exceptions import GiveUp
-from ..follow_ups.chords import note_ignored
 from ..follow_ups.results import dump_result, outline
-from ..follow_ups.running import FollowUpRun, has_long_canvas, seed_of
+from ..follow_ups.running import FollowUpRun, has_long_canvas, ignoring, seed_of
 from ..follow_ups.successors import Successors
 from ..integrations.protocols import Task
 from ..ledger import attempts, endings, follow_ups
@@ -120,7 +119,7 @@ class Attempt:
                 self.further = self.retries.further(job_retries=False)
                 return self._replaced()
             if not self.retries.asked:
-                return _Success(None, Success(self.claim, reason=Reason.IGNORED))
+                return _Success(None, ignoring(self.claim, self.request))
         if self.retries.asked:  # with throw=False
             raise self.retries.as_error()
         return self._returned(value)
@@ -254,7 +253,10 @@ class Attempt:
             owed.job_id, value = claim.number, task.backend.prepare_value(success.value)
             more = claim.rules.secrets or record.brief or record.keeps_place
             replacement = self.replacement if record.reason else None
-            self._follow_up(owed).succeeded(value, record.result, replacement, has_more=more)
+            if record.reason == Reason.IGNORED:
+                self._follow_up(owed).ignored()
+            else:
+                self._follow_up(owed).succeeded(value, record.result, replacement, has_more=more)
             if record.keeps_place:
                 self.slot.succeeded(claim)
         elif success.for_backend:
@@ -264,8 +266,6 @@ class Attempt:
                 logger.warning("The result of job %r will be stored later: %r", claim.job_id, error)
                 if record.result:
                     retry_while_down(partial(follow_ups.owe_result_of, claim.number, claim.token))
-        if record.reason == Reason.IGNORED:
-            note_ignored(request)
         if record.reason:
             raise Ignore(record.reason)
         self._leave_celery_nothing_to_send()

@@ -13,9 +13,9 @@ from ..calls.canvas import step_with_id
 from ..calls.kinds import is_reliable
 from ..db.retries import retry_while_down
 from ..enqueue import calls
-from ..follow_ups.chords import note_ignored
 from ..follow_ups.replay import replay
 from ..follow_ups.results import dump_result
+from ..follow_ups.running import ignoring
 from ..follow_ups.successors import takes_value
 from ..integrations.protocols import Request, Task
 from ..integrations.values import load_value
@@ -45,9 +45,7 @@ def follow_first(task: Task, claim: Claim) -> None:
     if lost and _needs_value(task, claim, or_stores=brief):
         state = None
     if first and first.reason == Reason.IGNORED:
-        request = _request(task, claim)
-        if retry_while_down(partial(attempts.succeed, [Success(claim, reason=Reason.IGNORED)])):
-            note_ignored(request)
+        retry_while_down(partial(attempts.succeed, [ignoring(claim, _request(task, claim))]))
     elif state == State.SUCCEEDED:
         owed = endings.follow_up(claim.token, next_owed=True)
         success = Success(claim, result, Reason.DUPLICATE, owed, brief)

@@ -15,12 +15,13 @@ from ..broker.message import MEMBER
 from ..calls.canvas import copied, steps
 from ..calls.chords import COUNTED, counted_in, outer_chords, outer_members, waiting_for
 from ..calls.errors import describe
+from ..calls.kinds import is_reliable
 from ..db.retries import retry_while_down
 from ..enqueue import next_steps
 from ..enqueue.enqueuing import Batch
 from ..exceptions import MessageTooLarge
-from ..integrations.chords import fail_callback, intercept
-from ..integrations.protocols import App, Request
+from ..integrations.chords import after_ignore, fail_callback, intercept
+from ..integrations.protocols import App, Request, Task
 from ..integrations.state import get_current_app
 from ..integrations.values import load_value
 from ..ledger import chords
@@ -49,6 +50,11 @@ def count_failure(
     """Also in the chords that wait for the rest of its chain. `job` is its job's number."""
     waiting = waiting_for(_member_id(request), request.chord, request.chain)
     _fail_members(app, request, waiting, _cause(request.id, error, seed), job)
+
+
+def is_awaited(request: Request) -> bool:
+    """By a chord that the ledger counts."""
+    return bool(waiting_for(_member_id(request), request.chord, request.chain))
 
 
 def note_ignored(request: Request) -> None:
@@ -139,6 +145,12 @@ def _fail(app: App, request: Request, callback: Any, error: ChordError, member: 
 def count_plain_members(backend: Any) -> None:
     """A member may be replaced by a plain task, whose end only the result backend is told of."""
     intercept(backend, "on_chord_part_return", _on_part_return)
+    after_ignore(_on_ignore)
+
+
+def _on_ignore(task: Task, request: Request) -> None:
+    if not is_reliable(task):
+        note_ignored(request)
 
 
 def _on_part_return(

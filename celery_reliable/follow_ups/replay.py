@@ -63,6 +63,9 @@ def _replay(
     leads_on = follow_up.owed.next_owed or rules_or_safest(job).canvas
     if (why := follow_up.request.get("unreadable")) and job.state == State.SUCCEEDED and leads_on:
         raise GiveUp(f"this worker cannot read the message that names its next step: {why}")
+    if job.reason == Reason.IGNORED:
+        follow_up.ignored()
+        return
     if follow_up.owed.outcome_owed:
         with suppress(Exception):  # if the backend is away, the next step says so
             successors.release_chord(backend, follow_up.request)

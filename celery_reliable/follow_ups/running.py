@@ -24,7 +24,9 @@ from ..enqueue import calls, next_steps
 from ..exceptions import GiveUp
 from ..integrations.backends import counts_chords_in_database
 from ..integrations.protocols import App, Request, Task
-from ..ledger import erasure, follow_ups
+from ..ledger import endings, erasure, follow_ups
+from ..ledger.attempts import Success
+from ..ledger.claims import Claim
 from ..ledger.rows import column_of
 from ..models import FollowUp, Hook, Job, Reason
 from . import chords, successors
@@ -39,6 +41,12 @@ _STEPS_KEPT = 4
 def has_long_canvas(request: Request) -> bool:
     ahead = signatures(ahead_of(vars(request)))
     return any(index >= _STEPS_KEPT for index, _ in enumerate(ahead))
+
+
+def ignoring(claim: Claim, request: Request) -> Success:
+    """The end of a job that raised ``Ignore``. Its chords must hear of it, also after a crash."""
+    owed = endings.follow_up(claim.token) if chords.is_awaited(request) else None
+    return Success(claim, reason=Reason.IGNORED, follow_up=owed)
 
 
 class FollowUpRun:
@@ -80,6 +88,10 @@ class FollowUpRun:
             self._finish(partial(erasure.trim_canvas, self.number, _trimmed) if long else None)
         else:
             retry_while_down(partial(follow_ups.close, self.number, self.token))
+
+    def ignored(self) -> None:
+        self._tried(partial(chords.note_ignored, self.request))
+        self._finish()
 
     def gave_up(self, job: Job, error: BaseException, trace: str, *, replay: bool = False) -> None:
         hook = self.owed.hook != Hook.DONE and job.reason != Reason.DUPLICATE

@@ -9,9 +9,10 @@ from uuid import uuid4
 
 from celery import canvas
 from celery.app.task import Context
+from celery.app.trace import TraceInfo
 from celery.utils.functional import maybe_list
 
-from .protocols import App
+from .protocols import App, Request, Task
 
 Callback = Callable[..., Any]
 
@@ -56,6 +57,20 @@ def intercept(backend: Any, name: str, wrapper: Callback) -> None:
     wrapped = functools.partial(wrapper, original) if owner is backend else method
     vars(wrapped)["reliable_wrapper"] = wrapper
     setattr(owner, name, wrapped)
+
+
+@functools.cache
+def after_ignore(callback: Callable[[Task, Request], None]) -> None:
+    """Celery tells neither the backend nor a signal. Not for the ``Ignore`` of a replacement."""
+    original = TraceInfo.handle_ignore
+
+    @functools.wraps(original)
+    def handle_ignore(info: Any, task: Task, request: Request, **options: Any) -> None:
+        original(info, task, request, **options)
+        if info.retval.args != ("Replaced by new task",):
+            callback(task, request)
+
+    TraceInfo.handle_ignore = handle_ignore
 
 
 def around_chords(start: Callback, may_need_no_backend: Callable[[Any], bool]) -> None:

@@ -4,16 +4,17 @@ import threading
 from datetime import timedelta
 
 import pytest
-from celery import chord
+from celery import chord, shared_task
 from celery.exceptions import Ignore
 from django.db import transaction
 from django.db.models import F
 
 from celery_reliable import operations, reliable_task, testing
-from celery_reliable.ledger import retention
+from celery_reliable.ledger import chords, retention
 from celery_reliable.models import Chord, Job, Key, Member, Phase
 from tests.project.shop.journal import is_open, notes, open_gate
 from tests.project.shop.tasks import echo, errback, plain_add, posting
+from tests.site import fail_once
 
 from .helpers import drain
 from .test_counted_chords import SHAPES, collect, collected, in_thread, needing, nothing_is_left
@@ -29,6 +30,13 @@ def ignoring(key):
 @reliable_task(name="unfinished.reporting", bind=True)
 def reporting(self, value):
     self.backend.mark_as_done(self.request.id, value, self.request)
+    raise Ignore
+
+
+@shared_task(name="unfinished.plain_ignoring", bind=True)
+def plain_ignoring(self, replacement=None):
+    if replacement:
+        return self.replace(self.app.signature(replacement))
     raise Ignore
 
 
@@ -55,6 +63,27 @@ def test_a_chord_that_a_member_ignores_is_purged_and_one_that_only_waits_is_not(
         assert Chord.objects.count() == left
     drain()
     assert (collected(), nothing_is_left()) == ([[1]], True)
+
+
+@pytest.mark.in_turn("kind", ["member", "earlier step", "duplicate"])
+def test_a_chord_is_purged_though_a_crash_follows_its_members_ignore(monkeypatch, kind):
+    if kind == "duplicate":
+        ignoring.delay(1)
+    SHAPES["mid-chain" if kind == "earlier step" else "flat"][0](ignoring.si(1)).delay()
+    fail_once(monkeypatch, chords, "mark_ignored", testing.Crash())
+    drain()
+    purge_after(15)
+    assert (collected(), nothing_is_left()) == ([], True)
+
+
+def test_a_chord_is_purged_if_a_plain_replacement_ignores_it_but_not_if_that_is_replaced():
+    later = echo.si(2).set(countdown=60)
+    with testing.run_immediately(skip_waits=False):
+        for key, replacement in enumerate([plain_ignoring.si(), plain_ignoring.si(later)]):
+            chord([echo.s(1), posting.s(key, replacement)], collect.s())()
+    purge_after(15)
+    drain()
+    assert (collected(), nothing_is_left()) == ([[1, 2]], True)
 
 
 def test_a_member_that_reports_its_own_result_keeps_its_chords_from_being_purged():
