@@ -9,6 +9,7 @@ from .policy.debounce import Debounce
 from .policy.limits import Concurrency, Rate
 from .tasks.base import AtomicTask, IdempotentTask, ReliableTask
 from .tasks.decorator import reliable_task
+from .tasks.option_types import TaskOptions
 from .tasks.resumable import asend_event, current_job, send_event
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "ReliableTask",
     "RetryAfter",
     "Snooze",
+    "TaskOptions",
     "asend_event",
     "current_job",
     "reliable_task",

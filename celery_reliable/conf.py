@@ -20,12 +20,43 @@ PREFIX = "CELERY_RELIABLE_"
 
 @dataclass(frozen=True)
 class Settings:
+    """Each is the Django setting of its name, in capitals and after ``CELERY_RELIABLE_``."""
+
     lease: float = 15
+    """How long a worker may be silent before its running jobs are recovered.
+
+    A duration of at least one second, by default `"15s"`. Keep it longer than any pause of a whole
+    worker that you expect. It also paces the search for lost messages, so give every process the
+    same value.
+    """
     retention: float | None = 14 * 86400
+    """How long succeeded and cancelled jobs, and events, are kept.
+
+    A duration, by default `"14d"`. `None` keeps them for ever.
+    """
     gave_up_retention: float | None = None
+    """How long jobs that gave up are kept.
+
+    A duration. By default it is `None`, and they stay until a person retries or deletes them.
+    """
     database: str = "default"
+    """The alias in `DATABASES` that holds the ledger, by default `"default"`.
+
+    Routers are not asked, so reads never go to a replica. For another alias, run
+    `migrate --database ALIAS`. Jobs commit only with transactions on this database.
+    """
     max_message_bytes: int = 8 * 1024 * 1024
+    """The size of the largest call, by default 8 MiB. A larger one raises `MessageTooLarge`.
+
+    It also limits a stored result, and the values of a job's steps together.
+    """
     key_scope: Callable[[], object] | None = None
+    """A function, or its dotted path, that returns the caller's [tenant](tenants.md) or `None`.
+
+    Idempotency keys, debounce keys, events and tags of different tenants never meet. With
+    django-tenants the default is the current schema. Otherwise it is `None`, which puts all callers
+    in one scope.
+    """
     #: The project uses django-tenants, and has not set `key_scope`.
     schemas_as_scopes: bool = False
 

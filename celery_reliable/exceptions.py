@@ -4,7 +4,7 @@ from .policy.durations import Duration, to_seconds
 
 
 class GiveUp(Exception):
-    """Raise from a body to end the job now, with no further attempts."""
+    """Raise from a body to end the job now, with no further attempts. Its hook runs."""
 
 
 class _Wait(Exception):
@@ -18,11 +18,17 @@ class _Wait(Exception):
 
 
 class RetryAfter(_Wait):
-    """Raise from a body to spend this attempt and choose the wait before the next."""
+    """Raise from a body to fail this attempt and choose the wait before the next.
+
+    `RetryAfter("30s", "why")` uses an attempt, so the last one gives up.
+    """
 
 
 class Snooze(_Wait):
-    """Raise from a body to run again later without spending an attempt."""
+    """Raise from a body to run again later without using an attempt.
+
+    `Snooze("5m", "why")` is no failure, and a job may snooze for ever.
+    """
 
 
 class IdempotencyConflict(Exception):
@@ -30,8 +36,8 @@ class IdempotencyConflict(Exception):
 
     def __init__(self, message: str, job_id: str = "") -> None:
         super().__init__(message)
-        #: The job that holds the key.
         self.job_id = job_id
+        """The job that holds the key."""
 
 
 class MessageTooLarge(ValueError):

@@ -14,11 +14,24 @@ Response = TypeVar("Response")
 
 
 class RetryableStatus(Exception):
-    """The server may answer better later. The job's backoff picks the wait."""
+    """The server may answer better later. The job's backoff picks the wait.
+
+    If you narrow `retry_on`, include this.
+    """
 
 
 def check_response(response: Response, *, max_retry_after: Duration = "1h") -> Response:
-    """Return a 2xx or 304 response. Retry on 408, 425, 429 and 5xx, and give up on the rest."""
+    """Return a 2xx or 304 response. Retry on 408, 425, 429 and 5xx, and give up on the rest.
+
+    Args:
+        response: A response of requests or httpx.
+        max_retry_after: The longest wait that a `Retry-After` header may ask for.
+
+    Raises:
+        RetryAfter: For a status to retry that has `Retry-After`, in seconds or as a date.
+        RetryableStatus: For one that has not.
+        GiveUp: For any other status, redirects too.
+    """
     answer: Any = response
     cap, status = to_seconds(max_retry_after), answer.status_code
     if 200 <= status < 300 or status == 304:

@@ -6,13 +6,13 @@ in a give-up hook.
 
 from django.dispatch import Signal
 
-#: job_id, task, attempts, error, wait
 job_retrying = Signal()
-#: job_id, task, attempts, error, reason
+"""A job will run again after a failure. Gives `job_id`, `task`, `attempts`, `error` and `wait`."""
 job_gave_up = Signal()
-#: job_id, task, attempts, error
+"""A job gave up. Gives `job_id`, `task`, `attempts`, `error` and `reason`."""
 job_recovered = Signal()
-#: key, state ("open" or "closed"), job_id (None after a reset)
+"""A job was taken back after a crash. Gives `job_id`, `task`, `attempts` and `error`."""
 breaker_changed = Signal()
-#: job_id, task, schedule (its name), scheduled_for
+"""Gives `key`, `state` (`"open"` or `"closed"`) and `job_id`, which is `None` after a reset."""
 schedule_fired = Signal()
+"""Gives `job_id`, `task`, `schedule` (its name) and `scheduled_for`."""

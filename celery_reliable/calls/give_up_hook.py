@@ -11,18 +11,26 @@ from .project_class import call_in_place_of_body
 
 @dataclass(frozen=True)
 class GivenUpJob:
+    """What a give-up hook is told about its job."""
+
     id: str
+    """The job's id."""
     task: str
+    """The task's full name."""
     args: tuple[Any, ...]
+    """The positional arguments, as the caller spelled them."""
     kwargs: dict[str, Any]
-    #: By parameter name and with defaults, however the caller spelled them.
+    """The keyword arguments, as the caller spelled them."""
     arguments: dict[str, Any]
+    """All arguments by parameter name, with defaults filled in."""
     attempts: int
-    #: The last error, as "ValueError: no such card".
+    """How many attempts it used."""
     error: str
-    #: A value of `celery_reliable.models.Reason`, such as "exhausted" or "crashed".
+    """The last error, as text such as `"ValueError: no such card"`."""
     reason: str
+    """[Why it gave up](giving-up.md#reasons), such as `"exhausted"` or `"crashed"`."""
     scheduled_for: datetime | None = None
+    """The occurrence, if a schedule fired it."""
 
 
 def run_hook(task: Task, request: Request, attempts: int, error: str, reason: str) -> None:

@@ -75,8 +75,8 @@ def declare(django_task: Any, backoff: Backoff | None) -> None:
     name, function = django_task.module_path, django_task.func
     if (known := declared.get(name)) is None:
         # With no backoff of the project's, ours counts only crashes.
-        options = {"backoff": backoff or DEFAULT_BACKOFF, "on_give_up": staticmethod(_gave_up)}
-        options["errors_are_final"] = backoff is None
+        options: dict[str, Any] = {"backoff": backoff or DEFAULT_BACKOFF}
+        options |= {"on_give_up": staticmethod(_gave_up), "errors_are_final": backoff is None}
         reliable_task(name=name, base=DjangoApiTask, bind=True, **options)(_body(django_task))
     if known is None or known.func is not function:  # its module has been reloaded
         declared[name] = django_task

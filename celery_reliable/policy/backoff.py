@@ -13,7 +13,10 @@ MAX_ATTEMPTS = 10_000
 class Backoff:
     """The waits between attempts: five waits make six attempts, and none make one.
 
-    `jitter` lengthens each wait by a random share of itself, at most 10% by default.
+    Args:
+        waits: A list of durations, such as `["1m", "5m"]`.
+        jitter: Each wait is lengthened by a random share of itself, of at most this much, so that
+            jobs which failed together do not return together. From 0 to 1.
     """
 
     waits: tuple[float, ...]
@@ -42,7 +45,15 @@ class Backoff:
         attempts: int = 6,
         jitter: float = 0.1,
     ) -> "Backoff":
-        """Waits that start at `initial` and grow by `factor` up to `cap`."""
+        """Waits that start at `initial` and grow by `factor` up to `cap`.
+
+        Args:
+            initial: The first wait.
+            factor: Each wait is this many times the one before. At least 1.
+            cap: The longest wait, before jitter.
+            attempts: How many attempts there are, including the first. At most 10,000.
+            jitter: As for `Backoff`.
+        """
         if type(attempts) is not int or not 1 <= attempts <= MAX_ATTEMPTS:
             raise ValueError(f"attempts is a whole number from 1 to {MAX_ATTEMPTS}: {attempts!r}")
         if not isinstance(factor, int | float) or not factor >= 1:

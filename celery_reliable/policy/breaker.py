@@ -10,7 +10,12 @@ from .keys import Key
 class Breaker:
     """Holds back the jobs of one key after `failures` retryable failures in a row.
 
-    After `cool_off` one job probes. A job that is held for longer than `max_wait` gives up.
+    Args:
+        key: Names the service. All tasks, tenants and workers share it.
+        failures: How many failures in a row open the breaker.
+        cool_off: How long it stays open before one job is let through to probe.
+        max_wait: A job that is held for longer gives up, with the reason `breaker_open`. So `0`
+            skips jobs while the service is down.
     """
 
     key: Key

@@ -16,7 +16,11 @@ class DebounceRules(NamedTuple):
 class Debounce:
     """Calls with one key merge into the job that has not started, which takes their arguments.
 
-    It runs `wait` after the last call, or `max_wait` after the first if that is sooner.
+    Args:
+        key: Names what the calls are about. It belongs to its task and its tenant.
+        wait: The job runs when there has been no call for this long. It must be longer than 0.
+        max_wait: The job runs this long after the first call at the latest. It is at least `wait`.
+            Without it, calls that never stop put the job off for ever.
     """
 
     key: Key

@@ -31,7 +31,12 @@ class Quota(NamedTuple):
 class Concurrency:
     """At most `n` bodies of one key run at once, across all tasks and workers.
 
-    `n` may be a callable of the task's arguments. If that returns None, the call has no limit.
+    A job that backs off, snoozes, sleeps or waits frees its place.
+
+    Args:
+        key: Names what is limited. Text without fields is one key for all calls.
+        n: From 1 to 1,000,000. It may be a callable of the task's arguments, which runs in the
+            caller and returns `None` for no limit.
     """
 
     key: Key
@@ -42,7 +47,13 @@ class Concurrency:
 class Rate:
     """No window of the rate's period holds more starts of one key than it allows.
 
-    The rate is text such as ``"10/s"`` or ``"100/15m"``, or a callable as for `Concurrency`.
+    Retries count as starts. An idle key may use a whole period's starts at once, so to space them
+    out write `"1/100ms"` in place of `"10/s"`.
+
+    Args:
+        key: Names what is limited. Text without fields is one key for all calls.
+        rate: Text such as `"10/s"` or `"100/15m"`: from 1 to 1,000,000 starts, in a unit or a
+            duration from 10 ms to a year. It may be a callable, as for `Concurrency`.
     """
 
     key: Key

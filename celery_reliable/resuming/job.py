@@ -46,8 +46,9 @@ class CurrentJob:
 
     def __init__(self, task: Task, job_id: str, attempt: int, records: Records) -> None:
         self.id = job_id
-        #: From 1. Sleeps, waits and deploys use none.
+        """The job's id, which is the same on every attempt."""
         self.attempt = attempt
+        """The attempt's number, from 1. Sleeps, waits and deploys use none."""
         self._task = task
         self._records, self._store = records, records.store
         self._reporter = Reporter(records.store)
@@ -58,7 +59,12 @@ class CurrentJob:
         self._has_finished = False
 
     def step(self, name: str, function: Callable[[], T]) -> T:
-        """Run `function` until it has succeeded once, and from then on return its stored value."""
+        """Run `function` until it has succeeded once, and from then on return its stored value.
+
+        Args:
+            name: Finds the [step](steps.md) on a later attempt. It may come only once in each.
+            function: Takes no arguments. Its value is stored with the task's serializer.
+        """
         name = _checked(read_name, name, "step")
         if not callable(function):
             slip = "Pass it without calling it, as in: lambda: charge(order)"
@@ -106,14 +112,25 @@ class CurrentJob:
         return record
 
     def iterate(self, name: str, items: Iterable[T]) -> Loop[T]:
-        """A loop that resumes: a queryset by primary key, or a sequence by position."""
+        """A loop that resumes: a queryset by primary key, or a sequence by position.
+
+        The [loop](long-loops.md) saves its place about once a second and when the attempt ends,
+        reports progress, and hands the job back between items when the worker is stopping.
+
+        Args:
+            name: Finds the loop's place on a later attempt.
+            items: A queryset, a manager, or a sequence that is the same on each attempt.
+        """
         name, source = _checked(read_name, name, "loop"), source_of(items)
         self._use(StepKind.LOOP, name)
         self._places.append(place := Place(self._records, name, source))
         return Loop(self._task.app, place, self._reporter)
 
     def checkpoint(self, value: Any) -> Any:
-        """Save a cursor of your own, which a later attempt finds in `last_checkpoint`."""
+        """Save a cursor of your own, which a later attempt finds in `last_checkpoint`.
+
+        A job has one checkpoint, and each call is a commit.
+        """
         return self._call("checkpoint", partial(self._checkpoint, value))
 
     def _checkpoint(self, value: Any) -> None:
@@ -123,11 +140,18 @@ class CurrentJob:
 
     @property
     def last_checkpoint(self) -> Any:
-        """None if there is none."""
+        """The value last given to `checkpoint`, in any attempt, or `None`."""
         return outside_loop(lambda: self._value(self._find(StepKind.CHECKPOINT, "")))
 
     def sleep(self, name: str, duration: Duration | datetime) -> Any:
-        """Free the worker, and go on when this long has passed since the job first got here."""
+        """Free the worker, and go on when this long has passed since the job first got here.
+
+        This ends the body, which later [runs again from the top](waiting.md).
+
+        Args:
+            name: Finds the sleep on a later attempt.
+            duration: How long to sleep, or until when.
+        """
         name, seconds = _checked(read_name, name, "sleep"), _checked(_seconds_left, duration)
         return self._call("sleep", partial(self._sleep, name, seconds))
 
@@ -138,7 +162,15 @@ class CurrentJob:
             self._store.interrupt("it sleeps", Suspension(record, seconds))
 
     def wait_for(self, event: str, timeout: Duration | datetime | None = None) -> Any:
-        """Free the worker until `send_event`, and return its payload or raise ``TimeoutError``."""
+        """Free the worker until `send_event`, and return its payload or raise ``TimeoutError``.
+
+        This ends the body, which later [runs again from the top](waiting.md).
+
+        Args:
+            event: The event's name. It may have been sent already.
+            timeout: How long to wait from when the job first got here, or until when. By default
+                it waits for ever.
+        """
         name = _checked(read_name, event, "event")
         seconds = None if timeout is None else _checked(_seconds_left, timeout)
         return self._call("wait_for", partial(self._wait_for, name, seconds))
@@ -173,7 +205,11 @@ class CurrentJob:
         return record
 
     def progress(self, done: float, total: float | None = None, note: str = "") -> None:
-        """Tell readers how far the job is. It is cheap enough to call for every item."""
+        """Tell readers how far the job is. It is cheap enough to call for every item.
+
+        Readers find it in `Job.progress` within a second. It is written about three times a second
+        at most, and the last value is kept. A note is cut to 500 characters.
+        """
         try:
             if not (0 <= done < 2**63 and (total is None or 0 <= total < 2**63)):
                 raise TypeError
@@ -191,7 +227,10 @@ class CurrentJob:
 
     @property
     def should_stop(self) -> bool:
-        """True once the worker is stopping, the job is cancelled, or its lease is lost."""
+        """True once the worker is stopping, the job is cancelled, or its lease is lost.
+
+        It is cheap enough to ask for every item.
+        """
         return self._store.is_worker_stopping() or self._store.is_void(patience=0)
 
     def _find(self, kind: StepKind, name: str, time: int = 1) -> Record:

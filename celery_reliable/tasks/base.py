@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
@@ -27,7 +28,9 @@ from ..policy.breaker import Breaker
 from ..policy.debounce import Debounce
 from ..policy.durations import Duration
 from ..policy.limits import Concurrency, Rate
-from .options import STRATEGY, Options, read_options
+from .options import STRATEGY, Options, doubt_about_retries, read_options
+
+logger = logging.getLogger("celery_reliable")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,7 +42,11 @@ class _DefaultMaxRetries:
 
 
 class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
-    """A task whose calls are jobs in the database. The options are in docs/tasks.md."""
+    """A Celery task whose calls are jobs in the database.
+
+    A subclass may set any option of `reliable_task` as an attribute. Calling the task itself,
+    as `task(...)`, only runs its function.
+    """
 
     backoff: Backoff | Iterable[Duration] = DEFAULT_BACKOFF
     retry_on: Any = (Exception,)
@@ -83,6 +90,8 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         super().annotate()
         if cls.app.annotations:
             _set_up(cls)
+        if hasattr(cls, "reliable") and (doubt := doubt_about_retries(cls)):
+            logger.warning("Task %s %s", cls.name, doubt)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = super().__call__(*args, **kwargs)
@@ -94,7 +103,12 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     if TYPE_CHECKING:  # else it would hide a test's patch of Celery's own
 
-        def delay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult: ...
+        def delay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult:
+            """Store a job in the caller's transaction, and return at once.
+
+            The job is published when that commits. The result's `duplicate` is true if the call
+            was merged into an existing job.
+            """
 
     def apply(self, *args: Any, **options: Any) -> Any:
         if in_event_loop() and async_bodies.is_bridged(type(self).run):
@@ -121,7 +135,12 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         shadow: str | None = None,
         **options: Any,
     ) -> AsyncResult:
-        """Store a job in the caller's transaction. Also takes ``idempotency_key``, ``tags``."""
+        """As `delay`, with Celery's options for a call, and two more.
+
+        `idempotency_key` is a literal key for this call, and `tags` a list of further tags.
+        `countdown` takes any duration. Until it or `eta` has passed, the job waits in the
+        database, and not on the broker.
+        """
         options.update(task_id=task_id, link=link, link_error=link_error, shadow=shadow)
         collector = producer if isinstance(producer, Collector) and producer.is_open else None
         if collector is None and getattr(producer, "made_up_for", False):
@@ -151,6 +170,7 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         """Enqueue many jobs in one transaction, all of them or none.
 
         Each item is a tuple of arguments, a dict of keyword arguments, or a signature of this task.
+        Keys are honoured, `options` apply to every call, and each call gets a result.
         """
         from ..enqueue import enqueuing
 
@@ -159,9 +179,15 @@ class ReliableTask(Task, Generic[P, R]):  # type: ignore[misc]
         return enqueuing.enqueue_many(self, calls, options)
 
     async def adelay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult:
+        """`delay` for async code.
+
+        `delay` works there too, but blocks the event loop, and raises if the thread that runs
+        the view's queries stays busy for ten seconds.
+        """
         return await sync_to_async(self.delay)(*args, **kwargs)
 
     async def aapply_async(self, *args: Any, **options: Any) -> AsyncResult:
+        """`apply_async` for async code."""
         return await sync_to_async(self.apply_async)(*args, **options)
 
     def delay_on_commit(self, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -247,7 +273,10 @@ class IdempotentTask(ReliableTask[P, R]):
 
 
 class AtomicTask(ReliableTask[P, R]):
-    """A reliable task whose body and completion commit in one transaction, or neither does."""
+    """A reliable task whose body and completion commit in one transaction, or neither does.
+
+    To have `IdempotentTask`'s key too, write `class Both(IdempotentTask, AtomicTask): ...`.
+    """
 
     runs_atomically = True
 

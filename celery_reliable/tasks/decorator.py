@@ -1,12 +1,13 @@
 """``reliable_task``."""
 
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from celery import shared_task
 from django.core.exceptions import ImproperlyConfigured
 
 from .base import ReliableTask
+from .option_types import TaskOptions
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,13 +36,22 @@ def reliable_task(function: Callable[P, _Async], /) -> ReliableTask[P, Any]: ...
 @overload
 def reliable_task(function: Callable[P, R], /) -> ReliableTask[P, R]: ...
 @overload
-def reliable_task(*, bind: Literal[True], **options: Any) -> _BindingDecorator: ...
+def reliable_task(*, bind: Literal[True], **options: Unpack[TaskOptions]) -> _BindingDecorator: ...
 @overload
-def reliable_task(*, bind: Literal[False] = False, **options: Any) -> _Decorator: ...
+def reliable_task(
+    *, bind: Literal[False] = False, **options: Unpack[TaskOptions]
+) -> _Decorator: ...
 
 
 def reliable_task(function: Any = None, /, **options: Any) -> Any:
-    """``shared_task`` with ``base=ReliableTask``, on top of the app's own ``task_cls``."""
+    """Declare a task whose calls are stored as jobs, and survive crashes.
+
+    Use it as you would Celery's `shared_task`, bare or with options. It builds on your app's own
+    `task_cls`. A bare one retries every `Exception`, five times over about nine hours.
+
+    It takes the options of `TaskOptions`, which include Celery's, and `bind`. A wrong one raises
+    `ImproperlyConfigured` when the task is defined.
+    """
     base = options.pop("base", ReliableTask)
 
     def decorate(function: Any) -> Any:

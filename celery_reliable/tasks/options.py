@@ -32,6 +32,11 @@ OURS = (
     *("limits", "debounce", "tags", "secret_args", "public_args"),
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
+#: These only adjust Celery's retries, so they do not switch ours off.
+_CELERYS_OTHERS = (
+    *("default_retry_delay", "dont_autoretry_for", "retry_kwargs"),
+    *("retry_backoff_max", "retry_jitter"),
+)
 #: What people mean by names that are not options.
 _GUESSES = {
     guess: [option]
@@ -103,6 +108,8 @@ def read_options(cls: type[Any]) -> Options:
     def option(key: str) -> Iterator[Any]:
         try:
             value = inspect.getattr_static(cls, key)
+            if isinstance(value, Iterator):  # options are read once for each class and each app
+                raise ValueError("an iterator can be read only once. Make it a list")
             yield value.__func__ if isinstance(value, staticmethod) else getattr(cls, key)
         except (ValueError, TypeError) as error:
             raise ImproperlyConfigured(f"Task {name}, option {key}: {error}") from None
@@ -112,9 +119,7 @@ def read_options(cls: type[Any]) -> Options:
             key = partial(_as_method, key, cls)
         return None if key is None else compile_key(key, signature)
 
-    own = _declared(base for base in cls.__mro__ if base not in cls.borrowed_bases)
-    # The app's class is written for plain tasks, so its retry options do not change a task's style.
-    declared = own | (_declared(cls.borrowed_bases) & {*OURS})
+    own, declared = _own_and_declared(cls)
     for key in own - {*OURS, *dir(Task), *_CELERYS}:
         close = difflib.get_close_matches(key, OURS, 1, 0.9) or _GUESSES.get(key)
         if close and not key.startswith("_") and not (key in _GUESSES and _is_method(cls, key)):
@@ -196,6 +201,37 @@ def read_options(cls: type[Any]) -> Options:
     )
 
 
+def doubt_about_retries(cls: type[Any]) -> str | None:
+    """What to say of a task whose retry options probably do not do what its author expects."""
+    _, declared = _own_and_declared(cls)
+    if cls.converted or hasattr(cls, "autoretry_for") or not declared.isdisjoint(OUR_RETRYING):
+        return None
+    if named := [name for name in _CELERYS if name in declared]:
+        if _is_bound(cls):  # it has them for self.retry()
+            return None
+        return (
+            f"has {named[0]} but retries no error, as in Celery. Add retry_on=Exception to retry "
+            "errors, or autoretry_for=() if this is what you mean."
+        )
+    if named := [name for name in _CELERYS_OTHERS if name in declared]:
+        return (
+            f"retries every error on the default backoff, which {named[0]} does not change. Add "
+            "retry_on=() to retry only through self.retry(), or retry_on=Exception if this is "
+            "what you mean."
+        )
+    return None
+
+
+def _own_and_declared(cls: type[Any]) -> tuple[set[str], set[str]]:
+    own = _declared(base for base in cls.__mro__ if base not in cls.borrowed_bases)
+    # The app's class is written for plain tasks, so its retry options do not change a task's style.
+    return own, own | (_declared(cls.borrowed_bases) & {*OURS})
+
+
+def _is_bound(cls: type[Any]) -> bool:
+    return inspect.isfunction(inspect.getattr_static(cls, "run"))
+
+
 def _takes_self(function: Callable[..., object]) -> bool:
     return next(iter(signature_of(function).parameters), "") == "self"
 
@@ -220,8 +256,7 @@ def _is_users(base: type) -> bool:
 def _signature(cls: type[Any]) -> inspect.Signature:
     signature = signature_of(cls.run)
     parameters = list(signature.parameters.values())
-    is_bound = inspect.isfunction(inspect.getattr_static(cls, "run"))
-    if is_bound and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+    if _is_bound(cls) and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
         return signature.replace(parameters=parameters[1:])
     return signature
 

@@ -17,6 +17,8 @@ from .delivering import the_app
 
 @dataclass(frozen=True)
 class Enqueued:
+    """A pending job, with its `id`, `task`, `args`, `kwargs`, `queue` and `due_at`."""
+
     id: str
     task: str
     args: tuple[Any, ...]
@@ -36,7 +38,10 @@ def enqueued(task: object = None) -> list[Enqueued]:
 
 
 def assert_enqueued(task: object, /, *args: Any, **kwargs: Any) -> Enqueued:
-    """Assert that exactly one pending job makes this call, however either is spelled."""
+    """Assert that exactly one pending job makes this call, however either is spelled.
+
+    `task` is a reliable task or its full name. `mock.ANY` matches any argument.
+    """
     task = _reliable(task)
     wanted = task.reliable.bind(args, kwargs)
     calls = [(task.reliable.bind(job.args, job.kwargs), job) for job in enqueued(task)]
@@ -54,6 +59,7 @@ def assert_enqueued(task: object, /, *args: Any, **kwargs: Any) -> Enqueued:
 
 
 def assert_not_enqueued(task: object) -> None:
+    """Assert that a reliable task, or the task of this full name, has no pending job."""
     if jobs := enqueued(_reliable(task)):
         raise AssertionError(f"Expected no pending job, but found {jobs}")
 

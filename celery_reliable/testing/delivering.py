@@ -20,7 +20,10 @@ from ..policy.text import Failure
 
 
 class Crash(BaseException):
-    """Raised in a body or a hook under `drain`, it counts as the death of the process."""
+    """Raised in a body or a hook under `drain`, it counts as the death of the process.
+
+    Raise it from a mock to crash at that very point. A loop goes back to its last saved place.
+    """
 
 
 def the_app() -> Any:

@@ -27,7 +27,10 @@ LIMIT = 10_000
 
 
 def no_broker() -> AbstractContextManager[None]:
-    """Publish no job in this block. Only tests that really commit need it."""
+    """Publish no job in this block. Only tests that really commit need it.
+
+    A `TransactionTestCase` is one: its jobs would go to your broker.
+    """
     return switched_off(the_app())
 
 
@@ -35,7 +38,8 @@ def no_broker() -> AbstractContextManager[None]:
 def crashing(task: Task, times: int = 1, *, after_step: str | None = None) -> Iterator[None]:
     """The task's next attempts crash at the worst moment: after the body, before its record.
 
-    With `after_step`, they crash as soon as they have recorded the step of that name.
+    With `after_step`, they crash as soon as they have recorded the step of that name. The test
+    fails if none does.
     """
     task = the_app().tasks[task.name]
     body, left, seen = task.run, iter(range(times)), dict[str, None]()
@@ -69,8 +73,14 @@ def crashing(task: Task, times: int = 1, *, after_step: str | None = None) -> It
 def drain(*, skip_waits: bool = False, limit: int = LIMIT) -> list[Job]:
     """Run due jobs, and those that they lead to, by the ledger's real rules.
 
-    With `skip_waits`, time jumps to the next deadline whenever nothing is due. Returns the jobs
-    that were delivered, as they now stand. `limit` stops a job that snoozes or enqueues for ever.
+    It runs their give-up hooks too, and returns the `Job` rows that it delivered, as they now
+    stand. A body's error is recorded and not raised, so assert on those.
+
+    Args:
+        skip_waits: Jump over backoffs, countdowns, sleeps, timeouts, cool-offs, and the waits of
+            rates and debounces. This moves the ledger's deadlines, and not your clock.
+        limit: Fail after this many rounds, so that a job which snoozes or enqueues for ever
+            cannot hang the test.
     """
     return run_due(deliver, skip_waits=skip_waits, limit=limit)
 
@@ -99,6 +109,7 @@ def run_due(run: Callable[[Any, Outgoing], object], *, skip_waits: bool, limit: 
 def fire_schedules(until: datetime) -> list[Job]:
     """Fire every occurrence up to `until`, as a punctual beat would. Returns the new jobs.
 
+    It covers rows and `beat_schedule`.
     A schedule with its own ``is_due`` goes by the clock, so it is asked once, about the present.
     """
     if not isinstance(until, datetime):
