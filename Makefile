@@ -22,7 +22,7 @@ lint: .venv/installed
 	.venv/bin/lint-imports
 
 docs: .venv/installed
-	.venv/bin/mkdocs build
+	.venv/bin/zensical build --clean --strict
 
 chaos: .venv/installed
 	.venv/bin/python -m chaos $(ARGS)

@@ -8,37 +8,28 @@ import sys
 import textwrap
 from contextlib import ExitStack
 from unittest import mock
+from xml.etree import ElementTree
 
-import httpx
+import griffe
 import pytest
 from django.core.management import load_command_class
-from django.db import transaction
 from django.urls import path
 
 import celery_reliable
-from celery_reliable import testing
+from celery_reliable import conf, http, testing
 from celery_reliable.ledger.states import PENDING, TRANSITIONS
-from celery_reliable.models import Job
+from celery_reliable.models import Job, State
+from celery_reliable.tasks.options import OURS
 
 from .harness.processes import Process
-from .harness.waiting import wait_for
+from .harness.servers import NotInstalled, program
+from .harness.waiting import free_port, wait_for
 from .project.shop import tasks
 from .site import ROOT
 
 PAGES = {file.name: file.read_text() for file in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 IN_A_PROJECT = ("quick-start.md", "testing.md")
-CELERY_APP = """
-import os
-from celery import Celery
-os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mysite.settings")
-app = Celery("mysite")
-app.config_from_object("django.conf:settings", namespace="CELERY")
-app.autodiscover_tasks()
-"""
-
-
-@celery_reliable.reliable_task
-def charge(order_id, cents): ...
+SVG = {"": "http://www.w3.org/2000/svg"}
 
 
 def blocks(page, language):
@@ -46,9 +37,8 @@ def blocks(page, language):
     return [textwrap.dedent(block) for block in found]
 
 
-def commands(page):
-    lines = "".join(blocks(page, "console")).splitlines()
-    return [shlex.split(line.removeprefix("$ "), comments=True) for line in lines]
+def commands(block):
+    return [shlex.split(line.removeprefix("$ "), comments=True) for line in block.splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -57,17 +47,21 @@ def commands(page):
 def test_snippets(db, page):
     failed = tasks.work.delay("failed", "give_up")
     testing.drain()
-    # What the manual leaves to the reader's own project.
-    scope = {name: getattr(celery_reliable, name) for name in celery_reliable.__all__}
-    scope |= dict.fromkeys(("gateway", "Entry", "notify"), mock.Mock())
-    scope |= {"__name__": page, "INSTALLED_APPS": [], "urlpatterns": [], "path": path}
-    scope |= {"httpx": httpx, "tell_support": lambda task, job: None, "job_id": failed.id}
-    scope |= {"transaction": transaction, "charge": charge, "order_id": 7, "cents": 100}
+    # What the manual leaves to the reader's own project. A page imports everything else.
+    scope = dict.fromkeys(("gateway", "Entry", "notify"), mock.Mock())
+    scope |= {"__name__": page, "urlpatterns": [], "path": path, "job_id": failed.id}
     scope["request"] = mock.Mock(headers={"Idempotency-Key": "abc"})
     for block in blocks(page, "python"):
         exec(block, scope)
-    testing.drain()
+    testing.drain(skip_waits=True)
     assert not Job.objects.exclude(pk=failed.id).exclude(state="succeeded").exists()
+
+
+def test_the_readmes_example_runs_by_itself(db, capsys):
+    (example,) = blocks("README.md", "python")
+    exec(example, {"__name__": "readme"})
+    assert [job.state for job in testing.drain()] == ["succeeded"]
+    assert capsys.readouterr().out == "receipt for order 7\n"
 
 
 def test_sql(db):
@@ -92,67 +86,138 @@ def test_the_state_diagram_is_the_state_machine():
     assert (kind, sorted(drawn)) == ("stateDiagram-v2", sorted(real))
 
 
-def test_the_quick_start_in_a_new_project(servers, tmp_path):
-    environment = {k: v for k, v in os.environ.items() if k != "DJANGO_SETTINGS_MODULE"}
+def test_the_drawing_of_the_states_is_the_state_machine():
+    """An arrow joins the boxes on whose borders it starts and ends."""
+    drawing = ElementTree.parse(ROOT / "docs/states.svg")
+    boxes = {
+        group.findtext("text", namespaces=SVG): group.find("rect", SVG)
+        for group in drawing.iterfind("g[rect]", SVG)
+    }
 
-    def run(*arguments):
-        done = subprocess.run(
-            [sys.executable, *arguments],
-            cwd=tmp_path,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
+    def state_at(point):
+        x, y = map(int, point.split(","))
+        for state, box in boxes.items():
+            left, top, width, height = (int(box.get(key)) for key in ("x", "y", "width", "height"))
+            if left <= x <= left + width and top <= y <= top + height:
+                return state
+        return "nowhere"
+
+    lines = [line.get("points").split() for line in drawing.iterfind("g/polyline", SVG)]
+    drawn = [(state_at(points[0]), state_at(points[-1])) for points in lines]
+    real = {
+        (source.state.value, target.state.value)
+        for sources, target in TRANSITIONS.values()
+        for source in sources
+        if source.state != target.state
+    }
+    assert sorted(drawn) == sorted({("nowhere", "pending"), *real})
+    assert "](states.svg)" in PAGES["concepts.md"]
+    assert re.findall(r"^\| `(\w+)` \|", PAGES["concepts.md"], re.M) == State.values
+
+
+def test_the_quick_start_from_an_empty_folder(tmp_path):
+    """Follows the page from top to bottom, on a free port. Then the page on testing goes on."""
+    try:
+        redis_server = program("redis-server", "redis-server")
+    except NotInstalled as missing:
+        pytest.skip(str(missing))
+    (folder := tmp_path / "empty").mkdir()
+    environment = {k: v for k, v in os.environ.items() if k != "DJANGO_SETTINGS_MODULE"}
+    environment["PYTHONUNBUFFERED"] = "1"
+    port, python = free_port(), sys.executable
+    finishing = {"python": [python], "django-admin": [python, "-m", "django"]}
+    lasting = {"celery": [python, "-m", "celery"], "redis-server": [redis_server]}
+    skipped, printed, session = [], [], ""
+
+    def run(*command):
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        logs = "".join(log.read_text() for log in tmp_path.glob("*.log"))
+        assert done.returncode == 0, done.stdout + done.stderr + logs
         return done.stdout
 
-    run("-m", "django", "startproject", "mysite", ".")
-    run("manage.py", "startapp", "shop")
-    install, sqlite, task, call = blocks("quick-start.md", "python")
-    own = f"INSTALLED_APPS += ['shop']\nCELERY_BROKER_URL = {servers('redis').url!r}\n"
-    with (tmp_path / "mysite/settings.py").open("a") as settings:
-        settings.write(f"{own}CELERY_TASK_DEFAULT_QUEUE = 'quick-start'\n{install}{sqlite}")
-    (tmp_path / "mysite/celery.py").write_text(CELERY_APP)
-    (tmp_path / "mysite/__init__.py").write_text("from .celery import app")
-    (tmp_path / "shop/tasks.py").write_text(task)
+    def append(block):
+        with (folder / re.match(r"# (\S+\.py)\n", block)[1]).open("a") as file:
+            file.write(block)
 
+    def enter(name, *arguments):
+        if name in finishing:
+            printed.append(run(*finishing[name], *arguments))
+        elif name in lasting:
+            log = tmp_path / f"{arguments[2] if name == 'celery' else name}.log"
+            process = Process([*lasting[name], *arguments], log, cwd=folder, env=environment)
+            stack.callback(process.kill)
+            ready = "Ready to accept|celery@.* ready|beat .* is starting"
+            wait_for(lambda: re.search(ready, process.output) or not process.alive, 60)
+            assert process.alive, process.output
+        else:
+            skipped.append(name)
+
+    page = PAGES["quick-start.md"].replace("6379", str(port))
     with ExitStack() as stack:
-        for program, *arguments in commands("quick-start.md") + commands("commands.md"):
-            if program == "python":
-                run(*arguments)
-            elif program == "celery":
-                command = [sys.executable, "-m", "celery", *arguments]
-                log = tmp_path / f"{arguments[-1]}.log"
-                stack.callback(Process(command, log, cwd=tmp_path, env=environment).kill)
-        run("manage.py", "shell", "-c", f"{call}send_receipt.delay(-1)")
-        for line in ("receipt for 7", "No receipt for order -1"):
-            wait_for(lambda line=line: line in (tmp_path / "worker.log").read_text(), 60)
-        assert run("manage.py", "reliable_jobs", "list").count("send_receipt") == 2
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
+            if language == "pycon":
+                session += block + "\n"
+                continue
+            if session:
+                (tmp_path / "session.txt").write_text(session)
+                shell = f"import doctest; print(doctest.testfile('{tmp_path}/session.txt', False))"
+                output = run(python, "manage.py", "shell", "-c", shell)
+                assert f"failed=0, attempted={session.count('>>>')}" in output
+                session = ""
+            if language == "python":
+                append(block)
+            else:
+                for command in commands(block):
+                    enter(*command)
+        assert skipped == ["python3", "source", "pip"]  # test_packaging.py installs it
+        assert any(re.search("send_receipt +succeeded", output) for output in printed), printed
+        assert "the mail server is down" in (tmp_path / "worker.log").read_text()
+        for command in commands("".join(blocks("commands.md", "console"))):
+            enter(*command)
 
-    test, test_settings, runner = blocks("testing.md", "python")
-    with (tmp_path / "mysite/settings.py").open("a") as settings:
-        settings.write(test_settings)
-    (tmp_path / "shop/mail.py").write_text("send = print")
-    (tmp_path / "shop/tasks.py").write_text(
-        "from . import mail\n" + task.replace("print", "mail.send")
-    )
-    (tmp_path / "shop/tests.py").write_text(
-        "from unittest import mock\nfrom django.test import TestCase\n"
-        f"from .tasks import send_receipt\ncheckout = send_receipt.delay\n{test}"
-    )
-    assert "Found 1 test" in run("manage.py", "test")
+    for block in blocks("testing.md", "python"):
+        append(block)
+    assert "Found 2 test" in run(python, "manage.py", "test")
 
-    (tmp_path / "runner.py").write_text(runner)
-    (tmp_path / "shop/models.py").write_text(
+    (folder / "shop/models.py").write_text(
         "from django.db.models.signals import post_migrate\nfrom .tasks import send_receipt\n"
         "post_migrate.connect(lambda **_: send_receipt.delay(8), weak=False)"
     )
-    (tmp_path / "shop/tests.py").write_text(
+    (folder / "shop/tests.py").write_text(
         "from django.test import TestCase\nfrom .tasks import send_receipt\n"
         "from celery_reliable.testing import enqueued\nclass Eager(TestCase):\n"
         "    def test(self): assert not enqueued() and send_receipt.delay(7).successful()"
     )
-    assert "Found 1 test" in run("manage.py", "test", "--testrunner", "runner.Runner")
+    assert "Found 1 test" in run(python, "manage.py", "test", "--testrunner", "runner.Runner")
+
+
+def test_every_page_is_in_the_navigation_and_the_readme():
+    pages = sorted(set(PAGES) - {"README.md"})
+    assert sorted(re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())) == pages
+    assert [page for page in pages if f"(docs/{page})" not in PAGES["README.md"]] == ["index.md"]
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_site_lead_somewhere(name):
+    """`make docs` checks those inside it."""
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / name).read_text())
+    assert links
+    for file, anchor in links:
+        headings = re.findall(r"^#+ (.*)", (ROOT / (file or name)).read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert anchor in ("", *anchors), (file, anchor)
+
+
+def test_the_reference_describes_every_public_name_option_and_setting():
+    package = griffe.load("celery_reliable", search_paths=[ROOT])
+    shown = set(re.findall(r"^::: celery_reliable\.(\S+)", "".join(PAGES.values()), re.M))
+    names = {*celery_reliable.__all__} - {"TaskOptions"}
+    names |= {f"testing.{name}" for name in testing.__all__}
+    names |= {f"http.{name}" for name in http.__all__}
+    names |= {f"conf.Settings.{name.lower()}" for name in conf._PARSERS}
+    assert names | {"tasks.option_types.ReliableOptions"} <= shown
+    shown |= {f"tasks.option_types.ReliableOptions.{name}" for name in OURS}
+    assert [name for name in shown if not package[name].docstring] == []
 
 
 @pytest.mark.parametrize("name", ["status", "jobs", "schedules", "sweep", "purge"])
