@@ -7,7 +7,7 @@ extra_css: [manual.css]
 
 theme:
   font: false # the reader's own, so that no page loads anything from elsewhere
-  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -46,7 +46,7 @@ plugins:
 
 nav:
   - Start:
-      - index.md
+      - Overview: index.md
       - quick-start.md
       - concepts.md
       - comparison.md

@@ -197,13 +197,17 @@ def test_every_page_is_in_the_navigation_and_the_readme():
     assert [page for page in pages if f"(docs/{page})" not in PAGES["README.md"]] == ["index.md"]
 
 
-@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
-def test_links_from_outside_the_site_lead_somewhere(name):
-    """`make docs` checks those inside it."""
-    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / name).read_text())
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "celery_reliable"])
+def test_links_into_the_manual_lead_somewhere(name):
+    """`make docs` checks the pages' own links, but not those in docstrings."""
+    if name.endswith(".md"):
+        text, folder = (ROOT / name).read_text(), ROOT
+    else:
+        text, folder = "".join(f.read_text() for f in (ROOT / name).rglob("*.py")), ROOT / "docs"
+    links = re.findall(r"\]\((?=[\w/-]+\.md|#)([^)#]*)#?([^)]*)\)", text)
     assert links
     for file, anchor in links:
-        headings = re.findall(r"^#+ (.*)", (ROOT / (file or name)).read_text(), re.M)
+        headings = re.findall(r"^#+ (.*)", (folder / (file or name)).read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert anchor in ("", *anchors), (file, anchor)
 

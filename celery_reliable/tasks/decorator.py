@@ -49,8 +49,8 @@ def reliable_task(function: Any = None, /, **options: Any) -> Any:
     Use it as you would Celery's `shared_task`, bare or with options. It builds on your app's own
     `task_cls`. A bare one retries every `Exception`, five times over about nine hours.
 
-    It takes the options of `TaskOptions`, which include Celery's, and `bind`. A wrong one raises
-    `ImproperlyConfigured` when the task is defined.
+    It takes the options of `TaskOptions`, which include Celery's, and `bind`. A wrong value for
+    one of ours raises `ImproperlyConfigured` when the task is defined.
     """
     base = options.pop("base", ReliableTask)
 
