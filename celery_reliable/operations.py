@@ -119,6 +119,8 @@ def _then_publish(job: Job) -> Job:
 
 @dataclass
 class Summary:
+    """What `for_each` did."""
+
     done: int = 0
     refused: int = 0
     #: The first few refusals, by job id.

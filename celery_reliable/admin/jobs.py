@@ -112,7 +112,7 @@ class JobAdmin(JobColumns):
         return JobList
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
-        return Job.objects.defer("message", "stored_result")
+        return Job.objects.defer("message", "stored_result").order_by(*reports.order_for(None))
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         # PostgreSQL refuses even to compare with such text.

@@ -92,9 +92,8 @@ def oldest(known: Collection[str], skipped: Collection[int] = ()) -> list[Row]:
     Ids do not follow commit order, so there is no cursor: each batch starts from the least id.
     It has no row of the same task as a `skipped` one, while that is there.
     """
-    rows = _first(
-        "", skipped
-    )  # before the others, so that a row which begins to wait is not missed
+    # Before the others, so that a row which begins to wait is not missed.
+    rows = _first("", skipped)
     for name in waited_for(known):
         rows |= _first(name, skipped)
     return [rows[each] for each in sorted(rows)[:BATCH]]

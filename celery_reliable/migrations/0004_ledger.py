@@ -99,7 +99,7 @@ MODELS = [
                 "reason",
                 models.CharField(
                     choices=[
-                        ("exhausted", "its attempts were spent"),
+                        ("exhausted", "its attempts were used up"),
                         ("crashed", "its last attempt crashed"),
                         ("not_retryable", "its error is not one to retry"),
                         ("requested", "its body gave up"),

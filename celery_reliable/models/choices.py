@@ -60,7 +60,7 @@ class Kind(models.IntegerChoices):
 class Reason(models.TextChoices):
     """Why a job ended, where its state does not say it all."""
 
-    EXHAUSTED = "exhausted", "its attempts were spent"
+    EXHAUSTED = "exhausted", "its attempts were used up"
     CRASHED = "crashed", "its last attempt crashed"
     NOT_RETRYABLE = "not_retryable", "its error is not one to retry"
     REQUESTED = "requested", "its body gave up"

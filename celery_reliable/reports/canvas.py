@@ -24,7 +24,7 @@ _MOST_BYTES = 30_000
 Row = dict[str, Any]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Node:
     job: Job
     #: The id by which its children and its canvas know it.
@@ -105,6 +105,7 @@ class _Layout:
         self.tops: list[_Node] = []
         #: By group: the jobs that start when it has ended.
         self.callbacks = defaultdict[str | None, list[_Node]](list)
+        self.opened: set[str | None] = {None}
         latest: dict[str | None, _Node] = {}
         for node in nodes:
             parent = latest.get(node.job.parent_id)
@@ -116,44 +117,48 @@ class _Layout:
 
     def rows(self) -> Iterator[Row]:
         # Not by recursion, as a chain is as deep as it is long.
-        todo = self._siblings(self.tops, 0, None, follows=False)[::-1]
+        todo = self._siblings(self.tops, 0, follows=False)[::-1]
         while todo:
             if isinstance(item := todo.pop(), dict):
                 yield item
             else:
                 todo += self._branch(*item)[::-1]
+            if not todo and self.callbacks:  # the jobs that began its chord have been purged
+                todo = self._siblings(self.callbacks.popitem()[1], 0, follows=True)[::-1]
 
-    def _siblings(
-        self, nodes: list[_Node], depth: int, within: str | None, *, follows: bool
-    ) -> list[Any]:
-        """Rows, and the arguments of the branches between them."""
-        by_group = defaultdict[object, list[_Node]](list)
+    def _by_group(self, nodes: list[_Node]) -> dict[object, list[_Node]]:
+        """A member's later steps, and a chord's callback, have its group's id too."""
+        found = defaultdict[object, list[_Node]](list)
         for node in nodes:
-            by_group[node.group if node.group not in (None, within) else id(node)].append(node)
+            found[id(node) if node.group in self.opened else node.group].append(node)
+        return found
+
+    def _siblings(self, nodes: list[_Node], depth: int, *, follows: bool) -> list[Any]:
+        """Rows, and the arguments of the branches between them."""
         items: list[Any] = []
-        for group, members in by_group.items():
+        for group, members in self._by_group(nodes).items():
             if not isinstance(group, str):
-                items.append((members[0], depth, within, follows))
+                items.append((members[0], depth, follows))
                 continue
+            self.opened.add(group)
+            callbacks = self.callbacks.pop(group, [])
             after = next((each.after_chord for each in members if each.after_chord), [])
-            items.append(_row("chord" if after else "group", depth, follows=follows))
-            items += [(each, depth + 1, group, False) for each in members]
-            if callbacks := self.callbacks.pop(group, None):
-                items += self._siblings(callbacks, depth, within, follows=True)
-            else:
-                items += self._unsent(after, depth, members)
+            items.append(_row("chord" if after or callbacks else "group", depth, follows=follows))
+            items += [(each, depth + 1, False) for each in members]
+            items += self._siblings(callbacks, depth, follows=True)
+            items += [] if callbacks else self._unsent(after, depth, members)
         return items
 
-    def _branch(self, node: _Node, depth: int, within: str | None, follows: bool) -> list[Any]:
+    def _branch(self, node: _Node, depth: int, follows: bool) -> list[Any]:
         job = node.job
         own = _row(job.task, depth, follows=follows) | {"id": job.id, "status": job.status}
         after = [child for child in node.children if _starts(node.ahead, child)]
-        if not node.ahead and len(node.children) == 1:
-            after = node.children
-        called = [child for child in node.children if all(child is not each for each in after)]
-        items = [own, *self._siblings(called, depth + 1, None, follows=False)]
+        if not node.ahead and len(self._by_group(node.children)) == 1:
+            after = node.children  # a job that has succeeded may have dropped its canvas
+        called = [child for child in node.children if child not in after]
+        items = [own, *self._siblings(called, depth + 1, follows=False)]
         if after:
-            return items + self._siblings(after, depth, within, follows=True)
+            return items + self._siblings(after, depth, follows=True)
         return [*items, *self._unsent(node.ahead, depth, [node])]
 
     def _unsent(self, stages: list[Any], depth: int, before: list[_Node]) -> Iterator[Row]:

@@ -57,6 +57,8 @@ def to_resume(kind: str, typed: str) -> Pause:
     spellings = _spellings(kind, typed)
     for name in spellings:
         if pause := Pause.objects.filter(pk=Target(kind, name).id).first():
+            if kind == "key":
+                pause.key = name  # in clear, so that it is cut from the logged reason
             return pause
     name, alike = spellings[-1], list(Pause.objects.filter(**{f"{kind}__isnull": False}))
     known = {pause.name for pause in alike}

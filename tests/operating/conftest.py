@@ -65,7 +65,7 @@ def shot(page):
         for theme in ("dark", "light") if os.environ.get("SCREENSHOTS") else ():
             page.emulate_media(color_scheme=theme)
             page.screenshot(
-                path=f"{os.environ['SCREENSHOTS']}/{name}-{theme}.png",
+                path=f"{os.environ['SCREENSHOTS']}/{name}-{page.viewport_size['width']}-{theme}.png",
                 full_page=True,
                 animations="disabled",
             )

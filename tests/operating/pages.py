@@ -10,7 +10,9 @@ from django.utils.html import strip_tags
 JOBS, SCHEDULES, OVERVIEW = (
     f"/admin/celery_reliable/{name}/" for name in ("job", "schedule", "overview")
 )
-PAUSES = "/admin/celery_reliable/pause/"
+PAUSES, QUEUES, WORKERS, TASKS, ERRORS = (
+    f"/admin/celery_reliable/{name}/" for name in ("pause", "queues", "workers", "tasks", "errors")
+)
 MARKUP = "<img src=x onerror=alert(1)>"
 
 

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from celery_reliable import operations, testing
 from celery_reliable.models import BreakerState, Job, Schedule
 from tests.operating.pages import JOBS, MARKUP, OVERVIEW, SCHEDULES, act, ask, confirm, job_page
+from tests.operating.rows import add_jobs, running_on
 from tests.project.shop import tasks
 from tests.project.shop.models import Entry
 from tests.site import all_ended, job, started
@@ -67,7 +68,8 @@ def test_operating_jobs_in_a_browser(page, shot, jobs):
     shot("confirm")
     page.click("text=Yes, retry")
     expect(page.locator(".messagelist")).to_contain_text("1 job retried")
-    expect(page.locator("#reliable-attempts tbody tr")).to_have_count(3)
+    expect(page.locator("#reliable-attempts .attempt")).to_have_count(3)
+    expect(page.locator("#reliable-attempts .change")).to_contain_text("Retried by user0")
 
     page.goto(OVERVIEW)
     page.click("text=Reset")
@@ -137,12 +139,14 @@ def test_every_page_and_filter(db, staff, jobs, use_tz):
         ("run", "run", "head"),
         ("cancel", "cancel", "head"),
         ("remove", "delete", "done"),
+        ("stop", "stop", "running"),
     ],
 )
 def test_each_job_action_needs_its_permission_and_a_confirmation(
     staff, jobs, action, permission, name
 ):
-    before = list(Job.objects.values())
+    add_jobs("running", **running_on("w"))
+    jobs["running"], before = job("running"), list(Job.objects.values())
     client = staff("view_job", f"{permission}_job")
     question = ask(client, action, ids=[jobs[name].id])
     assert b"Yes, " in question.content

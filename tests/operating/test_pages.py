@@ -16,22 +16,17 @@ from celery_reliable import operations
 from celery_reliable.admin import gate_links
 from celery_reliable.ledger import lost
 from celery_reliable.metrics import metrics_view
-from celery_reliable.models import Attempt, BreakerState, Lease, Phase, Process, Schedule
+from celery_reliable.models import BreakerState, Lease, Phase, Process, Schedule
 from celery_reliable.policy.keys import digest
-from celery_reliable.reports import overview
+from celery_reliable.reports import errors, overview
 from tests.operating.commands import run
 from tests.operating.pages import JOBS, OVERVIEW, ask, confirm, job_page, listed, text
-from tests.operating.rows import add_jobs, ago, ended_as, numbered
+from tests.operating.rows import add_failures, add_jobs, ago, ended_as, numbered
 
 
 def open_breakers(*keys):
     rows = [BreakerState(id=digest(key), key=key, open_until=ago(hours=-1)) for key in keys]
     BreakerState.objects.bulk_create(rows)
-
-
-def add_failures(task, error, count, at):
-    attempt = {"task": task, "number": 1, "outcome": "failed", "error": error, "finished_at": at}
-    Attempt.objects.bulk_create([Attempt(job_id=0, **attempt) for _ in range(count)])
 
 
 @pytest.mark.databases
@@ -43,7 +38,7 @@ def test_every_admin_url_opens(staff):
     keys["pause"] = gate_links.name(operations.pause(task="shop.echo").pk)
     addresses = [
         reverse(f"admin:celery_reliable_{model._meta.model_name}_changelist")
-        + re.sub(r"<.*?>", str(keys[model._meta.model_name]), str(url.pattern))
+        + re.sub(r"<.*?>", str(keys.get(model._meta.model_name)), str(url.pattern))
         for model, model_admin in admin.site._registry.items()
         if model._meta.app_label == "celery_reliable"
         for url in model_admin.get_urls()
@@ -149,7 +144,7 @@ def test_a_list_that_is_cut_says_so(staff, monkeypatch):
     rows = [{"id": n, "name": f"s{n}", "last_error": "E", "seconds": 99} for n in range(1000)]
     monkeypatch.setattr(overview, "broken_schedules", lambda: rows[:27])
     monkeypatch.setattr(overview, "late_schedules", lambda *_: rows)
-    monkeypatch.setattr(overview, "_RECENT_FAILURES", 27)
+    monkeypatch.setattr(errors, "MOST_FAILURES", 27)
     client = staff()
     for shown in (text(client.get(OVERVIEW)), run("status")):
         for more in ("3", "4", "5", "6", "7", "at least 980"):
@@ -157,7 +152,7 @@ def test_a_list_that_is_cut_says_so(staff, monkeypatch):
         assert "19 more jobs have been running" in shown
     for shown in (text(client.get(f"{OVERVIEW}?all=1")), run("status", "--all")):
         assert all(key in shown for key in numbered("host", 23))
-    monkeypatch.setattr(overview, "_RECENT_FAILURES", 2)
+    monkeypatch.setattr(errors, "MOST_FAILURES", 2)
     for shown in (text(client.get(OVERVIEW)), run("status")):
         assert "only the newest" in shown
 

@@ -130,7 +130,7 @@ def test_a_masked_tag_is_no_link_as_its_text_would_find_nothing(staff):
 
 def test_half_of_a_surrogate_pair_in_the_arguments_is_spelled_out(staff):
     page = staff().get(job_page(tasks.work.delay("\ud800", script="\udfff")))
-    assert r"('\ud800',) Keyword arguments {'script': '\udfff'}" in text(page)
+    assert r"Arguments name '\ud800' script '\udfff'" in text(page)
 
 
 def test_a_result_that_may_have_a_secret_is_not_shown_once_the_arguments_are_erased():

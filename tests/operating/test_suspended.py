@@ -5,7 +5,7 @@ from django.core.management import CommandError
 
 from celery_reliable import GiveUp, operations, send_event
 from celery_reliable.models import Inbox, Job, Key, Kind, Phase, SentEvent
-from celery_reliable.reports import overview, waiting
+from celery_reliable.reports import errors, waiting
 from celery_reliable.testing import drain, no_broker
 from tests.operating.commands import run
 from tests.operating.pages import JOBS, OVERVIEW, listed, text
@@ -28,7 +28,7 @@ def wait(job):
 
 @pytest.mark.databases
 def test_they_are_told_from_retrying_jobs_and_hide_no_other_figure(staff, monkeypatch):
-    monkeypatch.setattr(overview, "_RECENT_FAILURES", 2)
+    monkeypatch.setattr(errors, "MOST_FAILURES", 2)
     monkeypatch.setattr(waiting, "MOST_COUNTED", 3)
     jobs = {"retrying": [started(fail)]}
     Job.objects.update(due_at=ago(hours=-1), wake_at=ago(hours=-1))
@@ -46,10 +46,11 @@ def test_they_are_told_from_retrying_jobs_and_hide_no_other_figure(staff, monkey
     assert [metrics["suspended_jobs", name] for name in report["suspended"]] == [2, 4]
     assert "2 sleeping and 4 awaiting an event" in text(client.get(OVERVIEW))
     assert "pending 9 sleeping 2 awaiting an event 4" in " ".join(run("status").split())
+    jobs["awaiting_event"].reverse()  # newest first, where the others are soonest first
     for state, ids in jobs.items():
-        assert listed(client, f"{JOBS}?state={state}") == ids[::-1]
+        assert listed(client, f"{JOBS}?state={state}") == ids
         found = run("jobs", "list", "--state", state, "--json")
-        assert [(row["id"], row["wait"]) for row in found] == [(i, state) for i in ids[::-1]]
+        assert [(row["id"], row["wait"]) for row in found] == [(i, state) for i in ids]
     page, table = text(client.get(JOBS)), run("jobs", "list")
     for words, count in (("retrying", 1), ("sleeping", 2), ("awaiting an event", 4)):
         assert (page.count(f"pending {words}"), table.count(f"pending ({words})")) == (count,) * 2

@@ -10,7 +10,17 @@ from celery_reliable import testing
 from celery_reliable.models import Attempt, BreakerState, Job, Key, Kind, Phase, Schedule
 from celery_reliable.policy.keys import digest
 from celery_reliable.reports import words
-from tests.operating.pages import JOBS, OVERVIEW, SCHEDULES, ask, confirm, job_page, listed, text
+from tests.operating.pages import (
+    ERRORS,
+    JOBS,
+    OVERVIEW,
+    SCHEDULES,
+    ask,
+    confirm,
+    job_page,
+    listed,
+    text,
+)
 from tests.operating.rows import add_jobs, ago, ended_as
 from tests.project.shop import tasks
 
@@ -33,7 +43,7 @@ def jobs(db):
     Key.objects.filter(kind=Kind.ORDERING).update(text=f"line:{SECRET}")
     Key.objects.filter(kind=Kind.IDEMPOTENCY).update(text=SECRET)
     Job.objects.filter(state="gave_up").update(error=error)
-    Attempt.objects.update(error=error, traceback=f"Traceback\n{SECRET}")
+    Attempt.objects.update(error=error, traceback=f"Traceback\n{SECRET}", place=SECRET)
     owes = {"outcome_owed": True, "hook": "owed", "failures": 1, "error": error}
     add_jobs("owing", **ended_as("gave_up"), owes=owes)
     refused = f"the broker did not take it: {SECRET}"
@@ -48,7 +58,7 @@ def jobs(db):
 
 def test_pages_show_data_only_with_the_permission(staff, jobs):
     viewer, trusted = staff(*OPERATOR), staff("view_job", "view_job_data")
-    for address in (JOBS, OVERVIEW, *map(job_page, jobs.values())):
+    for address in (JOBS, OVERVIEW, ERRORS, *map(job_page, jobs.values())):
         assert SECRET not in viewer.get(address).content.decode(), address
         assert SECRET in text(trusted.get(address)), address
     for address in (JOBS, OVERVIEW, job_page(jobs["failed"]), job_page("owing")):
@@ -102,7 +112,9 @@ def test_no_column_sorts_by_data(staff, jobs):
     with CaptureQueriesContext(connection) as queries:
         for address in (JOBS, SCHEDULES):
             assert client.get(f"{address}?o={every_column}").status_code == 200
-    orders = " ".join(query["sql"].partition("ORDER BY")[2] for query in queries)
+    orders = " ".join(
+        re.findall(r"ORDER BY (.*?)(?: LIMIT|\n)", "\n".join(q["sql"] for q in queries))
+    )
     assert "enqueued_at" in orders
     assert not any(name in orders for name in ("error", "args", "options", "_key", "message"))
 

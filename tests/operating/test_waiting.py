@@ -162,17 +162,19 @@ def test_a_job_says_which_gate_holds_it_and_shows_its_keys(staff):
     Job.objects.filter(id=debounced.id).update(due_at=ago(hours=-1), wake_at=ago(hours=-1))
     trusted, viewer = staff(), staff("view_job")
     for result, why, keys in (
-        (limited, "Held by the rate limit vendor:acme, which allows 2/h.", "keys vendor:acme"),
-        (debounced, "Debounced until", "keys one:acme"),
+        (limited, "Held by the rate limit vendor:acme, which allows 2/h.", "vendor:acme"),
+        (debounced, "Debounced until", "one:acme"),
     ):
         for shown in (text(trusted.get(job_page(result))), run("jobs", "show", result.id)):
-            assert (why in shown, keys in " ".join(shown.split())) == (True, True), shown
+            assert (why in shown, keys in shown.replace(why, "")) == (True, True), shown
         assert "acme" not in viewer.get(job_page(result)).text
-    assert "Debounce key (hidden) Limit keys (hidden)" in text(viewer.get(job_page(debounced)))
+    assert "Debounce key (hidden) Concurrency limit (hidden)" in text(
+        viewer.get(job_page(debounced))
+    )
     for key in ("doc-7", "one:acme"):
         assert listed(trusted, f"{JOBS}?q={key}") == [debounced.id]
         assert listed(viewer, f"{JOBS}?q={key}") == []
-    assert "debounce or limit key" in text(trusted.get(JOBS))
+    assert "tag or key" in text(trusted.get(JOBS))
     operations.pause(task="shop.debounced_single")
     why = run("jobs", "show", debounced.id, "--json")["why"]
     assert re.fullmatch("Debounced until .* The task shop.debounced_single was paused at .*", why)

@@ -86,6 +86,10 @@ def test_each_row_is_carried(ids):
         (row["id"], row["job_id"], row["traceback"]) for row in attempts
     ]
     assert [a.outcome for a in jobs["succeeded"].history] == ["failed", "snoozed", "succeeded"]
+    failed, snoozed, _ = jobs["succeeded"].history
+    assert (failed.error_class, snoozed.error_class) == ("ValueError", None)
+    assert re.fullmatch(r"shop/tasks.py:\d+ in perform", failed.place)
+    assert Job.objects.get(family=ids["succeeded"]).parent_id == ids["succeeded"]
     later = Attempt.objects.create(job=jobs["later"], number=1)
     assert later.id > attempts[-1]["id"]
 
@@ -297,6 +301,7 @@ def test_it_goes_back_only_without_jobs(db):
     tables.write("job", [row])
     with pytest.raises(IrreversibleError, match="Restore a backup"):
         migrate(BEFORE)
+    migrate()
     assert Job.objects.get().id == "one"
     tables.empty("job")
     migrate("zero")
@@ -324,7 +329,7 @@ def test_permissions_stay(db):
     rows = Permission.objects.values_list("pk", "codename", "content_type", "content_type__model")
     before = set(rows.all())
     migrate()
-    assert set(rows.exclude(codename="pause_jobs")) == before
+    assert set(rows.exclude(codename__in=("pause_jobs", "stop_job"))) == before
     assert {"retry_job", "reset_breaker"} <= {row[1] for row in before}
 
 
