@@ -4,7 +4,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from . import flow_control, inbox, resuming, scale, scheduling, throughput, upgrading
+from . import console, flow_control, inbox, resuming, scale, scheduling, throughput, upgrading
 from .rig import close_servers
 
 SECTIONS = {
@@ -25,7 +25,7 @@ SECTIONS = {
         *(flow_control.limited_calls, flow_control.resume),
         *(resuming.steps, resuming.loops, resuming.readable, resuming.suspended),
         *(resuming.django_tasks, inbox.from_sql),
-        *(scale.large_table, scale.admin, scale.bursts, scale.soak),
+        *(scale.large_table, console.admin, scale.bursts, scale.soak),
         upgrading.upgrade,
     )
 }

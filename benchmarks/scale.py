@@ -11,7 +11,7 @@ from .rig import OURS, Rig, megabytes
 JOBS = "celery_reliable_job"
 
 
-def _copy(rig, count, state, phase, time, task="'task' || n % 20", queue="'celery'"):
+def copy_jobs(rig, count, state, phase, time, task="'task' || n % 20", queue="'celery'"):
     """Add rows with the message and rules of a real job. `time` is SQL in terms of `n`."""
     ended = "NULL::timestamptz" if state == "pending" else time
     rig.sql(f"""
@@ -27,17 +27,19 @@ def _copy(rig, count, state, phase, time, task="'task' || n % 20", queue="'celer
     """)
 
 
-def _grow(rig, finished, waiting):
+def grow(rig, finished, waiting):
     rig.step("fill", "job", 1, 0, {"countdown": 10**7})
-    _copy(rig, finished, "succeeded", 7, f"now() - n * interval '13 days' / {finished or 1}")
-    _copy(rig, waiting, "pending", 1, "now() + interval '1 day' + n * interval '1 second'")
+    copy_jobs(rig, finished, "succeeded", 7, f"now() - n * interval '13 days' / {finished or 1}")
+    copy_jobs(rig, waiting, "pending", 1, "now() + interval '1 day' + n * interval '1 second'")
     rig.sql("VACUUM ANALYZE")
     rig.sql("CHECKPOINT")
 
 
 def large_table(options):
     def purge(rig):
-        _copy(rig, 20_000, "succeeded", 7, "now() - interval '20 days' - n * interval '1 second'")
+        copy_jobs(
+            rig, 20_000, "succeeded", 7, "now() - interval '20 days' - n * interval '1 second'"
+        )
         return rig.step("purge_rate")
 
     def sweep(rig):
@@ -50,7 +52,7 @@ def large_table(options):
         return rig.sql(f"SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = '{JOBS}'")[0]
 
     with Rig(OURS) as empty, Rig(OURS) as large:
-        _grow(empty, 0, 0), _grow(large, 5_000_000, 1_000_000)
+        grow(empty, 0, 0), grow(large, 5_000_000, 1_000_000)
         before = scanned(large)
         for title, measure in (
             ("Drain", lambda rig: rig.drain(10_000)),
@@ -65,23 +67,6 @@ def large_table(options):
             {"rows read by scan": scanned(large) - before, "bytes per job": size},
             "",
         )
-
-
-def admin(options):
-    with Rig(OURS, admin=True) as rig:
-        _grow(rig, 1_780_000, 200_000)
-        _copy(rig, 20_000, "gave_up", 8, "now() - n * interval '1 minute'")
-        _copy(rig, 5, "succeeded", 7, "now() - interval '13 days'", "'rare'", "'rare'")
-        rig.sql(f"""
-            INSERT INTO celery_reliable_attempt
-                (job, task, number, worker, finished_at, outcome, error, traceback)
-            SELECT number, task, n, 'w', finished_at, 'failed', 'ValueError: ' || n,
-                   repeat('x', 1500)
-            FROM {JOBS}, generate_series(1, 6) n WHERE phase = 8
-        """)
-        rig.step("add_schedules", 1000, int(time.time()) + 86400)
-        rig.sql("VACUUM ANALYZE")
-        table("Admin pages with two million jobs", rig.step("admin_pages"), "ms")
 
 
 def bursts(options):

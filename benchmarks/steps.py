@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from datetime import UTC, datetime
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -179,56 +180,58 @@ def purge_rate():
     return count / (time.perf_counter() - began)
 
 
-def admin_pages():
-    """The median of three loads of each page, in milliseconds."""
+def add_chord(count):
+    """Returns the id of a member."""
+    from celery import chord
+
+    steps = [tasks.step.si() for _ in range(count)]
+    return chord(steps, tasks.step.si()).delay().parent.results[count // 2].id
+
+
+def sum_up():
+    from celery_reliable.ledger import figures
+
+    began = time.perf_counter()
+    list(figures.sum_up())
+    return time.perf_counter() - began
+
+
+def _seconds_to_load(load):
+    began = time.perf_counter()
+    assert load().status_code == 200
+    return time.perf_counter() - began
+
+
+def _loaders(pages):
     from django.contrib.auth.models import User
-    from django.test import Client, RequestFactory
+    from django.test import Client
+
+    client, rights = Client(), {"is_staff": True, "is_superuser": True}
+    client.force_login(User.objects.get_or_create(username="bench", **rights)[0])
+    return {page: partial(client.get, f"/admin/celery_reliable/{page}") for page in pages}
+
+
+def admin_pages(pages):
+    """The median of three loads of each page, in milliseconds."""
+    from django.test import RequestFactory
 
     from celery_reliable.metrics import metrics_view
-    from celery_reliable.models import Job
 
-    client, job = Client(), Job.objects.earliest("enqueued_at").id
-    client.force_login(User.objects.create_superuser("bench"))
-    filters = [
-        *(
-            f"state={state}"
-            for state in ("pending", "running", "succeeded", "gave_up", "cancelled", "sent")
-        ),
-        *(
-            "task=task3",
-            "task=rare",
-            "queue=celery",
-            "queue=rare",
-            "enqueued=1d",
-            "enqueued=over-7d",
-            "ended=1h",
-            "ended=over-7d",
-            "state=gave_up&ended=1d",
-        ),
-        *("state=gave_up&task=task3", "state=pending&task=rare", "state=succeeded&queue=celery"),
-        *(f"q={job}", "q=no-such-key", "p=200"),
-    ]
-    pages = [
-        "overview/",
-        "job/",
-        f"job/{job}/change/",
-        "schedule/",
-        *(f"job/?{query}" for query in filters),
-    ]
-
-    def timed(load):
-        times = []
-        for _ in range(3):
-            began = time.perf_counter()
-            assert load().status_code == 200
-            times.append(time.perf_counter() - began)
-        return statistics.median(times) * 1000
-
-    found = {
-        page: timed(lambda page=page: client.get(f"/admin/celery_reliable/{page}"))
-        for page in pages
+    loaders = _loaders(pages) | {"metrics": partial(metrics_view, RequestFactory().get("/"))}
+    return {
+        page: statistics.median(_seconds_to_load(load) for _ in range(3)) * 1000
+        for page, load in loaders.items()
     }
-    return found | {"metrics": timed(lambda: metrics_view(RequestFactory().get("/")))}
+
+
+def keep_open(pages):
+    """Load each page as often as its script would in a browser."""
+    due = dict.fromkeys(_loaders(pages).values(), 0)
+    while True:
+        load = min(due, key=due.get)
+        time.sleep(max(due[load] - time.monotonic(), 0))
+        due[load] = max(10, 50 * _seconds_to_load(load)) + time.monotonic()
+        print("open", flush=True)
 
 
 def migrate():

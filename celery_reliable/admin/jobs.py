@@ -1,4 +1,3 @@
-from functools import cached_property
 from typing import Any
 
 from django.contrib import admin
@@ -24,10 +23,25 @@ COUNT_CAP = 10_000
 _NOTES = "reliable_search_notes"
 
 
-class CappedPaginator(Paginator):  # type: ignore[type-arg]
-    @cached_property
-    def count(self) -> int:
-        return int(self.object_list.order_by().values("phase")[:COUNT_CAP].count())  # type: ignore[attr-defined]
+class JobPaginator(Paginator):  # type: ignore[type-arg]
+    """One query counts and orders. Asked for less, a planner bets on finding matches early."""
+
+    def __init__(self, jobs: QuerySet[Job], *args: Any, **kwargs: Any) -> None:
+        super().__init__(list(jobs.values_list("number", flat=True)[:COUNT_CAP]), *args, **kwargs)
+
+    def page(self, number: int | str) -> Any:
+        page = super().page(number)
+        page.object_list = _load(page.object_list)
+        return page
+
+
+def _load(numbers: Any) -> list[Job]:
+    jobs = _without_payload().in_bulk(numbers)
+    return [jobs[number] for number in numbers if number in jobs]
+
+
+def _without_payload() -> QuerySet[Job]:
+    return Job.objects.defer("message", "stored_result")
 
 
 class JobList(ChangeList):
@@ -36,7 +50,9 @@ class JobList(ChangeList):
 
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        prepare(request, list(self.result_list))
+        if isinstance(self.result_list, QuerySet):  # all on one page, which would ask again
+            self.result_list = _load(self.paginator.object_list)
+        prepare(request, self.result_list)
 
     def views(self) -> list[tuple[str, str, bool]]:
         """Each keeps the other filters."""
@@ -100,7 +116,7 @@ class JobAdmin(JobColumns):
 
     def get_paginator(self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any) -> Any:
         # The history page comes here too, with log entries.
-        kind = CappedPaginator if issubclass(queryset.model, Job) else Paginator
+        kind = JobPaginator if issubclass(queryset.model, Job) else Paginator
         return kind(queryset, *args, **kwargs)
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
@@ -112,7 +128,7 @@ class JobAdmin(JobColumns):
         return JobList
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
-        return Job.objects.defer("message", "stored_result").order_by(*reports.order_for(None))
+        return _without_payload().order_by(*reports.order_for(None))
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         # PostgreSQL refuses even to compare with such text.

@@ -41,9 +41,16 @@ def in_state(jobs: QuerySet[Job], state: str) -> QuerySet[Job]:
     return jobs.filter(phase__in=PHASES[state])
 
 
-def order_for(state: str | None) -> tuple[str, str]:
-    """Total, because `delay_many` gives many jobs one time, and pages would overlap."""
-    return ("wake_at", "number") if state in waits.TIMED else ("-enqueued_at", "-number")
+def order_for(state: str | None) -> tuple[str, ...]:
+    """That of the index which finds the state's jobs, however long ago they were enqueued.
+
+    Total, because `delay_many` gives many jobs one time, and pages would overlap.
+    """
+    if state in waits.WAITS:
+        return "phase", "wake_at", "number"
+    if state in ("succeeded", "gave_up", "cancelled", "sent"):
+        return "-phase", "-wake_at", "-number"
+    return "-enqueued_at", "-number"
 
 
 def tagged(jobs: QuerySet[Job], *tags: str) -> QuerySet[Job]:

@@ -43,7 +43,9 @@ def enqueued(since: datetime | None = None, before: datetime | None = None) -> Q
 def ended(since: datetime | None = None, before: datetime | None = None) -> Q:
     """By `wake_at`, which has an index, except while a cancelled job's body is still running."""
     closed = Q(phase__in=_CLOSED) & _between("wake_at", since, before)
-    return closed | (Q(phase=Phase.STOPPING) & _between("finished_at", since, before))
+    stopping = Q(phase=Phase.STOPPING) & _between("finished_at", since, before)
+    # The last is implied, and lets a list by that time skip the newer jobs.
+    return (closed | stopping) & enqueued(before=before)
 
 
 def _between(column: str, since: datetime | None, before: datetime | None) -> Q:

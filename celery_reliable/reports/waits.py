@@ -62,7 +62,13 @@ def conditions() -> dict[str, Q]:
 
 
 def in_wait(jobs: QuerySet[Job], name: str) -> QuerySet[Job]:
-    return jobs.filter(conditions()[name])
+    """The second filter adds nothing to the meaning, but gives a planner an index to start from."""
+    queued = Key.objects.filter(queued_gate__isnull=False, kind=Kind.EVENT).values("job")
+    hints = {
+        "waiting": Q(phase__in=(Phase.WAITING, Phase.SENT, Phase.POSTPONED)),
+        "awaiting_event": Q(number__in=queued),
+    }
+    return jobs.filter(conditions()[name], hints.get(name, Q()))
 
 
 def of_jobs(jobs: Sequence[Job]) -> dict[int, str]:

@@ -15,7 +15,7 @@ from tests.operating.rows import add_failures, add_jobs, ago, ended_as, numbered
 
 pytestmark = pytest.mark.usefixtures("db")
 #: Minutes ago. None is within a period of a window's edge.
-AGES = (*range(0, 55), *range(70, 1400, 90), 1600)
+AGES = (*range(55), *range(70, 1400, 90), 1600)
 
 
 def history(seed):

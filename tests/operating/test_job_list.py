@@ -30,7 +30,7 @@ def test_each_pending_job_is_in_one_view_with_its_next_run(staff):
     views["scheduled"] = [tasks.once.apply_async(("sooner",), countdown=630).id, head.id]
     add_jobs("lost", sends=3, due_at=ago(hours=1), wake_at=ago(minutes=-5))
     add_jobs("refused", phase=Phase.POSTPONED, wake_at=ago(minutes=-5))
-    views["waiting"] = [tasks.work.delay("sent").id, "refused", "lost"]
+    views["waiting"] = ["lost", tasks.work.delay("sent").id, "refused"]
     operations.pause(task="shop.once")
     views["paused"] = [tasks.once.delay("paused").id]
     client = staff("view_job")

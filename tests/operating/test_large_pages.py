@@ -3,8 +3,9 @@
 import pytest
 
 from celery_reliable.metrics import metrics_view
+from celery_reliable.reports.waits import WAITS
 from tests.operating.commands import run
-from tests.operating.pages import JOBS, OVERVIEW, job_page
+from tests.operating.pages import ERRORS, JOBS, OVERVIEW, QUEUES, TASKS, WORKERS, job_page
 from tests.operating.rows import add_jobs, ago, ended_as
 from tests.workers.test_large_table import DOUBLINGS, HISTORY, analyse, rows_read, sql
 
@@ -30,6 +31,10 @@ def test_a_long_history_is_never_read(db, staff, monkeypatch):
     for address in (OVERVIEW, JOBS, job_page("lately"), f"{JOBS}?state=gave_up&ended=1h"):
         assert client.get(address).status_code == 200
     for query in ("ended=1h", "ended=over-7d", "enqueued=1h", "task=shop.echo", "state=succeeded"):
+        assert client.get(f"{JOBS}?{query}").status_code == 200
+    for address in (QUEUES, WORKERS, ERRORS, f"{TASKS}?window=day"):
+        assert client.get(address).status_code == 200
+    for query in (*(f"state={it}" for it in WAITS), "q=late", "q=ECHO", "q=no such", "error=Oops"):
         assert client.get(f"{JOBS}?{query}").status_code == 200
     assert [row["id"] for row in run("jobs", "list", "--since", "2h", "--json")] == ["lately"]
     metrics_view(None)

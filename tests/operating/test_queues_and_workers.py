@@ -122,7 +122,8 @@ def test_tasks_have_their_figures_for_an_hour_and_a_day(staff):
     client, found = staff("view_job"), scrape()
     for window, succeeded, rate in (("hour", 3, "25.0%"), ("day", 6, "14.3%")):
         page = client.get(f"{TASKS}?window={window}")
-        words = rf"{re.escape(MARKUP)} {succeeded} 1 [\d.]+ {rate} (39|4\d)s (39|4\d)s (1.9|2|2.1)s (1.9|2|2.1)s"
+        times = r"((39|4\d)s ){2}(1.9|2|2.1)s (1.9|2|2.1)s"
+        words = rf"{re.escape(MARKUP)} {succeeded} 1 [\d.]+ {rate} {times}"
         assert re.search(words, text(page)) and MARKUP not in page.text
         assert re.search(words, " ".join(run("tasks", "--window", window).split()))
         row = by_name("tasks", "task", "--window", window)[MARKUP]

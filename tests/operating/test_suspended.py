@@ -46,7 +46,6 @@ def test_they_are_told_from_retrying_jobs_and_hide_no_other_figure(staff, monkey
     assert [metrics["suspended_jobs", name] for name in report["suspended"]] == [2, 4]
     assert "2 sleeping and 4 awaiting an event" in text(client.get(OVERVIEW))
     assert "pending 9 sleeping 2 awaiting an event 4" in " ".join(run("status").split())
-    jobs["awaiting_event"].reverse()  # newest first, where the others are soonest first
     for state, ids in jobs.items():
         assert listed(client, f"{JOBS}?state={state}") == ids
         found = run("jobs", "list", "--state", state, "--json")

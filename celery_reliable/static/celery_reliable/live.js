@@ -31,8 +31,8 @@
         if (fresh && !isInUse()) {
             part(document).replaceWith(fresh);
         }
-        // So an open page keeps the database busy for at most a twentieth of the time.
-        setTimeout(refresh, Math.min(Math.max(SHORTEST_WAIT, 20 * (performance.now() - began)), 120_000));
+        // So an open page keeps the database busy for at most a fiftieth of the time.
+        setTimeout(refresh, Math.min(Math.max(SHORTEST_WAIT, 50 * (performance.now() - began)), 120_000));
     }
 
     document.addEventListener("visibilitychange", () => isDue && refresh());
