@@ -16,7 +16,6 @@ theme:
       scheme: slate
       toggle: { icon: lucide/moon, name: Switch to light mode }
 
-# No fence for Mermaid, which the theme would load from a CDN.
 markdown_extensions:
   - tables
   - toc: { permalink: true, toc_depth: 3 }

@@ -27,6 +27,7 @@ from .harness.waiting import free_port, wait_for
 from .project.shop import tasks
 from .site import ROOT
 
+COMMANDS = ROOT / "celery_reliable/management/commands"
 PAGES = {file.name: file.read_text() for file in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 IN_A_PROJECT = ("quick-start.md", "testing.md")
 SVG = {"": "http://www.w3.org/2000/svg"}
@@ -70,20 +71,14 @@ def test_sql(db):
             assert connection.execute(statement).statusmessage
 
 
-def test_the_state_diagram_is_the_state_machine():
-    (diagram,) = blocks("architecture.md", "mermaid")
-    kind, *lines = diagram.splitlines()
-    drawn = [
-        line.replace("pending -->", f"{phase.name.lower()} -->")
-        for line in lines
-        for phase in (PENDING if "pending -->" in line else PENDING[:1])
-    ]
-    real = [
-        f"    {source.name} --> {target.name}: {event.name}".lower()
+def test_the_table_of_transitions_is_the_state_machine():
+    table = PAGES["architecture.md"].partition("| Event | From | To |\n")[2].partition("\n\n")[0]
+    table = table.replace("pending", " ".join(phase.name for phase in PENDING)).upper()
+    rows = [re.findall(r"\w+", line) for line in table.splitlines()[1:]]
+    assert {event: (set(sources), target) for event, *sources, target in rows} == {
+        event.name: ({source.name for source in sources}, target.name)
         for event, (sources, target) in TRANSITIONS.items()
-        for source in sources
-    ]
-    assert (kind, sorted(drawn)) == ("stateDiagram-v2", sorted(real))
+    }
 
 
 def test_the_drawing_of_the_states_is_the_state_machine():
@@ -224,7 +219,9 @@ def test_the_reference_describes_every_public_name_option_and_setting():
     assert [name for name in shown if not package[name].docstring] == []
 
 
-@pytest.mark.parametrize("name", ["status", "jobs", "schedules", "sweep", "purge"])
+@pytest.mark.parametrize(
+    "name", [path.stem.removeprefix("reliable_") for path in sorted(COMMANDS.glob("rel*.py"))]
+)
 def test_the_command_reference_has_every_option(name):
     def options(parser):
         for action in parser._actions:
