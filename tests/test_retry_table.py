@@ -101,6 +101,7 @@ def test_a_row(db, row, first_waits, caplog):
     ("options", "advice"),
     [
         ({"max_retries": 3}, ["retry_on=Exception", "autoretry_for=()"]),
+        ({"backoff": [1], "autoretry_for": (OSError,)}, ["retry_on=()", "retry_on=Exception"]),
         ({"default_retry_delay": 10}, ["retry_on=()", "retry_on=Exception"]),
     ],
 )

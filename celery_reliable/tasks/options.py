@@ -33,10 +33,7 @@ OURS = (
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
 #: These only adjust Celery's retries, so they do not switch ours off.
-_CELERYS_OTHERS = (
-    *("default_retry_delay", "dont_autoretry_for", "retry_kwargs"),
-    *("retry_backoff_max", "retry_jitter"),
-)
+_CELERYS_OTHERS = ("default_retry_delay", "retry_kwargs", "retry_backoff_max", "retry_jitter")
 #: What people mean by names that are not options.
 _GUESSES = {
     guess: [option]
@@ -146,6 +143,9 @@ def read_options(cls: type[Any]) -> Options:
         retry_on = () if as_celery else _errors(value)
     with option("give_up_on") as value:
         give_up_on = _errors(value)
+    if "dont_autoretry_for" in declared and not as_celery:
+        with option("dont_autoretry_for") as value:
+            give_up_on += _errors(value or ())
     with option("on_give_up") as hook:
         if hook is not None:
             _check_hook(hook)
@@ -204,7 +204,14 @@ def read_options(cls: type[Any]) -> Options:
 def doubt_about_retries(cls: type[Any]) -> str | None:
     """What to say of a task whose retry options probably do not do what its author expects."""
     _, declared = _own_and_declared(cls)
-    if cls.converted or hasattr(cls, "autoretry_for") or not declared.isdisjoint(OUR_RETRYING):
+    has_ours = not declared.isdisjoint(OUR_RETRYING)
+    listed = cls.autoretry_for if "autoretry_for" in declared else ()
+    if has_ours and "retry_on" not in declared and listed and Exception not in tuple(listed):
+        return (
+            "retries every error, and not only those of autoretry_for. Add retry_on=() to retry "
+            "only those, or retry_on=Exception if this is what you mean."
+        )
+    if cls.converted or hasattr(cls, "autoretry_for") or has_ours:
         return None
     if named := [name for name in _CELERYS if name in declared]:
         if _is_bound(cls):  # it has them for self.retry()
@@ -274,7 +281,7 @@ def _check_body(cls: type[Any], name: str) -> None:
 
 
 def _errors(value: Any) -> Errors:
-    errors = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    errors = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
     for error in errors:
         if not (isinstance(error, type) and issubclass(error, BaseException)):
             raise ValueError(f"{error!r} is not an exception class")
