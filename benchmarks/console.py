@@ -30,6 +30,7 @@ def _add_history(rig):
     grow(rig, 670_000, 180_000)
     copy_jobs(rig, 10**6, "succeeded", 7, "now() - n * interval '1 day' / 1000000")
     copy_jobs(rig, 20_000, "gave_up", 8, "now() - n * interval '1 minute'")
+    rig.sql(f"UPDATE {JOBS} SET reason = 'exhausted' WHERE phase = 8")
     copy_jobs(rig, 5, "succeeded", 7, "now() - interval '13 days'", "'rare'", "'rare'")
     copy_jobs(rig, 20_000, "pending", 1, "now() + interval '9 hours' + n * interval '1 second'")
     rig.sql(f"""

@@ -86,7 +86,7 @@ def test_a_row(db, row, first_waits, caplog):
 
     enqueue = declare(db, declaration)
     ids = {how: enqueue(how).id for how in expected}
-    assert bool(warnings(caplog)) == declaration.endswith("alone")
+    assert bool(warnings(caplog)) == declaration.endswith(("alone", "mixed"))
     with caplog.at_level(logging.CRITICAL):
         testing.drain(skip_waits=True)
 
@@ -100,8 +100,8 @@ def test_a_row(db, row, first_waits, caplog):
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"max_retries": 3}, ["retry_on=Exception", "autoretry_for=()"]),
-        ({"backoff": [1], "autoretry_for": (OSError,)}, ["retry_on=()", "retry_on=Exception"]),
+        ({"max_retries": 3}, ["autoretry_for=(Exception,)", "autoretry_for=()"]),
+        ({"retry_kwargs": {"max_retries": 1}}, ["autoretry_for=(Exception,)"]),
         ({"default_retry_delay": 10}, ["retry_on=()", "retry_on=Exception"]),
     ],
 )

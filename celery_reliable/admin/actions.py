@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from django.conf import settings
 from django.contrib import messages
 from django.core import signing
+from django.db import OperationalError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -231,6 +232,10 @@ def apply(admin: LedgerAdmin, request: HttpRequest, action: Action) -> HttpRespo
             job = _change_if_same(request, action, job_id, condition)
         except Refused as refusal:
             refused[str(refusal)].append(job_id)
+            continue
+        except OperationalError as error:  # such as a lock that a hung body holds
+            cause = str(error).partition("\n")[0]
+            refused[f"the database failed ({cause})"].append(job_id)
             continue
         done += 1
         if action is DELETE:

@@ -228,7 +228,8 @@ class ScheduleFilter(_Filter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         value = self.value() or ""
-        rows = Schedule.objects.filter(pk=value) if value.isdecimal() else Schedule.objects.none()
+        is_id = value.isdecimal() and len(value) < 19
+        rows = Schedule.objects.filter(pk=value) if is_id else Schedule.objects.none()
         return [(value, str(row)) for row in rows.only("name", "declared")]
 
     def narrow(self, jobs: QuerySet[Job], value: str) -> QuerySet[Job]:

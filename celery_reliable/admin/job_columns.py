@@ -1,17 +1,19 @@
 """What the list of jobs shows of each."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from django.contrib import admin
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 from django.utils.text import Truncator
 
 from ..db.clock import database_now
-from ..models import Job
+from ..models import Job, Phase
 from ..reports import arguments, history, waits
-from ..reports.jobs import duration
+from ..reports.jobs import STILL_RUNNING, duration
 from ..reports.words import clock, error_text, relative, span
 from .base import LedgerAdmin, badge, sees_data
 
@@ -39,11 +41,13 @@ def _time(job: Job, label: str, moment: Any) -> str:
 
 class JobColumns(LedgerAdmin):
     def job(self, job: Job) -> str:
-        return format_html("{}{}", job.task, _lines(Truncator(job.id).chars(40)))
+        parts = re.split(r"(?<=\.)", job.task)  # where a line may break
+        name = format_html_join(SafeString("<wbr>"), "{}", zip(parts))
+        return format_html("{}{}", name, _lines(Truncator(job.id).chars(40)))
 
     @admin.display(description="state")
     def state_badge(self, job: Any) -> str:
-        kind = waits.WAITS.get(job.wait)
+        kind = STILL_RUNNING if job.phase == Phase.STOPPING else waits.WAITS.get(job.wait)
         return format_html(
             "{}{}", badge(job), _lines(kind, history.attempt_in_words(job, job.wait))
         )

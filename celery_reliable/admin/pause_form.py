@@ -50,7 +50,7 @@ class PauseForm(ReasonForm):
             return
         is_meant = self.cleaned_data.get("anyway") == f"{kind} {name.strip()}"
         try:
-            self.match = names.to_pause(kind, name, literally=is_meant)
+            self.match = names.look_up(kind, name, literally=is_meant)
         except Refused as refusal:
             self.add_error("name", str(refusal))
             return

@@ -16,7 +16,7 @@ from ..broker.message import ETA, PLACE, SCOPE, Message, round_trip
 from ..broker.recording import Recorder
 from ..calls import redaction
 from ..calls.canvas import place_of
-from ..calls.groups import group_of
+from ..calls.groups import groups_of
 from ..calls.secrets import REPRS, mask_headers
 from ..conf import settings
 from ..db.statements import require_room
@@ -184,8 +184,8 @@ def new_job(
         root = headers.get("root_id")
         job.parent_id, job.root_id = parent, root if is_usable(root, MAX_ID) else parent
         job.family = job.root_id
-    elif in_canvas and is_usable(group := group_of(headers, payload[2]), MAX_ID):
-        job.family = group
+    elif in_canvas and (groups := groups_of(headers, payload[2])) and is_usable(groups[0], MAX_ID):
+        job.family = groups[0]
     match headers.get(PLACE):
         case [str(gate), int(position)] if 0 <= position < 2**63:
             job.ordering_place = gate, position

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from billiard.pool import SIG_SOFT_TIMEOUT
@@ -94,9 +95,19 @@ def ignore_soft_limit() -> Callable[[], object]:
 
 def end_process(pid: int, *, at_once: bool) -> None:
     """With its group, if the body has made it the leader of one."""
-    with suppress(ProcessLookupError):
+    with suppress(ProcessLookupError, PermissionError):
         kill = os.killpg if os.getpgid(pid) == pid else os.kill
         kill(pid, signal.SIGKILL if at_once else signal.SIGTERM)
+
+
+def descendants(pid: int) -> list[int]:
+    """The programs that a process has started, and theirs. Only Linux tells."""
+    found = []
+    with suppress(OSError):  # it has ended
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in map(int, children.read_text().split()):
+                found += [child, *descendants(child)]
+    return found
 
 
 def is_alive(pid: int) -> bool:

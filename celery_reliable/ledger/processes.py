@@ -50,9 +50,10 @@ def living(kind: str) -> QuerySet[Process]:
 
 
 def pool_that_cannot_stop(worker: str) -> str | None:
-    """The pool of a living worker, if that is one which cannot end a body."""
+    """The pool of the living workers with this name, if none of them can end a body."""
     abouts = living(Process.SWEEPER).filter(name=worker).values_list("about", flat=True)
-    return next((it["pool"] for it in abouts if it and it.get("can_stop") is False), None)
+    pools = [it["pool"] if it and it.get("can_stop") is False else None for it in abouts]
+    return str(pools[0]) if pools and all(pools) else None
 
 
 def report(

@@ -34,7 +34,7 @@ def add_actions(command: Command, group: Any) -> None:
 
 
 def pause(command: Command, options: dict[str, Any]) -> None:
-    match = names.to_pause(*_named("pause", options), literally=options["force"])
+    match = names.look_up(*_named("pause", options), literally=options["force"])
     if not (match.is_known or options["force"]):
         raise CommandError(f"{match.doubt} Nothing was paused. To pause it anyway, add --force.")
     (kind, name), reason = match.target, options["reason"]

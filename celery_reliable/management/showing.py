@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..reports import history, steps, waits
+from ..reports.jobs import STILL_RUNNING
 from ..reports.words import clock, counted, span
 from .base import Command, shortened
 
@@ -28,7 +29,8 @@ def jobs(command: Command, rows: Sequence[Row]) -> None:
 
 
 def _state(row: Row) -> str:
-    return str(row["status"]) + (f" ({waits.WAITS[row['wait']]})" if row["wait"] else "")
+    kind = STILL_RUNNING if row["is_stopping"] else waits.WAITS.get(row["wait"])
+    return str(row["status"]) + (f" ({kind})" if kind else "")
 
 
 def _took(row: Row) -> str | None:
@@ -37,7 +39,8 @@ def _took(row: Row) -> str | None:
 
 def job(command: Command, details: Row) -> None:
     apart = ("history", "changes", "steps", "step_count", "canvas", "arguments", "most_attempts")
-    facts = {k: v for k, v in details.items() if k not in (*apart, "id", "state", "wait")}
+    apart_too = ("id", "state", "wait", "is_stopping")
+    facts = {k: v for k, v in details.items() if k not in (*apart, *apart_too)}
     facts |= {name: ", ".join(facts[name]) for name in ("limit_keys", "tags")}
     facts["progress"] = facts["progress"] and steps.progress_text(facts["progress"])
     facts["duration"] = _took(details)

@@ -27,6 +27,10 @@ def _batches(rows, *columns):
 
 
 def fill(apps, editor):
+    if editor.collect_sql:  # sqlmigrate, which must change nothing
+        for name, index in INDEXES.items():
+            editor.add_index(apps.get_model("celery_reliable", name), index)
+        return
     attempts, jobs = (
         apps.get_model("celery_reliable", name)._base_manager.using(editor.connection.alias)
         for name in ("attempt", "job")

@@ -7,6 +7,7 @@ MAX_CLASS, MAX_PLACE = 80, 200
 OTHER = "(other)"
 
 _CLASS = re.compile(r"_?[A-Z](?=\w*[a-z])\w{1,78}|[a-z]{0,8}error|timeout", re.ASCII)
+_BARE = re.compile(r"[A-Za-z]+|Http\d{3}")
 # An exception group indents its frames behind bars.
 _FRAME = re.compile(r'^[ |]+File "([^"\n]+)", line (\d+), in (\S+)$', re.MULTILINE)
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python\d[\w.]*|celery_reliable)/|^<")
@@ -15,7 +16,7 @@ _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python\d[\w.]*|celery_
 def class_of(error: str) -> str | None:
     """The class that a stored error starts with. Other text may quote an argument."""
     head, colon, _ = error.partition(": ")
-    return head if _CLASS.fullmatch(head) and (colon or head.isalpha()) else None
+    return head if _CLASS.fullmatch(head) and (colon or _BARE.fullmatch(head)) else None
 
 
 def place_of(traceback: str) -> str:

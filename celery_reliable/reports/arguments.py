@@ -11,7 +11,6 @@ from ..broker.message import Message, NewerFormat
 from ..calls.secrets import REPRS, is_among, masker_for, parameters_of, written
 from ..integrations.state import get_current_app
 from ..integrations.tasks import load_tasks
-from ..ledger.rows import rules_or_safest
 from ..models import Job
 from ..policy.envelope import headers_in
 from ..policy.reprs import mask_repr, split_repr
@@ -37,9 +36,8 @@ def of_job(job: Job) -> tuple[str, str]:
 
 
 def _reprs(job: Job, headers: Mapping[str, object]) -> tuple[str, str]:
-    args, kwargs = (str(headers.get(name) or "") for name in REPRS)
-    if not rules_or_safest(job).secrets:  # or the caller, with the values and the task, masked them
-        args, kwargs = _masked(args, job.task), _masked(kwargs, job.task)
+    # Its caller has masked them too, but may not have known the task's `secret_args`.
+    args, kwargs = (_masked(str(headers.get(name) or ""), job.task) for name in REPRS)
     return encodable(args), encodable(kwargs)
 
 

@@ -10,7 +10,8 @@ from django.db.models import QuerySet
 
 from ..broker.message import Message
 from ..calls.canvas import steps
-from ..calls.groups import group_of
+from ..calls.groups import groups_of
+from ..ledger.rows import rules_or_safest
 from ..models import Job, State
 from ..policy.text import storable
 from .values import payload_of, with_value
@@ -29,7 +30,10 @@ class _Node:
     job: Job
     #: The id by which its children and its canvas know it.
     id: str
+    #: The group that it ends a member of, or is the callback of.
     group: str | None = None
+    #: All that it is in, outermost first.
+    groups: list[str] = field(default_factory=list)
     #: The tasks and ids of what follows it in its chain, and of what follows its chord.
     ahead: list[list[tuple[str, str]]] = field(default_factory=list)
     after_chord: list[list[tuple[str, str]]] = field(default_factory=list)
@@ -73,12 +77,15 @@ def _node(job: Any, shown: Job) -> _Node:
     node = _Node(job, ("~" in job.id and job.former_id) or job.id)
     with suppress(Exception):  # any message that cannot be read, or not safely
         message = Message.load(shown.message if job.number == shown.number else job.small)
-        node.group = message.headers.get("group")
+        node.groups = groups_of(message.headers, {})
+        node.group = next(iter(node.groups), None)
         canvas = payload_of(message)[2]
-        node.group = group_of(message.headers, canvas)
+        node.groups = groups_of(message.headers, canvas)
         chain = canvas.get("chain") or []
         chord = canvas.get("chord") or (chain and chain[0]["options"].get("chord"))
         node.ahead, node.after_chord = _stages(chain[::-1]), _stages([chord] if chord else [])
+    if job.family and not job.parent_id and job.family not in node.groups:
+        node.groups.insert(0, job.family)  # it has dropped its canvas
     return node
 
 
@@ -101,15 +108,15 @@ class _Layout:
     """A chain runs down at one depth. A group's members, and what a body enqueued, are indented."""
 
     def __init__(self, nodes: list[_Node]) -> None:
-        self.ids = {node.id for node in nodes}
+        self.nodes, self.ids = nodes, {node.id for node in nodes}
         self.tops: list[_Node] = []
         #: By group: the jobs that start when it has ended.
         self.callbacks = defaultdict[str | None, list[_Node]](list)
-        self.opened: set[str | None] = {None}
+        self.opened: set[str] = set()
         latest: dict[str | None, _Node] = {}
         for node in nodes:
             parent = latest.get(node.job.parent_id)
-            if parent and parent.group and not parent.ahead and _starts(parent.after_chord, node):
+            if parent and _is_callback(node, parent):
                 self.callbacks[parent.group].append(node)
             else:
                 (parent.children if parent else self.tops).append(node)
@@ -130,7 +137,7 @@ class _Layout:
         """A member's later steps, and a chord's callback, have its group's id too."""
         found = defaultdict[object, list[_Node]](list)
         for node in nodes:
-            found[id(node) if node.group in self.opened else node.group].append(node)
+            found[next((it for it in node.groups if it not in self.opened), id(node))].append(node)
         return found
 
     def _siblings(self, nodes: list[_Node], depth: int, *, follows: bool) -> list[Any]:
@@ -142,19 +149,26 @@ class _Layout:
                 continue
             self.opened.add(group)
             callbacks = self.callbacks.pop(group, [])
-            after = next((each.after_chord for each in members if each.after_chord), [])
+            within = [each for each in self.nodes if group in each.groups]
+            own = (each.after_chord for each in within if each.groups[-1] == group)
+            after = next(filter(None, own), [])
+            if not (after or callbacks or members[1:]):  # as Celery wraps an errback
+                items += self._siblings(members, depth, follows=follows)
+                continue
             items.append(_row("chord" if after or callbacks else "group", depth, follows=follows))
-            items += [(each, depth + 1, False) for each in members]
+            items += self._siblings(members, depth + 1, follows=False)
             items += self._siblings(callbacks, depth, follows=True)
-            items += [] if callbacks else self._unsent(after, depth, members)
+            items += [] if callbacks else self._unsent(after, depth, within)
         return items
 
     def _branch(self, node: _Node, depth: int, follows: bool) -> list[Any]:
         job = node.job
         own = _row(job.task, depth, follows=follows) | {"id": job.id, "status": job.status}
         after = [child for child in node.children if _starts(node.ahead, child)]
-        if not node.ahead and len(self._by_group(node.children)) == 1:
-            after = node.children  # a job that has succeeded may have dropped its canvas
+        if not node.ahead and job.state == State.SUCCEEDED and rules_or_safest(job).canvas:
+            # It may have dropped its canvas.
+            likely = [child for child in node.children if rules_or_safest(child.job).canvas]
+            after = likely if len(self._by_group(likely)) == 1 else []
         called = [child for child in node.children if child not in after]
         items = [own, *self._siblings(called, depth + 1, follows=False)]
         if after:
@@ -163,13 +177,19 @@ class _Layout:
 
     def _unsent(self, stages: list[Any], depth: int, before: list[_Node]) -> Iterator[Row]:
         """Up to the first stage that has a job, as that has a row of its own."""
-        is_over = all(node.job.state == State.SUCCEEDED and not node.children for node in before)
+        is_over = all(node.job.state == State.SUCCEEDED for node in before)
         for stage in stages[:_AHEAD]:
             if any(its_id in self.ids for _, its_id in stage):
                 return
             name = storable(", ".join(dict.fromkeys(task for task, _ in stage)), 200)
             name += f" ({counted(len(stage), 'call')})" * (len(stage) > 1)
             yield _row(name, depth, follows=True) | {"status": "no job" if is_over else "not sent"}
+
+
+def _is_callback(node: _Node, parent: _Node) -> bool:
+    if parent.group is None or parent.ahead:
+        return False
+    return node.group == parent.group or _starts(parent.after_chord, node)
 
 
 def _starts(stages: list[list[tuple[str, str]]], node: _Node) -> bool:

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from ..db.statements import in_batches
-from ..models import Job
+from ..models import Job, Phase
 from . import arguments, canvas, history, jobs, steps, waits
 
 Row = dict[str, Any]
@@ -23,6 +23,7 @@ def _summary(job: Job, wait: str | None) -> Row:
     return {name: getattr(job, name) for name in (*names, *times)} | {
         "status": jobs.status(job),
         "wait": wait,
+        "is_stopping": job.phase == Phase.STOPPING,
         "next_run": waits.next_run(job, wait),
         "duration": jobs.duration(job),
     }

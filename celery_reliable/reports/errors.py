@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Count, Max, Min, OuterRef, QuerySet, Subquery
+from django.db.models import Count, Max, Min, OuterRef, Q, QuerySet, Subquery
 
 from ..db.statements import in_batches
 from ..ledger.rows import nth
@@ -12,6 +12,9 @@ from ..models.base import unindexed_id
 
 #: So many of the newest failed attempts are read, and of the newest jobs that gave up.
 MOST_FAILURES, MOST_GIVEN_UP = 100_000, 10_000
+
+#: The reasons for which a job's last attempt is why it gave up.
+_BY_ATTEMPT = (Reason.EXHAUSTED, Reason.CRASHED, Reason.NOT_RETRYABLE, Reason.REQUESTED)
 
 SEEN = ("first_seen", "last_seen")
 
@@ -41,6 +44,10 @@ def counted(
     return [dict(row) for row in found], edge
 
 
+def classes() -> list[str]:
+    return [row["error_class"] for row in counted(None, "error_class")[0]]
+
+
 def add_messages(rows: list[Row]) -> None:
     """Each of `counted` gets the "message" and the "job" of its latest failure."""
     latest: dict[int, Any] = {}
@@ -57,7 +64,7 @@ def read(since: datetime | None, listed: int, *, task: str | None, show_data: bo
     """The "groups" that were last seen come first. A place is data, as it is from a traceback.
 
     A group's "gave_up" counts the jobs that gave up after such an attempt, whenever that was.
-    Those whose last attempt was no failure are grouped by their reason, as an "error".
+    Those that gave up for another cause are grouped by their reason, as an "error".
     """
     columns = ("task", "error_class", "place")[: 2 + show_data]
     only = {} if task is None else {"task": task}
@@ -96,12 +103,12 @@ def _last(column: str) -> Subquery:
 
 
 def _given_up() -> tuple[list[tuple[Any, tuple[str, str] | None]], bool]:
-    """Newest first, each with the class and place of its last attempt if that failed."""
+    """Newest first, each with the class and place of its last attempt if that was why."""
     rows = Job.objects.filter(phase=Phase.GAVE_UP).annotate(last=_last("id")).order_by("-wake_at")
     columns = ("id", "task", "reason", "wake_at", "last")
     jobs: Any = list(rows.values_list(*columns, named=True)[: MOST_GIVEN_UP + 1])
     kinds: dict[int, tuple[str, str]] = {}
-    for ids in in_batches([job.last for job in jobs if job.last]):
+    for ids in in_batches([job.last for job in jobs if job.last and job.reason in _BY_ATTEMPT]):
         attempts = Attempt.objects.filter(id__in=ids).values_list("id", "error_class", "place")
         kinds |= {its_id: (name, place or "") for its_id, name, place in attempts if name}
     return [(job, kinds.get(job.last)) for job in jobs[:MOST_GIVEN_UP]], len(jobs) > MOST_GIVEN_UP
@@ -111,7 +118,9 @@ def of_group(jobs: QuerySet[Job], error: str, place: str | None = None) -> Query
     """Those that have not succeeded, and whose last attempt failed so. Or with this reason."""
     jobs = jobs.alias(last_class=_last("error_class"))
     if error in Reason.values:
-        return jobs.filter(phase=Phase.GAVE_UP, reason=error, last_class=None)
+        jobs = jobs.filter(phase=Phase.GAVE_UP, reason=error)
+        return jobs.filter(last_class=None) if error in _BY_ATTEMPT else jobs
+    jobs = jobs.filter(~Q(phase=Phase.GAVE_UP) | Q(reason__in=_BY_ATTEMPT))
     alike = failures().filter(error_class=error)
     if place is not None:
         jobs, alike = jobs.alias(at=_last("place")).filter(at=place), alike.filter(place=place)

@@ -16,10 +16,10 @@ from ..ledger.steps import sleep_of
 from ..models import Attempt, Hook, Job, Kind, Outcome, Pause, Phase, Reason, State
 from ..models.base import unindexed_id
 from ..policy.deaths import APART_AFTER
-from . import pauses, waits
+from . import pauses, waits, workers
 from .words import HIDDEN, counted, error_text, relative, when
 
-LEASE_EXPIRED = "lease expired"
+LEASE_EXPIRED, STILL_RUNNING = "lease expired", "still running"
 ANY_KEY = "an idempotency, ordering, breaker, debounce or limit key"
 _BY_ATTEMPT = (Reason.EXHAUSTED, Reason.NOT_RETRYABLE, Reason.REQUESTED, Reason.STOPPED)
 PHASES = {
@@ -137,8 +137,8 @@ def _why_waiting(job: Job, now: datetime, show_data: bool) -> Why:
 def _why_not_taken(job: Job, now: datetime, show_data: bool) -> Why:
     if job.phase == Phase.SENT:
         return Why(
-            f"Sent to the queue {job.queue} at {when(job.wake_at, now)}, "
-            "and not yet taken by a worker."
+            f"Sent to the queue {job.queue} at {when(job.wake_at, now)}, and not yet taken by a "
+            f"worker.{' No worker consumes that queue.' * (job.queue not in workers.consumers())}"
         )
     if job.phase == Phase.POSTPONED and inbox.is_placeholder(job):
         return Why(

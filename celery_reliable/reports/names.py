@@ -11,10 +11,10 @@ from ..integrations.state import get_current_app
 from ..integrations.tasks import load_tasks
 from ..ledger.interventions import Refused
 from ..ledger.pauses import Target
-from ..models import BreakerState, Job, Key, Kind, Limit, Pause, Schedule
+from ..models import BreakerState, Job, Key, Kind, Limit, Pause, Process, Reason, Schedule
 from ..models.base import MAX_NAME
 from ..policy.keys import digest
-from . import pauses
+from . import errors, pauses
 from .jobs import distinct
 
 KINDS = ("task", "queue", "key")
@@ -37,7 +37,7 @@ class Match(NamedTuple):
         return f"No {self.target.kind} {self.target.name!r} is known.{_ask(self.similar)}"
 
 
-def to_pause(kind: str, typed: str, *, literally: bool = False) -> Match:
+def look_up(kind: str, typed: str, *, literally: bool = False) -> Match:
     """Only for a reader who may see keys, if it is one. Raises `Refused` if it is no name."""
     spellings = _spellings(kind, typed)
     app = get_current_app()
@@ -50,6 +50,18 @@ def to_pause(kind: str, typed: str, *, literally: bool = False) -> Match:
     if len(meant) == 1 and not literally:
         return Match(Target(kind, meant[0]), is_known=True)
     return Match(Target(kind, name), is_known=False, similar=meant or _similar(name, known))
+
+
+def worker_or_error(kind: str, typed: str) -> str:
+    """The name as it is stored, if only one is meant."""
+    if kind == "worker":
+        known = set(Process.objects.values_list("name", flat=True))
+        forms = {name: (name, *name.split("@", 1)) for name in known}
+    else:
+        known = {*Reason.values, *errors.classes()}
+        forms, typed = {name: (name,) for name in known}, typed.rpartition(".")[2]
+    meant = [name for name in known if typed.casefold() in map(str.casefold, forms[name])]
+    return meant[0] if len(meant) == 1 and typed not in known else typed
 
 
 def to_resume(kind: str, typed: str) -> Pause:

@@ -22,8 +22,9 @@ Row = dict[str, Any]
 def waiting() -> tuple[Counter[str], set[str]]:
     """The jobs that only lack a worker or a broker, and the queues whose count is a lower bound."""
     counts, capped = Counter[str](), set()
+    unpaused = Job.objects.filter(~waits.when_paused())
     for queue, priority in lost.routes([Job]):
-        sent = Job.objects.filter(phase=Phase.SENT, queue=queue, priority=priority)
+        sent = unpaused.filter(phase=Phase.SENT, queue=queue, priority=priority)
         count = sent.order_by("wake_at").values("wake_at")[:MOST_COUNTED].count()
         counts[queue] += count
         if count == MOST_COUNTED:

@@ -1,5 +1,6 @@
 """Finding jobs by what a person types. What no index serves is read only so far."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,8 +8,8 @@ from django.db.models import Q, QuerySet, Value
 from django.db.models.functions import Lower
 
 from ..models import Job, Key, Phase, Tag
-from ..models.base import MAX_ID
 from ..policy.keys import digest
+from ..policy.text import MAX_ERROR
 from . import errors
 from .jobs import distinct
 from .words import clock
@@ -19,6 +20,8 @@ MOST_TASKS, MOST_ERRORS = 500, 25_000
 MOST_FOUND = 5_000
 #: A shorter text would be the start of most ids.
 _SHORTEST_START = 4
+#: As Celery logs a call: ``task[id]``.
+_IN_LOG = re.compile(r"\A\S+?\[(\S+)\]\Z")
 
 
 class Found(NamedTuple):
@@ -51,11 +54,12 @@ def search(jobs: QuerySet[Job], term: str, *, show_data: bool) -> Found:
     notes: list[str] = []
     ways = [_has_key(term), _has_key(term, Tag)] if show_data else []
     spellings = _spellings(term)
-    whole = Q(id__in=spellings | {text.lower() for text in spellings if len(text) == 36})
+    ids = spellings | {text.lower() for text in spellings if len(text) == 36}
+    whole = Q(id__in=ids | {found for text in spellings for found in _IN_LOG.findall(text)})
     if Job.objects.filter(whole).exists():
         ways.append(whole)
-    elif spellings and len(text := term.strip()) <= MAX_ID:
-        ways += [*_id_starts(text), _in_task(text, notes), _in_error(text, notes, show_data)]
+    elif spellings and len(text := term.strip()) <= MAX_ERROR:
+        ways += [*id_starts(text), _in_task(text, notes), _in_error(text, notes, show_data)]
     ways = [way for way in ways if Job.objects.filter(way).exists()]
     if len(ways) == 1:
         return Found(jobs.filter(*ways), notes)
@@ -69,7 +73,7 @@ def search(jobs: QuerySet[Job], term: str, *, show_data: bool) -> Found:
     return Found(jobs.filter(number__in={n for numbers in each for n in numbers}), notes)
 
 
-def _id_starts(text: str) -> Iterator[Q]:
+def id_starts(text: str) -> Iterator[Q]:
     """As a range, which every database serves from the index."""
     for start in {text, text.lower()} if len(text) >= _SHORTEST_START else ():
         yield Q(id__gte=start, id__lt=f"{start}\U0010ffff")
@@ -87,6 +91,9 @@ def _in_error(text: str, notes: list[str], show_data: bool) -> Q:
     if show_data:  # some gave up with no attempt
         gave_up: Any = Job.objects.filter(phase=Phase.GAVE_UP)
         sources.append(("jobs that gave up", gave_up, "wake_at", "number"))
+    # SQLite folds the case of ASCII alone.
+    cases = {text} if text.isascii() else {text, text.lower(), text.upper(), text.capitalize()}
+    contains = Q(*(Q(text__contains=Lower(Value(case))) for case in cases), _connector=Q.OR)
     found: set[int] = set()
     for name, rows, time, job in sources:
         rows, edge = errors.newest(rows, time, MOST_ERRORS)
@@ -95,7 +102,7 @@ def _in_error(text: str, notes: list[str], show_data: bool) -> Q:
                 f"Errors were searched in the newest {MOST_ERRORS:,} {name}, since {clock(edge)}."
             )
         rows = rows.alias(text=Lower("error" if show_data else "error_class"))
-        matches = rows.filter(text__contains=Lower(Value(text))).order_by(f"-{time}")
+        matches = rows.filter(contains).order_by(f"-{time}")
         found.update(matches.values_list(job, flat=True)[:MOST_ERRORS])
     if len(found) > MOST_FOUND:
         notes.append(f"Only the newest {MOST_FOUND:,} jobs with such an error are listed.")

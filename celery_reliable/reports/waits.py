@@ -40,6 +40,10 @@ def at_event_gate(*conditions: Q) -> Q:
     return Q(has_key, IsNull(Subquery(keys.values("id")[:1]), False))
 
 
+def when_paused() -> Q:
+    return Q(is_paused()) if Pause.objects.exists() else Q(pk__in=())
+
+
 def conditions() -> dict[str, Q]:
     """Of each kind. Not for a subquery."""
     event, failures = at_event_gate(), (Outcome.FAILED, Outcome.CRASHED)
@@ -49,7 +53,7 @@ def conditions() -> dict[str, Q]:
     unsent &= Q(phase=Phase.WAITING, wake_at__lte=Now(LONGEST_WAIT)) & ~event
     due = unsent | Q(phase__in=(Phase.SENT, Phase.POSTPONED))
     held = Q(phase=Phase.HELD) & ~event
-    paused = Q(is_paused()) if Pause.objects.exists() else Q(pk__in=())
+    paused = when_paused()
     return {
         "waiting": due & ~paused,
         "scheduled": later & ~_follows(Outcome.SUSPENDED, *failures),

@@ -33,7 +33,8 @@ OURS = (
 )
 _CELERYS = ("autoretry_for", "max_retries", "retry_backoff")
 #: These only adjust Celery's retries, so they do not switch ours off.
-_CELERYS_OTHERS = ("default_retry_delay", "retry_kwargs", "retry_backoff_max", "retry_jitter")
+_CELERYS_OTHERS = ("default_retry_delay", "retry_jitter")
+_OF_AUTORETRY = ("autoretry_for", "retry_kwargs", "retry_backoff", "retry_backoff_max")
 #: What people mean by names that are not options.
 _GUESSES = {
     guess: [option]
@@ -205,20 +206,31 @@ def doubt_about_retries(cls: type[Any]) -> str | None:
     """What to say of a task whose retry options probably do not do what its author expects."""
     _, declared = _own_and_declared(cls)
     has_ours = not declared.isdisjoint(OUR_RETRYING)
-    listed = cls.autoretry_for if "autoretry_for" in declared else ()
-    if has_ours and "retry_on" not in declared and listed and Exception not in tuple(listed):
+    mixed = [name for name in _OF_AUTORETRY if name in declared and getattr(cls, name)]
+    if has_ours and mixed and not cls.converted:
         return (
-            "retries every error, and not only those of autoretry_for. Add retry_on=() to retry "
-            "only those, or retry_on=Exception if this is what you mean."
+            f"has {mixed[-1]} beside backoff, retry_on or give_up_on. Celery's options apply only "
+            "to the errors in autoretry_for, which are always retried, and ours to all others. "
+            "Keep one kind: retry_on takes errors, and Backoff.exponential() makes growing waits."
+        )
+    if has_ours and not (cls.converted or is_bound(cls)) and cls.reliable.rules.celery_retries:
+        return (
+            "has a max_retries that is more than its backoff has waits, and errors are retried "
+            "only once for each wait. Give it a longer backoff instead."
         )
     if cls.converted or hasattr(cls, "autoretry_for") or has_ours:
         return None
     if named := [name for name in _CELERYS if name in declared]:
-        if _is_bound(cls):  # it has them for self.retry()
+        if is_bound(cls):  # it has them for self.retry()
             return None
         return (
-            f"has {named[0]} but retries no error, as in Celery. Add retry_on=Exception to retry "
-            "errors, or autoretry_for=() if this is what you mean."
+            f"has {named[0]} but retries no error, as in Celery. Add autoretry_for=(Exception,) "
+            "to retry errors, or autoretry_for=() if this is what you mean."
+        )
+    if named := [name for name in _OF_AUTORETRY if name in declared]:
+        return (
+            f"retries every error on the default backoff, which {named[0]} does not change. Add "
+            "autoretry_for=(Exception,) to retry as Celery does, or give it a backoff instead."
         )
     if named := [name for name in _CELERYS_OTHERS if name in declared]:
         return (
@@ -235,7 +247,7 @@ def _own_and_declared(cls: type[Any]) -> tuple[set[str], set[str]]:
     return own, own | (_declared(cls.borrowed_bases) & {*OURS})
 
 
-def _is_bound(cls: type[Any]) -> bool:
+def is_bound(cls: type[Any]) -> bool:
     return inspect.isfunction(inspect.getattr_static(cls, "run"))
 
 
@@ -263,7 +275,7 @@ def _is_users(base: type) -> bool:
 def _signature(cls: type[Any]) -> inspect.Signature:
     signature = signature_of(cls.run)
     parameters = list(signature.parameters.values())
-    if _is_bound(cls) and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+    if is_bound(cls) and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
         return signature.replace(parameters=parameters[1:])
     return signature
 

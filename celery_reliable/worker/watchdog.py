@@ -19,6 +19,8 @@ logger = logging.getLogger("celery_reliable")
 _TICK, _IDLE_TICK = 0.05, 0.2
 #: Seconds that Celery has to report a process's end, which it does with its exit status.
 _FOR_CELERY = 1.0
+#: Seconds that a stopped greenlet has for its ``finally`` blocks.
+_TO_CLEAN_UP = 3.0
 
 
 class Watchdog:
@@ -52,6 +54,8 @@ class Watchdog:
         elif holding.stopped:
             if pools.is_prefork(self.pool) and now - holding.stopped[1] >= pools.TERM_GRACE:
                 pools.end_process(holding.runner, at_once=True)
+            elif pools.is_gevent(self.pool) and now - holding.stopped[1] >= _TO_CLEAN_UP:
+                self._stop_again(holding, holding.stopped[0], now)
         elif holding.in_body and holding.must_end:
             self._stop(holding, holding.must_end, now)
         elif holding.in_body and _may_pass_on(holding, now):
@@ -64,6 +68,12 @@ class Watchdog:
             if request := holding.request():
                 self.abandoned.background.add(partial(request.on_timeout, True, limit))
 
+    def _stop_again(self, holding: Holding, why: BaseException, now: float) -> None:
+        """A bare ``except`` swallows what ends a greenlet."""
+        if holding.in_body and isinstance(why, Stopped):
+            holding.stopped = (why, now)
+            pools.raise_in(holding.runner, partial(_error_for, holding, False))
+
     def _stop(self, holding: Holding, why: Exception, now: float) -> None:
         is_late = isinstance(why, TimeLimitExceeded)
         self.holdings.read()  # or the signal might reach its process's next job
@@ -71,7 +81,11 @@ class Watchdog:
             return
         holding.stopped, job_id = (why, now), holding.claim_request.job_id
         if pools.is_prefork(self.pool):
+            # They would go on with the body's work, beside the job that gets its keys next.
+            programs = [] if is_late else pools.descendants(holding.runner)
             pools.end_process(holding.runner, at_once=False)
+            for pid in programs:
+                pools.end_process(pid, at_once=True)
             self.abandoned.add(holding, why)
         elif pools.is_gevent(self.pool):
             pools.raise_in(holding.runner, partial(_error_for, holding, is_late))

@@ -10,7 +10,7 @@ from celery_reliable.enqueue.enqueuing import Batch
 from celery_reliable.ledger import recovery, retention, time_travel
 from celery_reliable.models import FollowUp, Job
 from celery_reliable.policy.text import Failure
-from celery_reliable.reports.jobs import details
+from celery_reliable.reports.details import details
 from celery_reliable.tasks.accumulate import accumulate
 from tests.project.shop import habits, tasks
 from tests.project.shop.journal import notes

@@ -13,7 +13,7 @@ from celery_reliable.models import Job
 from celery_reliable.reports import errors
 from tests.operating.commands import run
 from tests.operating.pages import ERRORS, JOBS, MARKUP, confirm, listed, text
-from tests.operating.rows import add_failures, add_jobs, ago, ended_as
+from tests.operating.rows import add_failures, add_jobs, add_worker, ago, ended_as
 from tests.project.shop import tasks
 
 pytestmark = pytest.mark.usefixtures("db")
@@ -30,9 +30,8 @@ def failures():
         ("class", "t", "OSError", HERE, 3),
         ("task", "u", "KeyError: u", HERE, 4),
     ):
-        add_jobs(
-            name, task=task, error=error, message=MESSAGE, **ended_as("gave_up", ago(hours=hours))
-        )
+        ended = ended_as("gave_up", ago(hours=hours)) | {"reason": "exhausted"}
+        add_jobs(name, task=task, error=error, message=MESSAGE, **ended)
         add_failures(task, error, 1, ago(hours=hours), name, place)
     # It failed so once, and gave up for something else.
     add_failures("t", "OSError: first", 1, ago(hours=40), "there", HERE)
@@ -123,3 +122,47 @@ def test_a_real_failure_has_its_place():
     (other, _), (fail, place) = (row[1:3] for row in groups())
     assert (other, fail) == ("KeyError", "ValueError")
     assert re.fullmatch(r"shop/tasks.py:\d+ in perform", place)
+
+
+def test_a_job_that_expired_while_it_backed_off_is_grouped_as_that():
+    result = tasks.patient.apply_async(("a", "fail"), expires=60)
+    testing.drain()
+    Job.objects.update(expires_at=ago(seconds=1))
+    testing.drain()
+    groups = {row["error"]: row["gave_up"] for row in run("errors", "--json")["groups"]}
+    assert groups == {"expired": 1, "ValueError": 0}
+    for error, ids in (("expired", [result.id]), ("ValueError", [])):
+        assert [row["id"] for row in run("jobs", "list", "--error", error, "--json")] == ids
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ("--task", "once"),
+        ("--task", "Shop.Once"),
+        ("--queue", "MAIL"),
+        ("--worker", "DRAIN"),
+        ("--error", "keyerror"),
+        ("--error", "builtins.KeyError"),
+    ],
+)
+def test_filters_take_names_as_people_type_them(typed):
+    add_worker("drain")
+    result = tasks.once.apply_async(("a", "other"), queue="mail")
+    testing.drain()
+    tasks.echo.delay()
+    assert [row["id"] for row in run("jobs", "list", *typed, "--json")] == [result.id]
+
+
+def test_a_name_that_is_not_known_is_no_all_clear(capsys):
+    result = tasks.once.delay("a", "other")
+    testing.drain()
+    assert "KeyError" in run("errors", "--task", "once")
+    for command in (("errors",), ("jobs", "retry")):
+        run(*command, "--task", "shop.onec")
+        assert "Did you mean shop.once" in capsys.readouterr().err
+    with pytest.raises(CommandError, match=r"--state.*only once"):
+        run("jobs", "retry", "--state", "gave_up", "--state", "cancelled")
+    assert run("jobs", "show", result.id[:30], "--json")["id"] == result.id
+    with pytest.raises(CommandError, match=f"whole id.*{result.id}"):
+        run("jobs", "retry", result.id[:30])

@@ -2,6 +2,7 @@
 
 import re
 from html import unescape
+from urllib.parse import urlencode
 
 import pytest
 
@@ -44,7 +45,9 @@ def test_each_pending_job_is_in_one_view_with_its_next_run(staff):
     assert re.findall(r"Next run in (\d+.)", text(client.get(f"{JOBS}?state=scheduled"))) == [
         *("10m", "2h"),
     ]
-    assert "retrying attempt 2 of 2 Next run in" in text(client.get(f"{JOBS}?state=retrying"))
+    assert "retrying attempt 2 of 2 is next Next run in" in text(
+        client.get(f"{JOBS}?state=retrying")
+    )
     assert 'href="?state=held&amp;task=t">Held' in client.get(f"{JOBS}?task=t&state=paused").text
 
 
@@ -150,3 +153,12 @@ def test_the_way_back_stays_on_the_site(staff, back):
     client, post = staff(), {"action": "cancel_jobs", "index": 0, "_selected_action": "a"}
     question = client.post(JOBS, post | {"back": back})
     assert f'href="{JOBS}">No, go back' in question.text
+
+
+@pytest.mark.databases
+def test_search_takes_what_was_pasted(staff):
+    error, client = "OSError: Échec " + "of the link " * 50, staff()
+    add_jobs("abc", error=error, **ended_as("gave_up"))
+    for term in (error, "échec", "ÉCHEC", "shop.echo[abc]"):
+        assert listed(client, f"{JOBS}?{urlencode({'q': term})}") == ["abc"], term
+    assert client.get(f"{JOBS}?schedule={'9' * 5000}").status_code == 302

@@ -5,14 +5,16 @@ from html import unescape
 
 import pytest
 from celery import chain, chord, group
+from django.db import connection
 
-from celery_reliable import operations, testing
+from celery_reliable import ReliableTask, current_job, operations, reliable_task, testing
 from celery_reliable.models import Intervention, Job
 from celery_reliable.reports import canvas
 from tests.operating.commands import run
 from tests.operating.pages import JOBS, ask, confirm, job_page, listed, text
 from tests.operating.rows import add_jobs, add_worker, running_on
 from tests.project.shop import tasks
+from tests.site import elsewhere
 
 pytestmark = pytest.mark.usefixtures("db")
 
@@ -138,6 +140,24 @@ CANVASES = {
         lambda: chord([step("a") | step("b"), step("c") | step("d")], step("e")),
         "chord;  a;  then b;  c;  then d;then e",
     ),
+    "two chords": (
+        lambda: group(step("a"), step("b")) | step("c") | group(step("d"), step("e")) | step("f"),
+        "chord;  a;  b;then c;then chord;  d;  e;then f",
+    ),
+    "chord in a chord": (
+        lambda: chord([chord([step("a"), step("b")], step("c")), step("d")], step("e")),
+        "chord;  chord;    a;    b;  then c;  d;then e",
+    ),
+    "failed chord in a chord": (
+        lambda: chord([chord([step("a"), step("b")], step("c", "give_up")), step("d")], step("e")),
+        "chord;  chord;    a;    b;  then c;  d;then not sent",
+    ),
+    "chord in a group": (
+        lambda: group(chord([step("a"), step("b")], step("c")), step("d")),
+        "group;  chord;    a;    b;  then c;  d",
+    ),
+    "long chain": (lambda: chain(*map(step, "abcdefghijkl")), ";then ".join("abcdefghijkl")),
+    "errback": (lambda: step("a", "give_up").on_error(step("b")), "a;  b"),
     "failed chain": (
         lambda: step("a") | step("b", "give_up") | step("c") | step("d"),
         "a;then b;then not sent;then not sent",
@@ -175,3 +195,76 @@ def test_a_large_canvas_is_shown_around_the_job(monkeypatch):
     testing.drain()
     assert tree("e")[:5] == ["a", "c", "then d", "then e", "then f"]
     assert shown("e")["canvas"]["is_cut"]
+
+
+@pytest.mark.parametrize("script", ["enqueue:x", "enqueue:x+give_up"])
+def test_one_job_that_a_body_enqueued_is_not_its_next_step(script):
+    step("a", script).delay()
+    testing.drain()
+    assert tree("a") == ["a", f"  {Job.objects.get(parent_id='a').id}"]
+
+
+@reliable_task(name="page.twice", autoretry_for=(OSError,), retry_kwargs={"max_retries": 1})
+def twice():
+    raise OSError
+
+
+def test_max_retries_does_not_count_where_the_backoff_ends_sooner(db):
+    def idle(): ...
+
+    options = {"base": ReliableTask, "shared": False, "backoff": [60], "max_retries": 9}
+    result = db.app.task(name="page.mixed", **options)(idle).delay()
+    assert shown(result)["most_attempts"] == 2
+
+
+@reliable_task(name="page.napping")
+def napping():
+    current_job().sleep("nap", "1h")
+
+
+def test_the_count_of_attempts_agrees_with_their_list(staff):
+    limited, asleep, client = twice.delay(), napping.delay(), staff()
+    testing.drain()
+    assert "retrying, attempt 2 of 2 is next" in text(client.get(job_page(limited)))
+    assert "sleeping, no attempt used" in text(client.get(job_page(asleep)))
+
+
+def test_a_secret_that_was_named_after_the_call_is_masked_in_lists_too(db, staff):
+    def pay(card, api_key): ...
+
+    def define(**options):
+        db.configure()
+        return db.app.task(name="page.pay", base=ReliableTask, shared=False, **options)(pay)
+
+    result = define().delay("4111111111111111", api_key="sk_live_abc")
+    define(secret_args=["card"])
+    for output in (staff().get(JOBS).text, run("jobs", "list"), run("jobs", "show", result.id)):
+        assert result.id in output and "41111111" not in output
+
+
+def test_a_job_says_that_no_worker_consumes_its_queue(db):
+    result = tasks.echo.delay()
+    assert "No worker consumes that queue" in shown(result)["why"]
+    add_worker("w", db.queue)
+    assert "No worker" not in shown(result)["why"]
+
+
+def test_a_cancelled_job_says_in_lists_that_its_body_still_runs(staff):
+    add_jobs("hung", **running_on("w"))
+    operations.cancel("hung")
+    assert "cancelled still running" in text(staff().get(JOBS))
+    assert "cancelled (still running)" in run("jobs", "list")
+
+
+@pytest.mark.databases("sqlite")
+def test_an_action_that_is_locked_out_is_refused(staff):
+    client, result = staff(), tasks.echo.delay()
+    question = ask(client, "cancel", ids=[result.id])
+    with connection.cursor() as cursor:
+        cursor.execute("PRAGMA busy_timeout = 10")
+    with elsewhere(lambda: Job.objects.update(sends=1)):
+        assert (
+            "not cancelled: the database failed (database is locked)"
+            in confirm(client, question).text
+        )
+    assert Job.objects.get().state == "pending"

@@ -23,6 +23,7 @@ from tests.operating.rows import (
     running_on,
 )
 from tests.operating.test_waiting import scrape
+from tests.project.shop import tasks
 
 pytestmark = pytest.mark.usefixtures("db")
 
@@ -157,3 +158,11 @@ def test_metrics_name_only_the_busiest_and_add_up_the_rest(monkeypatch):
         key: n for key, n in found.items() if {"task_ended_jobs", "hour", "succeeded"} < {*key}
     }
     assert sorted(ended.values()) == [4, 5, 6]
+
+
+@pytest.mark.databases
+def test_a_paused_job_whose_message_is_out_is_not_waiting(db):
+    tasks.echo.delay(), tasks.once.delay("a")
+    operations.pause(task="shop.echo")
+    queues = run("queues", "--json")["queues"]
+    assert [row["waiting"] for row in queues if row["queue"] == db.queue] == [1]

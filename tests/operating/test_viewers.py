@@ -124,6 +124,7 @@ def test_no_column_sorts_by_data(staff, jobs):
     [
         ("ValueError: a: b\nc", "ValueError"),
         ("Http404: no", "Http404"),
+        ("Http404", "Http404"),
         ("gaierror: no such host", "gaierror"),
         ("KeyError", "KeyError"),
         ("kwargs: bad; args: worse", "kwargs"),

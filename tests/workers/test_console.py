@@ -1,6 +1,7 @@
 """What real workers and beats tell the console, and stopping their bodies from it."""
 
 import signal
+from contextlib import suppress
 from importlib.metadata import version
 
 import psutil
@@ -49,6 +50,29 @@ def test_stop_ends_a_hung_body_and_frees_its_key_and_its_slot(site, results, poo
     assert runs("hung") == 1 and worker.alive and "crashed" not in outcomes(hung)
     operations.retry(hung.id)
     ended(hung)
+
+
+def test_stop_ends_the_programs_that_a_body_has_started(site):
+    site.worker()
+    result = tasks.work.delay("a", "program")
+    (program,) = wait_for(lambda: psutil.Process(started("a")["pid"]).children())
+    wait_for(program.children)
+    programs = [program, *program.children()]
+    operations.stop(result.id)
+    ended(result, "cancelled")
+    wait_for(lambda: not any(map(is_running, programs)), 10)
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_stop_is_repeated_for_a_greenlet_that_ignores_it(site):
+    site.worker("-P", "gevent")
+    result = tasks.work.delay("a", "wait_deafly+wait")
+    started("a"), operations.stop(result.id)
+    ended(result, "cancelled", timeout=15)
 
 
 def test_stop_rolls_an_atomic_body_back_also_after_a_cancel(site):

@@ -1,7 +1,7 @@
 from typing import Any
 
 from ...reports import errors
-from .. import base
+from .. import base, filters
 
 
 class Command(base.Report):
@@ -15,16 +15,18 @@ class Command(base.Report):
         super().add_arguments(parser)
         text = "since this time, or this long ago: '2027-01-31 09:30' or 2h"
         parser.add_argument("--since", type=base.past, metavar="WHEN", help=text)
-        parser.add_argument("--task", type=str.strip, help="the task's full name")
+        text = "its name, or the last part of that"
+        parser.add_argument("--task", type=str.strip, action=filters.Once, help=text)
         parser.add_argument("--limit", type=base.positive, default=50, help="default: 50")
 
     def read(self, options: dict[str, Any]) -> dict[str, Any]:
         since = options["since"] and options["since"]()
-        return errors.read(since, options["limit"], task=options["task"], show_data=True)
+        task = filters.meant(self, "task", options["task"])
+        return errors.read(since, options["limit"], task=task, show_data=True)
 
     def show(self, report: dict[str, Any]) -> None:
         if not report["groups"]:
-            self.say("Nothing has failed.")
+            self.say("No failures match.")
             return
         self.table(
             ("TASK", "ERROR", "PLACE", "COUNT", "GAVE UP", "FIRST SEEN", "LAST SEEN", "LATEST"),

@@ -1,5 +1,6 @@
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -12,7 +13,7 @@ from ...models import Job
 from ...reports import details, errors, periods, search, steps
 from ...reports import jobs as reports
 from ...reports.words import counted
-from .. import base, pausing, showing
+from .. import base, filters, pausing, showing
 
 _CHANGES: dict[str, tuple[Callable[[str], Job], str]] = {
     "retry": (operations.retry, "retried"),
@@ -79,25 +80,28 @@ class Command(base.Command):
 
     def _add_selection(self, parser: Any) -> None:
         parser.add_argument("ids", nargs="*", metavar="ID")
-        parser.add_argument("--state", type=state, choices=list(reports.STATES))
-        parser.add_argument("--task", type=str.strip, help="the task's full name")
-        parser.add_argument("--queue", type=str.strip)
-        parser.add_argument("--worker", type=str.strip, help="the one that last claimed it")
+        once = partial(parser.add_argument, action=filters.Once)
+        once("--state", type=state, choices=list(reports.STATES))
+        once("--task", type=str.strip, help="its name, or the last part of that")
+        once("--queue", type=str.strip)
+        once("--worker", type=str.strip, help="the one that last claimed it")
         text = "the class of its last attempt's error, as reliable_errors lists it"
-        parser.add_argument("--error", type=str.strip, help=text)
-        parser.add_argument("--place", type=str.strip, help="with --error: where that was raised")
-        parser.add_argument("--key", help=reports.ANY_KEY)
+        once("--error", type=str.strip, help=text)
+        once("--place", type=str.strip, help="with --error: where that was raised")
+        once("--key", help=reports.ANY_KEY)
         text = "a whole tag, in any tenant; give several for the jobs that have all of them"
         parser.add_argument("--tag", action="append", help=text)
         for prefix, (_, event) in _TIMES.items():
             for bound in _BOUNDS:
                 text = f"{event} {bound} this time, or this long ago: '2027-01-31 09:30' or 2h"
                 option = f"--{prefix.replace('_', '-')}{bound}"
-                parser.add_argument(option, type=base.past, metavar="WHEN", help=text)
+                once(option, type=base.past, metavar="WHEN", help=text)
 
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         if action == "show":
-            job = Job.objects.defer("stored_result").get(id=self._find(options["id"]))
+            job = Job.objects.defer("stored_result").get(
+                id=self._find(options["id"], by_start=True)
+            )
             found = details.details(job, database_now(), options["steps"])
             self.json(found) if options["json"] else showing.job(self, found)
         elif action == "list":
@@ -109,11 +113,16 @@ class Command(base.Command):
         else:
             self.change(action, options)
 
-    def _find(self, text: str) -> str:
+    def _find(self, text: str, *, by_start: bool = False) -> str:
         for job_id in (text, text.strip(), text.strip().lower()):
             if Job.objects.filter(id=job_id).exists():
                 return job_id
-        raise CommandError(f"There is no job {text!r}.")
+        ids = Job.objects.order_by("id").values_list("id", flat=True)
+        alike = sorted({it for way in search.id_starts(text.strip()) for it in ids.filter(way)[:2]})
+        if by_start and len(alike) == 1:
+            return str(alike[0])
+        hint = f" Give a whole id, such as {alike[0]}." if alike else ""
+        raise CommandError(f"There is no job {text!r}.{hint}")
 
     def _select(self, options: dict[str, Any]) -> QuerySet[Job]:
         jobs = Job.objects.defer("message", "stored_result")
@@ -124,7 +133,9 @@ class Command(base.Command):
         if options["key"] is not None:
             jobs = search.with_key(jobs, options["key"])
         if options["error"] is not None:
-            jobs = errors.of_group(jobs, options["error"], options["place"])
+            jobs = errors.of_group(
+                jobs, str(filters.meant(self, "error", options["error"])), options["place"]
+            )
         elif options["place"] is not None:
             raise CommandError("--place needs --error.")
         if options["tag"]:
@@ -132,7 +143,9 @@ class Command(base.Command):
         for prefix, (within, _) in _TIMES.items():
             if bounds := {name: read() for name in _BOUNDS if (read := options[prefix + name])}:
                 jobs = jobs.filter(within(**bounds))
-        named = {name: options[name] for name in ("task", "queue", "worker")}
+        named = {
+            name: filters.meant(self, name, options[name]) for name in ("task", "queue", "worker")
+        }
         return jobs.filter(**{name: value for name, value in named.items() if value is not None})
 
     def list(self, options: dict[str, Any]) -> None:

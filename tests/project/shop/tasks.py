@@ -3,8 +3,10 @@
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pydantic
@@ -97,6 +99,11 @@ def perform(task, name, action):
         sys.exit(3)
     elif verb == "wait":
         wait_at(argument or name)
+    elif verb == "wait_deafly":
+        with suppress(BaseException):
+            wait_at(name)
+    elif verb == "program":
+        subprocess.Popen("sleep 60; true", shell=True).wait()
     elif verb == "needs" and not is_open(argument):
         raise ConnectionError(argument)
     elif verb == "sleep":
