@@ -84,6 +84,7 @@ def test_an_operators_round(page, shot, shop, width):
     open_tab("Errors")
 
     open_tab("Jobs")
+    assert page.locator(".results").evaluate("it => it.scrollWidth <= it.clientWidth")
     page.click(".reliable-views >> text=Retrying")
     expect(page.locator("#result_list tbody tr")).to_contain_text(["Next run in"])
     look("retrying")
