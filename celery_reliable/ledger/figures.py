@@ -83,9 +83,6 @@ def _sources() -> dict[str, QuerySet[Any]]:
     }
 
 
-_TIMES = {"succeeded": "wake_at", "gave_up": "wake_at", "failed": "finished_at"}
-
-
 def _bin(start: str, end: str) -> Floor:
     seconds = Greatest(SecondsBetween(start, end), Value(histograms.SHORTEST))
     return Floor(Ln(seconds) * histograms.SCALE, output_field=FloatField())
@@ -93,8 +90,8 @@ def _bin(start: str, end: str) -> Floor:
 
 def _count(start: datetime, end: datetime, most: int) -> tuple[Table, datetime]:
     """From `start` to before `end`, or an earlier time if over `most` rows ended. Returns that."""
-    for name, rows in _sources().items():
-        if last := nth(rows.filter(at__gte=start, at__lt=end), _TIMES[name], most):
+    for rows in _sources().values():
+        if last := nth(rows.filter(at__gte=start, at__lt=end), "at", most):
             end = last + _TICK
     table: Table = defaultdict(Figures)
 
@@ -126,7 +123,7 @@ def sum_up() -> Iterator[None]:
     now, mark = _read_mark()
     while True:
         since = max(mark, DAY.start(now))
-        firsts = {n: earliest(it.filter(at__gte=since), _TIMES[n]) for n, it in _sources().items()}
+        firsts = {n: earliest(it.filter(at__gte=since), "at") for n, it in _sources().items()}
         start = min(filter(None, select(**firsts).values()), default=now)
         if start >= now - _SETTLED:
             return

@@ -3,18 +3,18 @@
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Count, Max, Min, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet, Subquery
 
 from ..db.statements import in_batches
 from ..ledger.rows import nth
-from ..models import Attempt, Job, Phase, Reason
+from ..models import Attempt, Inbox, Job, Phase, Reason
 from ..models.base import unindexed_id
 
 #: So many of the newest failed attempts are read, and of the newest jobs that gave up.
 MOST_FAILURES, MOST_GIVEN_UP = 100_000, 10_000
 
 #: The reasons for which a job's last attempt is why it gave up.
-_BY_ATTEMPT = (Reason.EXHAUSTED, Reason.CRASHED, Reason.NOT_RETRYABLE, Reason.REQUESTED)
+_AFTER_FAILURE = (Reason.EXHAUSTED, Reason.CRASHED, Reason.NOT_RETRYABLE, Reason.REQUESTED)
 
 SEEN = ("first_seen", "last_seen")
 
@@ -79,6 +79,8 @@ def read(since: datetime | None, listed: int, *, task: str | None, show_data: bo
             group.update(count=group["count"] + 1, first_seen=job.wake_at)
         if key in groups:
             groups[key]["gave_up"] += 1
+            if not (job.stands_in or job.reason == Reason.BAD_CALL):
+                groups[key]["can_be_retried"] = True
     found = [
         {"task": task, "error": error, "place": place[0] if place else None, **row}
         for (task, error, *place), row in groups.items()
@@ -87,8 +89,7 @@ def read(since: datetime | None, listed: int, *, task: str | None, show_data: bo
     add_messages(shown := found[:listed])
     for row in shown:
         row["message"] = row["message"] if show_data or row["error"] in Reason.values else ""
-        is_there = row["gave_up"] or is_capped
-        row["can_be_retried"] = bool(is_there and row["error"] != Reason.BAD_CALL)
+        row.setdefault("can_be_retried", is_capped and row["error"] != Reason.BAD_CALL)
     more = len(found) - len(shown)
     return {"groups": shown, "more": more, "read_since": edge, "gave_up_is_capped": is_capped}
 
@@ -104,11 +105,13 @@ def _last(column: str) -> Subquery:
 
 def _given_up() -> tuple[list[tuple[Any, tuple[str, str] | None]], bool]:
     """Newest first, each with the class and place of its last attempt if that was why."""
-    rows = Job.objects.filter(phase=Phase.GAVE_UP).annotate(last=_last("id")).order_by("-wake_at")
-    columns = ("id", "task", "reason", "wake_at", "last")
+    stands_in = Exists(Inbox.objects.filter(placeholder=OuterRef("number")))
+    rows = Job.objects.filter(phase=Phase.GAVE_UP).order_by("-wake_at")
+    rows = rows.annotate(last=_last("id"), stands_in=stands_in)
+    columns = ("id", "task", "reason", "wake_at", "last", "stands_in")
     jobs: Any = list(rows.values_list(*columns, named=True)[: MOST_GIVEN_UP + 1])
     kinds: dict[int, tuple[str, str]] = {}
-    for ids in in_batches([job.last for job in jobs if job.last and job.reason in _BY_ATTEMPT]):
+    for ids in in_batches([job.last for job in jobs if job.last and job.reason in _AFTER_FAILURE]):
         attempts = Attempt.objects.filter(id__in=ids).values_list("id", "error_class", "place")
         kinds |= {its_id: (name, place or "") for its_id, name, place in attempts if name}
     return [(job, kinds.get(job.last)) for job in jobs[:MOST_GIVEN_UP]], len(jobs) > MOST_GIVEN_UP
@@ -119,8 +122,8 @@ def of_group(jobs: QuerySet[Job], error: str, place: str | None = None) -> Query
     jobs = jobs.alias(last_class=_last("error_class"))
     if error in Reason.values:
         jobs = jobs.filter(phase=Phase.GAVE_UP, reason=error)
-        return jobs.filter(last_class=None) if error in _BY_ATTEMPT else jobs
-    jobs = jobs.filter(~Q(phase=Phase.GAVE_UP) | Q(reason__in=_BY_ATTEMPT))
+        return jobs.filter(last_class=None) if error in _AFTER_FAILURE else jobs
+    jobs = jobs.filter(~Q(phase=Phase.GAVE_UP) | Q(reason__in=_AFTER_FAILURE))
     alike = failures().filter(error_class=error)
     if place is not None:
         jobs, alike = jobs.alias(at=_last("place")).filter(at=place), alike.filter(place=place)

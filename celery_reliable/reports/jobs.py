@@ -21,7 +21,8 @@ from .words import HIDDEN, counted, error_text, relative, when
 
 LEASE_EXPIRED, STILL_RUNNING = "lease expired", "still running"
 ANY_KEY = "an idempotency, ordering, breaker, debounce or limit key"
-_BY_ATTEMPT = (Reason.EXHAUSTED, Reason.NOT_RETRYABLE, Reason.REQUESTED, Reason.STOPPED)
+#: The reasons for which a job ends at the moment that its last attempt does.
+_ENDS_WITH_BODY = (Reason.EXHAUSTED, Reason.NOT_RETRYABLE, Reason.REQUESTED, Reason.STOPPED)
 PHASES = {
     "pending": PENDING,
     "running": (Phase.RUNNING,),
@@ -207,7 +208,7 @@ def tenant(job: Job) -> str | None:
 
 def duration(job: Job) -> float | None:
     """Seconds that its last attempt took, if that is what ended it."""
-    by_attempt = job.state == State.SUCCEEDED or job.reason in _BY_ATTEMPT
+    by_attempt = job.state == State.SUCCEEDED or job.reason in _ENDS_WITH_BODY
     if by_attempt and job.started_at and job.finished_at:
         return max(float((job.finished_at - job.started_at).total_seconds()), 0)
     return None

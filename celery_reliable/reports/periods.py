@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, time, timedelta
 
 from django.db.models import Q
 from django.utils import timezone
@@ -12,6 +12,7 @@ from ..models import Phase, State
 from ..policy.durations import to_long_seconds
 from ..policy.times import parse_time
 
+_DAYS_AGO = {"today": 0, "yesterday": 1}
 _CLOSED = [phase for phase in Phase if phase >= Phase.SUCCEEDED]
 _UNFINISHED = Q(phase__lt=Phase.SUCCEEDED, state__in=(State.PENDING, State.RUNNING))
 
@@ -26,6 +27,8 @@ def age(text: str) -> float:
 
 def past(text: str) -> Callable[[], datetime]:
     """A time, or a duration that means so long ago. Only the result asks the database."""
+    if (days := _DAYS_AGO.get(text.strip().lower())) is not None:
+        return lambda: _midnight(days)
     if re.match(r"\s*\d{4}[-/.]\d+[-/.]", text):
         moment = parse_time(text)
         return lambda: timezone.make_aware(moment) if timezone.is_naive(moment) else moment
@@ -34,6 +37,11 @@ def past(text: str) -> Callable[[], datetime]:
     except ValueError as error:
         raise ValueError(f"{error}; or give a time such as '2027-01-31 09:30'") from None
     return lambda: database_now() - ago
+
+
+def _midnight(days_ago: int) -> datetime:
+    day = timezone.localdate(database_now()) - timedelta(days=days_ago)
+    return timezone.make_aware(datetime.combine(day, time.min)).astimezone(UTC)
 
 
 def enqueued(since: datetime | None = None, before: datetime | None = None) -> Q:

@@ -24,6 +24,7 @@ from celery_reliable.enqueue.inbox import InboxReader
 from celery_reliable.ledger import dispatch, inbox
 from celery_reliable.maintenance import duties
 from celery_reliable.models import Inbox, Job, Phase, Reason
+from celery_reliable.reports import errors
 from celery_reliable.reports.arguments import of_job
 from celery_reliable.reports.jobs import explain
 from celery_reliable.testing import drain, no_broker
@@ -494,6 +495,8 @@ def test_a_row_gives_up_when_any_unknown_job_would(db):
     Job.objects.update(wake_at=F("enqueued_at"))
     assert len(dispatch.take_due(Phase.POSTPONED)[1]) == 1
     assert dispatch.postpone(job.id, Reason.UNKNOWN_TASK, "unknown").state == "gave_up"
+    (group,) = errors.read(None, 10, task=None, show_data=True)["groups"]
+    assert (group["gave_up"], group["can_be_retried"]) == (1, False)
 
 
 @pytest.mark.databases

@@ -1,7 +1,9 @@
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
 
+from celery_reliable.reports import periods
 from tests.operating.commands import run
 from tests.operating.pages import JOBS, listed, text
 from tests.operating.rows import add_jobs, ago, ended_as
@@ -52,8 +54,17 @@ def test_in_the_admin(db, staff, jobs):
         f"ended_since=3d&ended_before={an_hour_ago}": OLD,
         "enqueued=1h": {"new"},
         "enqueued_before=1d&state=pending": {"waiting"},
-        "ended_since=yesterday": set(),
+        "ended_since=last week": set(),
     }.items():
         assert set(listed(client, f"{JOBS}?{query}")) == expected, query
     for typed, advice in {"2026": "needs a unit", "31/01/2027": "give a time such as"}.items():
         assert advice in text(client.get(f"{JOBS}?ended_before={typed}"))
+
+
+def test_today_and_yesterday_begin_at_the_projects_midnight(db, monkeypatch):
+    db.configure(TIME_ZONE="Europe/Paris")
+    # The day before had 23 hours, and in UTC it is not over yet.
+    now = datetime.fromisoformat("2027-03-28T22:30Z")
+    monkeypatch.setattr(periods, "database_now", lambda: now)
+    assert periods.past(" Today")() == datetime.fromisoformat("2027-03-28T22:00Z")
+    assert periods.past("YESTERDAY ")() == datetime.fromisoformat("2027-03-27T23:00Z")
