@@ -67,6 +67,7 @@ def pytest_runtest_makereport(item, call):
         report.sections += [
             (process.log.name, process.output[-6000:]) for process in site.processes
         ]
+        report.sections.append(("where the workers' threads are", site.stacks()))
     return report
 
 

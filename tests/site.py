@@ -3,10 +3,13 @@
 import itertools
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -166,6 +169,17 @@ class Site:
 
     def depth(self):
         return self.broker.depth(self.queue)
+
+    def stacks(self):
+        """The innermost calls of each thread of each worker and pool process."""
+        (path := self.folder / "stacks").touch()
+        for pid in (pid for process in self.processes for pid in process.family()):
+            with path.open("a") as file, suppress(ProcessLookupError):
+                print("\nProcess", pid, file=file, flush=True)
+                os.kill(pid, signal.SIGURG)
+            time.sleep(0.1)  # a frozen one never answers
+        short = re.sub(r'\n  File ".*?([^/]*)", line (\d+) in ', r" < \1:\2 ", path.read_text())
+        return "\n".join(line.rpartition("):")[2][:300] for line in short.splitlines() if line)
 
     def close(self):
         for process in self.processes:

@@ -34,7 +34,7 @@ LISTED = {
 OF_PYTHON_AND_DJANGO = set(
     "_asdict _fields _make _replace _exit _get_running_loop _set_running_loop _meta _db "
     "_base_manager _default_manager _prepare_cursor _get_obj_does_not_exist_redirect "
-    "_model_indexes_sql _iterable_class".split()
+    "_model_indexes_sql _iterable_class _current_frames".split()
 )
 
 

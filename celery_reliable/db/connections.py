@@ -6,7 +6,6 @@ ones: Celery closes Django's connections around every task, and forks break Djan
 
 import copy
 import math
-import os
 import queue
 import threading
 import time
@@ -18,6 +17,7 @@ from django import db
 from django.db import connections
 
 from ..conf import settings
+from ..forks import at_fork
 from .base import LOCK_WAIT, Dialect
 from .deadlines import Deadline, stop_watching
 from .support import dialect_of, require_supported_vendor
@@ -217,12 +217,9 @@ def _after_fork_in_child() -> None:
     _pool = _Pool()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=_after_fork_in_parent,
-        after_in_child=_after_fork_in_child,
-    )
+at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
 
 
 class private:

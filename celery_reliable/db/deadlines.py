@@ -13,6 +13,7 @@ from typing import Any
 
 from django.db.utils import DatabaseErrorWrapper
 
+from ..forks import at_fork
 from ..threads import Ticker, real_lock
 from .support import dialect_of
 
@@ -106,5 +107,4 @@ def _start_afresh() -> None:
     _watch = _Watch()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+at_fork(after_in_child=_start_afresh)

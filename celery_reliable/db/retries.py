@@ -5,7 +5,6 @@ A worker's pool processes have no connections, and pass their steps to the main 
 
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 
 from billiard.exceptions import SoftTimeLimitExceeded
 
+from ..forks import at_fork
 from .connections import POOL_SIZE, UNAVAILABLE, connection, is_private, is_shared, private
 from .support import dialect_of
 
@@ -29,8 +29,7 @@ while_waiting: ContextVar[Callable[[], AbstractContextManager[object]]] = Contex
 #: While a thread works for another process: what is to be called there.
 _for_caller: ContextVar[list[Callable[[], object]] | None] = ContextVar("for_caller", default=None)
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=delegates.clear)
+at_fork(after_in_child=delegates.clear)
 
 
 def in_caller(callback: Callable[[], object]) -> None:

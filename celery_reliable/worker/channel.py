@@ -28,6 +28,7 @@ from celery.exceptions import WorkerTerminate
 
 from ..db.connections import close_djangos
 from ..db.retries import delegates, for_another_process
+from ..forks import at_fork
 from ..integrations.protocols import App
 from ..integrations.state import get_current_app
 
@@ -254,5 +255,4 @@ def _close_inherited() -> None:
     _clients.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
+at_fork(after_in_child=_close_inherited)

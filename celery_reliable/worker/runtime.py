@@ -14,6 +14,7 @@ from celery.exceptions import Ignore, Retry, TaskRevokedError
 from celery.utils.functional import maybe_list
 from celery.worker import state
 
+from .. import forks
 from ..broker.message import MARK
 from ..broker.publisher import publisher
 from ..calls.kinds import is_reliable
@@ -72,6 +73,7 @@ class Runtime:
         leases = [settings().lease, *(task.reliable.lease for task in tasks)]
         if server:
             holdings.unread = server.unread
+            forks.guard()
         self.heartbeat = Heartbeat(self.worker, holdings, min(leases))
         self.client = Client(
             app, holdings, self.heartbeat, self.consumer_thread, server.notices if server else None
@@ -210,6 +212,7 @@ class Runtime:
             self.holdings.unread = list
             if self.server:
                 self.server.close()
+                forks.stop_guarding()
             self.consumer_thread.waker.close()
             publisher(self.app).close()
             close_private()

@@ -1,0 +1,81 @@
+"""Forking a process in which our threads are at work.
+
+The child gets every lock as it is, and none of the threads that would release one. Imports, log
+streams, signals and each read of a Celery setting take locks that a pool process needs too. It
+would wait for ever, while its worker went on renewing its job's lease. So a worker forks only at
+a moment when all our threads are in code that holds no such lock.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from traceback import walk_stack
+from types import FrameType
+
+#: Packages and modules whose locks belong to one connection or queue, which no child uses.
+_HARMLESS = (
+    *("celery_reliable.", "django.db.", "concurrent.", "contextlib.", "multiprocessing."),
+    *("selectors.", "socket.", "ssl.", "threading."),
+    *("psycopg.", "psycopg2.", "pymysql.", "MySQLdb."),
+)
+#: Seconds after which it forks anyway. A thread that takes so long is waiting for the network.
+_PATIENCE = 1.0
+#: Seconds for which no other thread can demand the GIL, and so move on between look and fork.
+_UNINTERRUPTED = 0.2
+
+#: The process whose forks wait, if any.
+_guarded: set[int] = set()
+_usual_interval: list[float] = []
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """As ``os.register_at_fork``. These come before the wait, which nothing may follow."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+def guard() -> None:
+    """Not for a process that runs bodies: a time limit's error would be lost during the wait."""
+    _guarded.add(os.getpid())
+
+
+def stop_guarding() -> None:
+    _guarded.clear()
+
+
+def _may_hold_a_lock(top: FrameType) -> bool:
+    # While they connect, the resolver and OpenSSL hold locks of their own.
+    return any(
+        frame.f_code.co_name == "connect"
+        or not f"{frame.f_globals.get('__name__')}.".startswith(_HARMLESS)
+        for frame, _ in walk_stack(top)
+    )
+
+
+def _is_safe() -> bool:
+    ours = {each.ident for each in threading.enumerate() if each.name.startswith("reliable-")}
+    ours.discard(threading.get_ident())
+    return not any(_may_hold_a_lock(top) for it, top in sys._current_frames().items() if it in ours)
+
+
+def _wait_until_safe() -> None:
+    if os.getpid() not in _guarded:
+        return
+    if not _usual_interval:
+        _usual_interval.append(sys.getswitchinterval())
+    pause, give_up_at = _usual_interval[0], time.monotonic() + _PATIENCE
+    sys.setswitchinterval(_UNINTERRUPTED)
+    time.sleep(pause)  # a thread that already waits for the GIL goes by the old interval
+    while not _is_safe() and time.monotonic() < give_up_at:
+        time.sleep(0.001)
+
+
+def _carry_on() -> None:
+    if _usual_interval:
+        sys.setswitchinterval(_usual_interval.pop())
+
+
+# Hooks that come before a fork are called last to first.
+at_fork(before=_wait_until_safe, after_in_parent=_carry_on, after_in_child=_carry_on)
