@@ -6,11 +6,14 @@ would wait for ever, while its worker went on renewing its job's lease. So a wor
 a moment when all our threads are in code that holds no such lock.
 """
 
+import gc
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import takewhile
 from traceback import walk_stack
 from types import FrameType
 
@@ -22,12 +25,15 @@ _HARMLESS = (
 )
 #: Seconds after which it forks anyway. A thread that takes so long is waiting for the network.
 _PATIENCE = 1.0
+#: How many times as long a wait counts against later ones. Forks in a row must not each wait:
+#: Celery kills new processes that it has been too busy to hear from for four seconds.
+_WEIGHT_OF_A_WAIT = 5
 #: Seconds for which no other thread can demand the GIL, and so move on between look and fork.
 _UNINTERRUPTED = 0.2
 
-#: The process whose forks wait, if any.
-_guarded: set[int] = set()
-_usual_interval: list[float] = []
+#: The process whose forks wait, if any, and the time from which its patience is whole again.
+_guarded: dict[int, float] = {}
+_after_the_fork = ExitStack()
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -38,7 +44,7 @@ def at_fork(**hooks: Callable[[], object]) -> None:
 
 def guard() -> None:
     """Not for a process that runs bodies: a time limit's error would be lost during the wait."""
-    _guarded.add(os.getpid())
+    _guarded[os.getpid()] = time.monotonic()
 
 
 def stop_guarding() -> None:
@@ -46,11 +52,14 @@ def stop_guarding() -> None:
 
 
 def _may_hold_a_lock(top: FrameType) -> bool:
+    # What is around a thread's target, such as Sentry's wrapper, only waits for it.
+    stack = (frame for frame, _ in walk_stack(top))
+    frames = takewhile(lambda frame: frame.f_code.co_qualname != "Thread.run", stack)
     # While they connect, the resolver and OpenSSL hold locks of their own.
     return any(
         frame.f_code.co_name == "connect"
         or not f"{frame.f_globals.get('__name__')}.".startswith(_HARMLESS)
-        for frame, _ in walk_stack(top)
+        for frame in frames
     )
 
 
@@ -61,21 +70,26 @@ def _is_safe() -> bool:
 
 
 def _wait_until_safe() -> None:
-    if os.getpid() not in _guarded:
+    if (rested_at := _guarded.get(os.getpid())) is None:
         return
-    if not _usual_interval:
-        _usual_interval.append(sys.getswitchinterval())
-    pause, give_up_at = _usual_interval[0], time.monotonic() + _PATIENCE
+    if gc.isenabled():  # a collection during the look can deadlock Python 3.11
+        _after_the_fork.callback(gc.enable)
+        gc.disable()
+    usual = sys.getswitchinterval()
+    _after_the_fork.callback(sys.setswitchinterval, usual)
     sys.setswitchinterval(_UNINTERRUPTED)
-    time.sleep(pause)  # a thread that already waits for the GIL goes by the old interval
+    time.sleep(usual)  # a thread that already waits for the GIL goes by the old interval
+    began = time.monotonic()
+    rested_at = max(rested_at, began)
+    give_up_at = began + _PATIENCE - (rested_at - began) / _WEIGHT_OF_A_WAIT
     while not _is_safe() and time.monotonic() < give_up_at:
         time.sleep(0.001)
-
-
-def _carry_on() -> None:
-    if _usual_interval:
-        sys.setswitchinterval(_usual_interval.pop())
+    _guarded[os.getpid()] = rested_at + (time.monotonic() - began) * _WEIGHT_OF_A_WAIT
 
 
 # Hooks that come before a fork are called last to first.
-at_fork(before=_wait_until_safe, after_in_parent=_carry_on, after_in_child=_carry_on)
+at_fork(
+    before=_wait_until_safe,
+    after_in_parent=_after_the_fork.close,
+    after_in_child=_after_the_fork.close,
+)

@@ -1,5 +1,7 @@
 """A pool process must not be born with a lock that one of the worker's threads had taken."""
 
+import pytest
+
 from tests.project.shop import tasks
 from tests.site import ended, outcomes
 
@@ -37,8 +39,8 @@ def test_the_process_that_replaces_a_dead_one_can_log(site):
     assert outcomes(ended(tasks.work.delay("a", "die ok"))) == ["crashed", "succeeded"]
 
 
-BUSY_THREAD = """
-import os, sys, threading, time
+SET_UP = """
+import gc, os, sys, threading, time
 
 def spin(seconds):
     until = time.monotonic() + seconds
@@ -50,30 +52,61 @@ from celery_reliable import forks
 from celery_reliable.threads import Ticker
 lock, interval = threading.Lock(), sys.getswitchinterval()
 
+def is_amiss():
+    return lock.locked() or sys.getswitchinterval() != interval or not gc.isenabled()
+
+def born_amiss():
+    if not (pid := os.fork()):
+        os._exit(is_amiss())
+    return os.waitpid(pid, 0)[1] != 0
+"""
+SCENES = {
+    "a busy thread is waited for": """
 def tick():
     with lock:
-        spin(0.02)
-        time.sleep(0.001)
+        spin(0.02), time.sleep(0.001)
     return 0.002
 
-def born_locked():
-    if not (pid := os.fork()):
-        os._exit(lock.locked() or sys.getswitchinterval() != interval)
-    return os.waitpid(pid, 0)[1] != 0
-
 Ticker("reliable-busy", tick)
-assert any(born_locked() for _ in range(100))
-forks._PATIENCE = forks._UNINTERRUPTED = 60
+assert any(born_amiss() for _ in range(100))
+forks._PATIENCE = forks._UNINTERRUPTED = 600
 forks.guard()
-assert not any(born_locked() for _ in range(20))
-assert sys.getswitchinterval() == interval
+assert not any(born_amiss() for _ in range(20))
+assert sys.getswitchinterval() == interval and gc.isenabled()
+""",
+    "a wrapper around an idle thread, as Sentry's, is not": """
+run, threading.Thread.run = threading.Thread.run, lambda self: run(self)
+Ticker("reliable-idle", lambda: 600)
+forks._PATIENCE = 600
+forks.guard()
+assert not born_amiss()
+""",
+    # Celery kills new processes that it has not heard from, because it was busy for four seconds.
+    "forks in a row share their patience with a stuck thread": """
+Ticker("reliable-stuck", lambda: time.sleep(600))
+naps, now = [], time.monotonic()
+forks.time = type("Clock", (), {"sleep": naps.append, "monotonic": lambda: now + sum(naps)})
+forks.guard()
+assert not any(born_amiss() for _ in range(10))
+assert 1 < sum(naps) < 1.5, sum(naps)
+naps.append(60), born_amiss()
+assert 62 < sum(naps) < 62.5, sum(naps)
+""",
+    "a collection during the look does not deadlock Python 3.11": """
+def litter(*_):
+    cycle = [threading.local()]
+    cycle.append(cycle)
 
-forks._PATIENCE, never = 0.05, threading.Event()
-Ticker("reliable-stuck", lambda: never.wait())
-born_locked()
-"""
+for _ in range(10):
+    threading.Thread(target=lambda: time.sleep(600), daemon=True).start()
+forks.guard()
+gc.callbacks.append(litter), gc.set_threshold(1)
+assert not born_amiss()
+""",
+}
 
 
-def test_a_fork_waits_for_a_busy_thread_but_not_for_ever(db):
-    process = db.spawn("-c", BUSY_THREAD)
-    assert process.popen.wait(60) == 0, process.output
+@pytest.mark.parametrize("scene", SCENES)
+def test_before_a_fork(db, scene):
+    process = db.spawn("-c", SET_UP + SCENES[scene])
+    assert process.popen.wait(40) == 0, process.output
