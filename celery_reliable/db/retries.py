@@ -67,6 +67,13 @@ def retry_while_down(step: Callable[[], T], patience: float = math.inf) -> T:
     return result
 
 
+def pause_after(error: BaseException, earlier_failures: int) -> None:
+    """Say so once, when stale connections no longer explain it."""
+    if earlier_failures == POOL_SIZE:
+        logger.warning("Waiting for the database: %r", error)
+    time.sleep(min(0.02 * earlier_failures, 0.25))
+
+
 def _retry(step: Callable[[], T], patience: float) -> T:
     give_up_at = time.monotonic() + patience
     failures = 0
@@ -78,9 +85,7 @@ def _retry(step: Callable[[], T], patience: float) -> T:
             # The first failure may be only that of a connection which has gone stale.
             if (failures or is_locked_out(error)) and time.monotonic() > give_up_at:
                 raise
-            if failures == POOL_SIZE:
-                logger.warning("Waiting for the database: %r", error)
-            time.sleep(min(0.02 * failures, 0.25))
+            pause_after(error, failures)
             failures += 1
         else:
             if failures > POOL_SIZE:

@@ -1,6 +1,5 @@
 """The transaction of an `AtomicTask`, which is on Django's own connection."""
 
-import time
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ from ..calls.user_code import autocommitting
 from ..conf import settings
 from ..db import deadlines
 from ..db.connections import UNAVAILABLE, alias, connection, is_shared, usual_deadline
+from ..db.retries import pause_after
 from ..db.transactions import lift_idle_limit, lock_for_writing, named_for
 from ..integrations.state import get_current_task
 from ..threads import is_green
@@ -29,15 +29,17 @@ class BodyTransaction:
 
     def __enter__(self) -> Self:
         with self.slot.waiting(), deadlines.within(connection(), usual_deadline()):
+            failures = 0
             while True:
                 try:
                     self.blocks = self._begin()
                     return self
-                except UNAVAILABLE:
+                except UNAVAILABLE as error:
                     if connection().in_atomic_block:
                         raise
                     connection().close()
-                    time.sleep(0.25)
+                    pause_after(error, failures)
+                    failures += 1
 
     def _begin(self) -> ExitStack:
         with ExitStack() as blocks:

@@ -1,5 +1,6 @@
 """A worker whose database is full, stalled, locked or out of its reach."""
 
+import re
 import time
 from contextlib import suppress
 
@@ -43,10 +44,25 @@ def leases_pass(count):
     ended(tasks.echo.apply_async(countdown=count * LEASE))
 
 
+def worker_with_connections(site, limit):
+    role, rights = site.queue.replace("-", "_"), "pg_read_all_data, pg_write_all_data"
+    sql(f"CREATE ROLE {role} LOGIN CONNECTION LIMIT {limit} IN ROLE {rights}")
+    database = site.settings["DATABASES"]["default"] | {"USER": role}
+    return site.worker(DATABASES={"default": database}), role
+
+
+def test_an_atomic_task_says_why_it_waits_for_a_connection(site):
+    worker, role = worker_with_connections(site, 10)
+    ended(tasks.work.delay("first"))
+    sql(f"ALTER ROLE {role} CONNECTION LIMIT 0")
+    result = tasks.atomic.delay("a", "write")
+    wait_for(lambda: re.search("PoolWorker.*Waiting for the database.*too many", worker.output))
+    sql(f"ALTER ROLE {role} CONNECTION LIMIT 10")
+    assert (outcomes(ended(result)), Entry.objects.count()) == (["succeeded"], 1)
+
+
 def test_a_job_outlasts_its_lease_when_the_server_has_no_connection_left(site):
-    role = site.queue.replace("-", "_")
-    sql(f"CREATE ROLE {role} LOGIN CONNECTION LIMIT 2 IN ROLE pg_read_all_data, pg_write_all_data")
-    site.worker(DATABASES={"default": site.settings["DATABASES"]["default"] | {"USER": role}})
+    _, role = worker_with_connections(site, 2)
     result = tasks.work.delay("a", "wait")
     started("a")
     site.worker("-Q", "other", concurrency=1)  # for its sweeper
