@@ -25,13 +25,13 @@ _HARMLESS = (
 )
 #: Seconds after which it forks anyway. A thread that takes so long is waiting for the network.
 _PATIENCE = 1.0
-#: How many times as long a wait counts against later ones. Forks in a row must not each wait:
-#: Celery kills new processes that it has been too busy to hear from for four seconds.
-_WEIGHT_OF_A_WAIT = 5
+#: The patience of forks that follow a longer wait, because Celery kills new processes that it has
+#: been too busy to hear from for four seconds. And for how many seconds that lasts.
+_BRIEF, _HURRY = 0.05, 5.0
 #: Seconds for which no other thread can demand the GIL, and so move on between look and fork.
 _UNINTERRUPTED = 0.2
 
-#: The process whose forks wait, if any, and the time from which its patience is whole again.
+#: The process whose forks wait, if any, and the time until which they wait briefly.
 _guarded: dict[int, float] = {}
 _after_the_fork = ExitStack()
 
@@ -70,21 +70,21 @@ def _is_safe() -> bool:
 
 
 def _wait_until_safe() -> None:
-    if (rested_at := _guarded.get(os.getpid())) is None:
+    if (hurried_until := _guarded.get(os.getpid())) is None:
         return
     if gc.isenabled():  # a collection during the look can deadlock Python 3.11
         _after_the_fork.callback(gc.enable)
         gc.disable()
-    usual = sys.getswitchinterval()
+    began, usual = time.monotonic(), sys.getswitchinterval()
+    is_hurried = began < hurried_until
+    patience = _BRIEF if is_hurried else _PATIENCE
     _after_the_fork.callback(sys.setswitchinterval, usual)
-    sys.setswitchinterval(_UNINTERRUPTED)
+    sys.setswitchinterval(min(_UNINTERRUPTED, patience))
     time.sleep(usual)  # a thread that already waits for the GIL goes by the old interval
-    began = time.monotonic()
-    rested_at = max(rested_at, began)
-    give_up_at = began + _PATIENCE - (rested_at - began) / _WEIGHT_OF_A_WAIT
-    while not _is_safe() and time.monotonic() < give_up_at:
+    while not _is_safe() and time.monotonic() < began + patience:
         time.sleep(0.001)
-    _guarded[os.getpid()] = rested_at + (time.monotonic() - began) * _WEIGHT_OF_A_WAIT
+    if not is_hurried and time.monotonic() > began + _BRIEF:
+        _guarded[os.getpid()] = time.monotonic() + _HURRY
 
 
 # Hooks that come before a fork are called last to first.

@@ -10,7 +10,7 @@ LOGGING_UNDER_A_LOCK = """
 import logging, threading, time
 from celery import signals
 from celery_reliable import forks
-forks._PATIENCE = 60
+forks._PATIENCE = forks._BRIEF = 60
 lock, is_held, is_forking = threading.Lock(), threading.Event(), threading.Event()
 
 class Slow(logging.Handler):
@@ -59,6 +59,17 @@ def born_amiss():
     if not (pid := os.fork()):
         os._exit(is_amiss())
     return os.waitpid(pid, 0)[1] != 0
+
+def count_time_in_naps():
+    naps = []
+    forks.time = type("Clock", (), {"sleep": naps.append, "monotonic": lambda: sum(naps)})
+    forks.guard()
+    return naps
+
+def wait_of_a_fork(naps):
+    began = sum(naps)
+    assert not born_amiss()
+    return round(sum(naps) - began, 2)
 """
 SCENES = {
     "a busy thread is waited for": """
@@ -69,7 +80,7 @@ def tick():
 
 Ticker("reliable-busy", tick)
 assert any(born_amiss() for _ in range(100))
-forks._PATIENCE = forks._UNINTERRUPTED = 600
+forks._PATIENCE = forks._BRIEF = forks._UNINTERRUPTED = 600
 forks.guard()
 assert not any(born_amiss() for _ in range(20))
 assert sys.getswitchinterval() == interval and gc.isenabled()
@@ -82,15 +93,24 @@ forks.guard()
 assert not born_amiss()
 """,
     # Celery kills new processes that it has not heard from, because it was busy for four seconds.
-    "forks in a row share their patience with a stuck thread": """
+    "after a long wait, forks wait briefly for a while": """
 Ticker("reliable-stuck", lambda: time.sleep(600))
-naps, now = [], time.monotonic()
-forks.time = type("Clock", (), {"sleep": naps.append, "monotonic": lambda: now + sum(naps)})
-forks.guard()
-assert not any(born_amiss() for _ in range(10))
-assert 1 < sum(naps) < 1.5, sum(naps)
-naps.append(60), born_amiss()
-assert 62 < sum(naps) < 62.5, sum(naps)
+naps = count_time_in_naps()
+assert [wait_of_a_fork(naps) for _ in range(4)] == [1, 0.05, 0.05, 0.05]
+naps.append(6)
+assert wait_of_a_fork(naps) == 1
+""",
+    "short waits do not add up, and a freeze counts as one long wait": """
+naps = count_time_in_naps()
+forks._is_safe = lambda: sum(naps) > safe_at
+for _ in range(100):
+    safe_at = sum(naps) + 0.04
+    assert wait_of_a_fork(naps) == 0.04
+forks._is_safe = lambda: naps.append(600) or True
+assert wait_of_a_fork(naps) >= 600
+forks._is_safe = lambda: False
+naps.append(6)
+assert wait_of_a_fork(naps) == 1
 """,
     "a collection during the look does not deadlock Python 3.11": """
 def litter(*_):
