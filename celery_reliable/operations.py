@@ -80,7 +80,7 @@ def _forget_result(job: Job) -> None:
 
 
 def run_now(job_id: str, *, by: str = "") -> Job:
-    """End a pending job's wait for its time, or its sleep."""
+    """End a pending job's wait for its time, or its sleep. One that is due is sent again."""
     return _then_publish(interventions.run_now(job_id, by=by))
 
 

@@ -35,7 +35,8 @@ def past(text: str) -> Callable[[], datetime]:
     try:
         ago = timedelta(seconds=age(re.sub(r"(?i)ago\s*$", "", text)))
     except ValueError as error:
-        raise ValueError(f"{error}; or give a time such as '2027-01-31 09:30'") from None
+        times = "a time such as '2027-01-31 09:30', today or yesterday"
+        raise ValueError(f"{error}; or give {times}") from None
     return lambda: database_now() - ago
 
 

@@ -91,7 +91,7 @@ def test_operating_jobs_in_a_browser(page, shot, jobs):
     assert LogEntry.objects.count() == 62
 
     page.goto(f"{JOBS}?state=cancelled")
-    for since, count in (("yesterday", 0), ("10m", 50)):
+    for since, count in (("lately", 0), ("yesterday", 50), ("10m", 50)):
         page.fill("[name=ended_since][type=text]", since)
         page.keyboard.press("Enter")
         page.wait_for_url(f"**state=cancelled*ended_since={since}*")

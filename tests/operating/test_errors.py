@@ -166,3 +166,7 @@ def test_a_name_that_is_not_known_is_no_all_clear(capsys):
     assert run("jobs", "show", result.id[:30], "--json")["id"] == result.id
     with pytest.raises(CommandError, match=f"whole id.*{result.id}"):
         run("jobs", "retry", result.id[:30])
+    for twin in ("order-1", "order-2"):
+        tasks.echo.apply_async(task_id=twin)
+    with pytest.raises(CommandError, match=r"Several ids start with 'order'.*order-1"):
+        run("jobs", "show", "order")

@@ -122,7 +122,8 @@ class Command(base.Command):
         if by_start and len(alike) == 1:
             return str(alike[0])
         hint = f" Give a whole id, such as {alike[0]}." if alike else ""
-        raise CommandError(f"There is no job {text!r}.{hint}")
+        cause = "Several ids start with" if len(alike) > 1 else "There is no job"
+        raise CommandError(f"{cause} {text!r}.{hint}")
 
     def _select(self, options: dict[str, Any]) -> QuerySet[Job]:
         jobs = Job.objects.defer("message", "stored_result")
