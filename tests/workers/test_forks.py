@@ -94,7 +94,9 @@ assert not born_amiss()
 """,
     # Celery kills new processes that it has not heard from, because it was busy for four seconds.
     "after a long wait, forks wait briefly for a while": """
-Ticker("reliable-stuck", lambda: time.sleep(600))
+is_stuck = threading.Event()
+Ticker("reliable-stuck", lambda: is_stuck.set() or time.sleep(600))
+is_stuck.wait()
 naps = count_time_in_naps()
 assert [wait_of_a_fork(naps) for _ in range(4)] == [1, 0.05, 0.05, 0.05]
 naps.append(6)
