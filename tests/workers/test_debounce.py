@@ -13,7 +13,7 @@ from tests.harness.waiting import wait_for
 from tests.project.shop import flow, tasks
 from tests.project.shop.journal import notes
 from tests.site import all_ended, elsewhere, ended, foreign, job, started
-from tests.workers.test_limits import held, most_at_once, on, order, received, states
+from tests.workers.flow import held, most_at_once, on, order, received, states
 
 pytestmark = pytest.mark.usefixtures("with_flow")
 

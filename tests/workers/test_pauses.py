@@ -15,7 +15,7 @@ from tests.harness.waiting import wait_for
 from tests.project.shop import flow, tasks
 from tests.project.shop.journal import notes
 from tests.site import LEASE, all_ended, ended, job, runs, started
-from tests.workers.test_limits import held, on, order, received, states
+from tests.workers.flow import held, on, order, received, states
 
 pytestmark = pytest.mark.usefixtures("with_flow")
 
