@@ -114,6 +114,15 @@ forks._is_safe = lambda: False
 naps.append(6)
 assert wait_of_a_fork(naps) == 1
 """,
+    "a thread that connects is waited for, and one in a query is not": """
+is_in = threading.Event()
+driver = {"__name__": "psycopg.connection", "is_in": is_in, "time": time}
+naps = count_time_in_naps()
+for name, wait in (("execute", 0), ("connect", 1)):
+    exec(f"def {name}(): is_in.set(), time.sleep(600)", driver)
+    Ticker("reliable-client", driver[name]), is_in.wait(), is_in.clear()
+    assert round(wait_of_a_fork(naps)) == wait, name
+""",
     "a collection during the look does not deadlock Python 3.11": """
 def litter(*_):
     cycle = [threading.local()]
