@@ -124,14 +124,14 @@ class _Layout:
 
     def rows(self) -> Iterator[Row]:
         # Not by recursion, as a chain is as deep as it is long.
-        todo = self._siblings(self.tops, 0, follows=False)[::-1]
-        while todo:
-            if isinstance(item := todo.pop(), dict):
+        stack = self._siblings(self.tops, 0, follows=False)[::-1]
+        while stack:
+            if isinstance(item := stack.pop(), dict):
                 yield item
             else:
-                todo += self._branch(*item)[::-1]
-            if not todo and self.callbacks:  # the jobs that began its chord have been purged
-                todo = self._siblings(self.callbacks.popitem()[1], 0, follows=True)[::-1]
+                stack += self._branch(*item)[::-1]
+            if not stack and self.callbacks:  # the jobs that began its chord have been purged
+                stack = self._siblings(self.callbacks.popitem()[1], 0, follows=True)[::-1]
 
     def _by_group(self, nodes: list[_Node]) -> dict[object, list[_Node]]:
         """A member's later steps, and a chord's callback, have its group's id too."""
