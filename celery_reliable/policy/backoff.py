@@ -1,10 +1,12 @@
 """How long a job waits between attempts, and how many it gets."""
 
 import random
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from .durations import MAX_SECONDS, Duration, to_seconds
+from .quoting import quoted
 
 MAX_ATTEMPTS = 10_000
 
@@ -24,9 +26,9 @@ class Backoff:
 
     def __init__(self, waits: Iterable[Duration], *, jitter: float = 0.1) -> None:
         if isinstance(waits, str | bytes | set | dict) or not isinstance(waits, Iterable):
-            raise ValueError(f"expected a list of waits such as ['1m', '5m'], not {waits!r}")
+            raise ValueError(f"expected a list of waits such as ['1m', '5m'], not {quoted(waits)}")
         if not isinstance(jitter, int | float) or jitter is True or not 0 <= jitter <= 1:
-            raise ValueError(f"jitter is a share of the wait from 0 to 1, not {jitter!r}")
+            raise ValueError(f"jitter is a share of the wait from 0 to 1, not {quoted(jitter)}")
         seconds = []
         for wait in waits:
             seconds.append(to_seconds(wait))
@@ -55,10 +57,13 @@ class Backoff:
             jitter: As for `Backoff`.
         """
         if type(attempts) is not int or not 1 <= attempts <= MAX_ATTEMPTS:
-            raise ValueError(f"attempts is a whole number from 1 to {MAX_ATTEMPTS}: {attempts!r}")
+            raise ValueError(
+                f"attempts is a whole number from 1 to {MAX_ATTEMPTS}: {quoted(attempts)}"
+            )
         if not isinstance(factor, int | float) or not factor >= 1:
-            raise ValueError(f"factor is a number of at least 1, not {factor!r}")
+            raise ValueError(f"factor is a number of at least 1, not {quoted(factor)}")
         limit = MAX_SECONDS if cap is None else to_seconds(cap)
+        factor = min(factor, sys.float_info.max)  # 0 times infinity is no number
         waits = [min(to_seconds(initial), limit)]
         while len(waits) < attempts:
             waits.append(min(waits[-1] * factor, limit))

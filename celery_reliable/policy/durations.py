@@ -4,6 +4,8 @@ import math
 import re
 from datetime import timedelta
 
+from .quoting import quoted
+
 Duration = float | timedelta | str
 
 MAX_SECONDS = 100 * 365 * 86400
@@ -35,25 +37,30 @@ def to_seconds(value: object) -> float:
     elif isinstance(value, int | float) and not isinstance(value, bool):
         seconds = value
     else:
-        raise ValueError(f"{value!r} is not a duration: use seconds, a timedelta or text like '5m'")
+        raise ValueError(
+            f"{quoted(value)} is not a duration: use seconds, a timedelta or text like '5m'"
+        )
     if seconds < 0:
-        raise ValueError(f"{value!r} is negative")
+        raise ValueError(f"{quoted(value)} is negative")
     if seconds > MAX_SECONDS or math.isnan(seconds):
-        raise ValueError(f"{value!r} is not a duration of at most 100 years")
+        raise ValueError(f"{quoted(value)} is not a duration of at most 100 years")
     return float(seconds)
 
 
 def to_long_seconds(value: object) -> float:
     """`to_seconds`, where months are plausible and minutes in their place would do harm."""
     if isinstance(value, str) and re.match(rf"\s*(?i:every\s+)?{_NUMBER}\s*M(?![A-Za-z])", value):
-        raise ValueError(f"{value!r} may mean minutes or months: write m for minutes, or use days")
+        raise ValueError(
+            f"{quoted(value)} may mean minutes or months: write m for minutes, or use days"
+        )
     return to_seconds(value)
 
 
 def _parse(original: str) -> float:
-    text = re.sub(r"^every\s+(?=([a-z]?))", lambda m: "1" * len(m[1]), original.strip().lower())
+    text = " ".join(original.lower().split())
+    text = re.sub(r"^every (?=([a-z]?))", lambda m: "1" * len(m[1]), text)
     if text.startswith("-"):
-        raise ValueError(f"{original!r} is negative")
+        raise ValueError(f"{quoted(original)} is negative")
     if len(text) > 100:
         raise ValueError("a duration is at most 100 characters long")
     if re.fullmatch(_NUMBER, text):
@@ -63,14 +70,20 @@ def _parse(original: str) -> float:
         return days * 86400 + hours * 3600 + minutes * 60 + seconds
     if short := re.fullmatch(r"(\d+):(\d\d)", text):
         large, small = map(int, short.groups())
-        raise ValueError(f"{original!r} may mean {large}h{small}m or {large}m{small}s: write one")
+        raise ValueError(
+            f"{quoted(original)} may mean {large}h{small}m or {large}m{small}s: write one"
+        )
     text = text.replace(" and ", " ")
     if not text or _PART.sub("", text):
-        raise ValueError(f"{original!r} is not a duration: write it like '500ms', '5m' or '1h30m'")
+        raise ValueError(
+            f"{quoted(original)} is not a duration: write it like '500ms', '5m' or '1h30m'"
+        )
     total = 0.0
     for number, unit in _PART.findall(text):
         if unit not in _UNITS:
-            raise ValueError(f"{original!r} has the unknown unit {unit!r}: use ms, s, m, h, d or w")
+            raise ValueError(
+                f"{quoted(original)} has the unknown unit {unit!r}: use ms, s, m, h, d or w"
+            )
         total += float(number) * _UNITS[unit]
     return total
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .durations import format_duration, to_long_seconds
 from .keys import Key
+from .quoting import quoted
 
 #: Each place is a row, which a limit that is nearly full has to count.
 MOST = 1_000_000
@@ -62,32 +63,33 @@ class Rate:
 
 def parse_concurrency(value: object) -> Quota:
     """Raises ``ValueError`` with the cause. Digits are taken, as settings often are text."""
-    digits = isinstance(value, str) and re.fullmatch(r"\s*\d{1,20}\s*", value, re.A)
+    digits = isinstance(value, str) and re.fullmatch(r"[0-9]{1,20}", value.strip())
     count = int(digits[0]) if digits else value
     if not isinstance(count, int) or isinstance(count, bool):
-        raise ValueError(f"a Concurrency is a whole number, not {value!r:.80}")
+        raise ValueError(f"a Concurrency is a whole number, not {quoted(value)}")
     return Quota(_checked(count))
 
 
 def parse_rate(value: object) -> Quota:
     """Raises ``ValueError`` with the cause."""
-    if not (isinstance(value, str) and len(value) <= 100 and (m := _RATE.fullmatch(value.strip()))):
+    text = " ".join(value.split()) if isinstance(value, str) else ""
+    if len(text) > 100 or not (m := _RATE.fullmatch(text)):
         raise ValueError(
-            f"{value!r:.80} is not a rate: write a whole number and a period, "
+            f"{quoted(value)} is not a rate: write a whole number and a period, "
             "like '10/s' or '100/15m'"
         )
     size, period = _checked(int(re.sub("[,_]", "", m[1]))), m[2]
     try:
         seconds = to_long_seconds(f"1{period}" if period.isalpha() else period)
     except ValueError as error:
-        raise ValueError(f"the period of {value!r}: {error}") from None
+        raise ValueError(f"the period of {quoted(value)}: {error}") from None
     if not SHORTEST_PERIOD <= seconds <= LONGEST_PERIOD:
-        raise ValueError(f"the period of {value!r} is not from 10 ms to a year")
+        raise ValueError(f"the period of {quoted(value)} is not from 10 ms to a year")
     return Quota(size, round(seconds, 3))
 
 
 def _checked(size: int) -> int:
     if not 1 <= size <= MOST:
         hint = ". To stop a task, pause it" if size == 0 else ""
-        raise ValueError(f"a limit is from 1 to {MOST:,}, not {size}{hint}")
+        raise ValueError(f"a limit is from 1 to {MOST:,}, not {quoted(size)}{hint}")
     return size

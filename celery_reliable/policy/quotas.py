@@ -1,12 +1,15 @@
 """Which quotas a limit's key follows, of all that calls and deploys have given it."""
 
 import json
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
 from .keys import digest
-from .limits import Quota
+from .limits import LONGEST_PERIOD, MOST, Quota
+from .quoting import quoted
 
 #: Seconds after which a source that has fallen silent, as a renamed task's does, has no say.
 FORGET_AFTER = 7 * 86400
@@ -57,12 +60,18 @@ def dump(value: object) -> str:
 
 
 def as_quotas(pairs: Iterable[tuple[int, float]]) -> tuple[Quota, ...]:
-    return tuple(Quota(*pair) for pair in pairs)
+    quotas = tuple(Quota(*pair) for pair in pairs)
+    for size, period in quotas:
+        if type(size) is not int or not 1 <= size <= MOST or not 0 <= period <= LONGEST_PERIOD:
+            raise ValueError("a limit's stored quota is out of range")
+    return quotas
 
 
 @lru_cache(maxsize=512)
 def load_terms(stored: str) -> tuple[Term, ...]:
-    return tuple(Term(id, source, as_quotas(pairs)) for id, source, pairs in json.loads(stored))
+    """Raises ``ValueError`` if they are damaged."""
+    with _reading("the job's stored limits", stored):
+        return tuple(Term(id, source, as_quotas(pairs)) for id, source, pairs in json.loads(stored))
 
 
 @lru_cache(maxsize=512)
@@ -71,5 +80,18 @@ def load_in_force(stored: str) -> tuple[Quota, ...]:
 
 
 def load_given(stored: str) -> dict[str, Given]:
-    every = json.loads(stored or "{}")
-    return {name: Given(at, as_quotas(pairs)) for name, (at, pairs) in every.items()}
+    """Raises ``ValueError`` if they are damaged."""
+    with _reading("the limit's stored quotas", stored):
+        every = json.loads(stored or "{}")
+        given = {name: Given(at, as_quotas(pairs)) for name, (at, pairs) in every.items()}
+        if not all(math.isfinite(each.at) for each in given.values()):
+            raise ValueError
+        return given
+
+
+@contextmanager
+def _reading(what: str, stored: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{what} are unreadable: {quoted(stored)}") from error

@@ -6,6 +6,7 @@ from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from .cron import readings
+from .quoting import quoted
 
 #: The ends of the calendar are left out, because some zones cannot express them.
 EARLIEST = datetime(MINYEAR + 1, 1, 1, tzinfo=UTC)
@@ -43,21 +44,26 @@ _WITHOUT_SUMMER = {"EST": "America/Panama", "MST": "America/Phoenix"}
 
 def parse_time(text: str) -> datetime:
     """Naive if the text names no offset. Raises ``ValueError`` with the cause."""
-    found = _TIME.fullmatch(text.strip().upper()) if len(text) < 100 else None
+    plain = " ".join(text.upper().split())
+    found = _TIME.fullmatch(plain) if len(plain) < 100 else None
     if not found or not (found["dash"] or len(found["month"] + found["day"]) == 4):
-        raise ValueError(f"{text!r} is not a time such as '2027-01-31 09:30'")
+        raise ValueError(f"{quoted(text)} is not a time such as '2027-01-31 09:30'")
     hour = int(found["hour"] or 0)
     if found["half"]:
         if not 1 <= hour <= 12:
-            raise ValueError(f"{text!r}: with am or pm, an hour is from 1 to 12")
+            raise ValueError(f"{quoted(text)}: with am or pm, an hour is from 1 to 12")
         hour = hour % 12 + 12 * (found["half"] == "P")
     day = f"{found['year']}-{found['month']:0>2}-{found['day']:0>2}"
     clock = f"{hour:02}:{found['minute'] or '00'}:{found['second'] or '00'}"
+    offset = (found["offset"] or "").replace("UTC", "Z")
+    if not re.fullmatch(r"Z?|[+-]([01]\d|2[0-3])(:?[0-5]\d)?", offset):
+        raise ValueError(
+            f"{quoted(text)}: an offset is from -23:59 to +23:59, with at most 59 minutes"
+        )
     try:
-        offset = (found["offset"] or "").replace("UTC", "Z")
         return in_range(datetime.fromisoformat(f"{day}T{clock}{offset}"))
     except ValueError as error:
-        raise ValueError(f"{text!r}: {error}") from None
+        raise ValueError(f"{quoted(text)}: {error}") from None
 
 
 def in_range(time: datetime) -> datetime:
@@ -87,8 +93,8 @@ def find_zone(name: str) -> ZoneInfo:
         return ZoneInfo(found)
     cities = (zone for key, zone in sorted(zone_names().items()) if key.endswith(f"/{plain}"))
     if likely := _LIKELY_ZONES.get(plain) or next(cities, None):
-        raise ValueError(f"{name!r} is not an IANA time zone: did you mean {likely!r}?")
-    raise ValueError(f"{name!r} is not an IANA time zone such as 'Europe/Paris'")
+        raise ValueError(f"{quoted(name)} is not an IANA time zone: did you mean {likely!r}?")
+    raise ValueError(f"{quoted(name)} is not an IANA time zone such as 'Europe/Paris'")
 
 
 def refuse_misleading_zone(name: str) -> None:
