@@ -12,6 +12,7 @@ from functools import lru_cache
 from croniter import CroniterBadDateError, croniter
 
 from .cron_dialects import other_notation
+from .quoting import quoted
 
 MONTHS = (
     "January February March April May June July August September October November December"
@@ -19,6 +20,8 @@ MONTHS = (
 WEEKDAYS = ["Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"]
 MAX_LENGTH = 1000
 
+_SECOND = timedelta(seconds=1)
+_WEEKDAY = r"\d+|(?:sun|mon|tue|wed|thu|fri|sat)\w*"
 _ALIASES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
@@ -77,7 +80,7 @@ class Cron:
         first, second = readings(wall, zone)
         if first <= second:
             return [first, second] if self.follows_clock else [first]
-        return [] if self.follows_clock else [_end_of_gap(second, first, zone)]
+        return [] if self.follows_clock else [_change(second, first, zone)]
 
 
 @lru_cache(maxsize=1024)
@@ -100,7 +103,7 @@ def split_cron(expression: str) -> list[str]:
         r"\s*([,/#-])\s*", r"\1", " ".join(expression.lower().split()).replace("\N{EN DASH}", "-")
     )
     if text.startswith("@") and text not in _ALIASES:
-        raise ValueError(f"{text!r} is not one of {', '.join(_ALIASES)}")
+        raise ValueError(f"{quoted(text)} is not one of {', '.join(_ALIASES)}")
     if mistake := other_notation(text, _ALIASES):
         raise ValueError(mistake)
     parts = _ALIASES.get(text, text).split()
@@ -132,16 +135,16 @@ def _field(name: str, text: str) -> Field:
 
 def _special(name: str, item: str) -> str | None:
     if re.match(r"[rh]($|[(/])", item):
-        raise ValueError(f"{item!r} picks a time at random; write the time, and use jitter")
+        raise ValueError(f"{quoted(item)} picks a time at random; write the time, and use jitter")
     if name == "day of month" and item == "l":
         return item
     if name != "day of week":
         return None
-    if match := re.fullmatch(r"l(\w+)|(\w+)l", item):
+    if match := re.fullmatch(rf"l({_WEEKDAY})|({_WEEKDAY})l", item):
         return f"l{_number(name, match[1] or match[2]) % 7}"
     if match := re.fullmatch(r"(\w+)#(\w+)", item):
         if match[2] not in list("12345"):
-            raise ValueError(f"{item!r} needs a week from 1 to 5 after the '#'")
+            raise ValueError(f"{quoted(item)} needs a week from 1 to 5 after the '#'")
         return f"{_number(name, match[1]) % 7}#{match[2]}"
     return None
 
@@ -150,12 +153,12 @@ def _expand(name: str, item: str) -> list[int]:
     low, high = _RANGES[name]
     match = re.fullmatch(r"(?:\*|(\w+)(?:-(\w+))?)(?:/([0-9]+))?", item)
     if not match:
-        raise ValueError(f"{item!r} is not a value, a range or a step")
+        raise ValueError(f"{quoted(item)} is not a value, a range or a step")
     first = _number(name, match[1]) if match[1] else low
     last = _number(name, match[2]) if match[2] else high if match[3] or not match[1] else first
     step = int(match[3] or 1)
     if not 1 <= step <= high + 1:
-        raise ValueError(f"the step in {item!r} is not from 1 to {high + 1}")
+        raise ValueError(f"the step in {quoted(item)} is not from 1 to {high + 1}")
     if first <= last:
         return list(range(first, last + 1, step))
     top = 6 if name == "day of week" else high
@@ -169,7 +172,7 @@ def _number(name: str, word: str) -> int:
     for index, full in enumerate({"month": MONTHS, "day of week": WEEKDAYS}.get(name, [])):
         if len(word) >= 3 and full.lower().startswith(word):
             return low + index
-    raise ValueError(f"{word!r} is not from {low} to {high}")
+    raise ValueError(f"{quoted(word)} is not from {low} to {high}")
 
 
 @lru_cache(maxsize=1024)
@@ -197,12 +200,7 @@ def _match(pattern: str, wall: datetime) -> datetime | None:
 
 @lru_cache(maxsize=4096)  # many rows share one expression and fall due together
 def _after(cron: Cron, moment: datetime, zone: tzinfo) -> datetime | None:
-    local = moment.astimezone(zone)
-    # In the first pass of a repeated hour, earlier wall times are still to come.
-    starts = {
-        moment.replace(tzinfo=None) + (local.replace(fold=fold).utcoffset() or timedelta())
-        for fold in (local.fold, 1)
-    }
+    starts = _starts(cron, moment, zone)
     found = []
     for pattern in _patterns(cron):
         for start in starts:
@@ -211,7 +209,26 @@ def _after(cron: Cron, moment: datetime, zone: tzinfo) -> datetime | None:
                 if later := [time for time in cron.fires_at(wall, zone) if time > moment]:
                     found.append(min(later))
                     break
+                first, second = readings(wall, zone)
+                if second < first:  # nor does anything else in this skipped hour fire
+                    wall = _wall(_change(second, first, zone), zone) - _SECOND
     return min(found, default=None)
+
+
+def _starts(cron: Cron, moment: datetime, zone: tzinfo) -> list[datetime]:
+    """The wall-clock times after which to look. A repeated hour has thousands that are past."""
+    wall = _wall(moment, zone)
+    first, second = readings(wall, zone)
+    if first == second:
+        return [wall]
+    before_repeat = _wall(_change(first, second, zone), zone) - _SECOND
+    if moment == first:  # earlier wall times are still to come
+        return [wall, before_repeat] if cron.follows_clock else [wall]
+    return [wall] if cron.follows_clock else [before_repeat + (second - first)]
+
+
+def _wall(moment: datetime, zone: tzinfo) -> datetime:
+    return moment.astimezone(zone).replace(tzinfo=None, fold=0)
 
 
 def readings(wall: datetime, zone: tzinfo) -> list[datetime]:
@@ -219,7 +236,8 @@ def readings(wall: datetime, zone: tzinfo) -> list[datetime]:
     return [wall.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1)]
 
 
-def _end_of_gap(before: datetime, after: datetime, zone: tzinfo) -> datetime:
+def _change(before: datetime, after: datetime, zone: tzinfo) -> datetime:
+    """When the clocks change, between two moments."""
     offset = after.astimezone(zone).utcoffset()
     while (seconds := int((after - before).total_seconds())) > 1:
         middle = before + timedelta(seconds=seconds // 2)

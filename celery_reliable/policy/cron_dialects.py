@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from .durations import format_duration, to_seconds
+from .text import printable
 
 _DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 
@@ -33,9 +34,9 @@ def other_notation(text: str, aliases: Collection[str]) -> str | None:
 def _ours(parts: list[str]) -> str:
     *rest, weekday, year = (part.replace("?", "*") for part in parts)
     if re.search(r"w|l-", rest[-2]):
-        return f"its day of month, {rest[-2].upper()}, has no spelling here"
+        return f"its day of month, {printable(rest[-2][:20].upper())}, has no spelling here"
     weekday = "7" if weekday == "l" else weekday
     # Both dialects count the days of the week from Sunday as 1.
     weekday = re.sub(r"(?<![#/\d])[1-7](?!\d)", lambda day: _DAYS[int(day[0]) - 1], weekday)
     years = "" if year == "*" else ", and give the years as starts_at and ends_at"
-    return f"write '{' '.join([*rest, weekday])}'{years}"
+    return f"write {' '.join([*rest, weekday])!r}{years}"
