@@ -1,5 +1,6 @@
 """Keys: from a call's arguments to text, and from text to a digest."""
 
+import enum
 import hashlib
 import inspect
 import json
@@ -10,12 +11,23 @@ from decimal import Decimal
 from typing import Any
 
 from .parameters import signature_of
+from .quoting import LONGEST, quoted
+from .text import printable
 from .values import SCALARS, AsSent, canonical, plain_text, typed, unchanged
 
 Key = str | Callable[..., object]
 Renderer = Callable[[inspect.BoundArguments, AsSent], str | None]
 
+#: Characters that a field's format may ask for, as its width or its precision.
+WIDEST = 10_000
+
 _formatter = string.Formatter()
+# Python's own format spec. A date's is free text, and a Decimal's may end at a NUL.
+_SPEC = re.compile(
+    r"(?:.?[<>=^])?[-+ z#]*(?P<width>\d*+)[,_]?(?:\.(?P<precision>\d*+)[,_]?)?"
+    r"(?P<type>[a-zA-Z%]?)(?:\0.*)?",
+    re.DOTALL,
+)
 
 
 def digest(*parts: str) -> str:
@@ -77,21 +89,21 @@ def compile_key(key: object, signature: inspect.Signature, *, escape: bool = Tru
         return _compile_format(key, signature, escape)
     if callable(key):
         return _compile_callable(key, signature)
-    raise ValueError(f"expected a format string or a callable, not {key!r}")
+    raise ValueError(f"expected a format string or a callable, not {quoted(key)}")
 
 
 def _compile_format(template: str, signature: inspect.Signature, escape: bool) -> Renderer:
     if not template.strip():
         raise ValueError("the key is empty")
-    pieces = list(_formatter.parse(template))
+    pieces = _read_template(template)
     parameters = signature.parameters
     extra = next((p.name for p in parameters.values() if p.kind is p.VAR_KEYWORD), None)
     fields = [index for index, piece in enumerate(pieces) if piece[1] is not None]
     for index in fields:
-        name = re.split(r"[.\[]", pieces[index][1] or "")[0].strip()
+        name = re.split(r"[.\[]", (pieces[index][1] or "").strip())[0]
         if name not in parameters and not (extra and name.isidentifier()):
             known = ", ".join(parameters) or "none"
-            raise ValueError(f"{{{name}}} names no parameter (the task has: {known})")
+            raise ValueError(f"{_braced(name)} names no parameter (the task has: {known})")
 
     def render(call: inspect.BoundArguments, as_sent: AsSent = unchanged) -> str:
         values = {**call.arguments.get(extra or "", {}), **call.arguments}
@@ -103,15 +115,83 @@ def _compile_format(template: str, signature: inspect.Signature, escape: bool) -
             try:
                 value = _formatter.get_field(field.strip(), (), values)[0]
             except (LookupError, AttributeError, TypeError) as error:
-                raise ValueError(f"the call has no value for {{{field}}}: {error!r}") from None
+                why = quoted(error)
+                raise ValueError(f"the call has no value for {_braced(field)}: {why}") from None
             if conversion:
                 value = _formatter.convert_field(_respelled(value), conversion)
-            part = plain_text(value, spec or "", as_sent)
+            part = (
+                _formatted(value, field, spec, as_sent) if spec else plain_text(value, "", as_sent)
+            )
             is_plain = index == fields[-1] or not escape
             text += part if is_plain else _delimited(part, pieces[index + 1][0][:1])
         return text
 
     return render
+
+
+class _Anything:
+    """Has every attribute and item, so that only a field's syntax can be wrong."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return self
+
+    def __getitem__(self, key: object) -> Any:
+        return self
+
+
+def _read_template(template: str) -> list[tuple[str, str | None, str | None, str | None]]:
+    """Python finds most mistakes only when it has values, which would be at the first call."""
+    try:
+        pieces = list(_formatter.parse(template))
+        for _, field, _, conversion in pieces:
+            anything: Any = _Anything()
+            _formatter.get_field((field or "").strip(), anything, anything)
+            _formatter.convert_field("", conversion)
+    except ValueError as error:
+        why = printable(error)
+        raise ValueError(f"{quoted(template)} is not a format string: {why}") from None
+    for _, field, spec, _ in pieces:
+        shown = _braced(f"{field}:{spec}")
+        if re.search(r"\{[^{}]*\}", spec or ""):
+            raise ValueError(
+                f"{shown} has a field inside its format, which only a callable can fill"
+            )
+        parts = _SPEC.fullmatch(spec or "")
+        if parts and any(float(size or 0) > WIDEST for size in parts.group("width", "precision")):
+            raise ValueError(f"{shown}: a width or a precision is at most {WIDEST:,}")
+    return pieces
+
+
+def _formatted(value: object, field: str, spec: str, as_sent: AsSent) -> str:
+    if _is_too_long(value.value if isinstance(value, enum.Enum) else value, spec):
+        why = f"it has over {WIDEST:,} digits"
+    else:
+        try:
+            return plain_text(value, spec, as_sent)
+        except OverflowError:
+            why = "it is out of range"
+        except UnicodeError:
+            why = "the format is not valid Unicode"
+        except TypeError:
+            why = "it takes no format"
+        except ValueError as error:
+            why = printable(error)[:LONGEST]
+    shown = _braced(f"{field}:{spec}")
+    raise ValueError(f"cannot write the call's {type(value).__name__} as {shown}: {why}")
+
+
+def _is_too_long(value: object, spec: str) -> bool:
+    """Without its exponent, a Decimal of a few characters may fill the memory."""
+    if not isinstance(value, Decimal) or abs(value.adjusted()) <= WIDEST:
+        return False
+    parts = _SPEC.fullmatch(spec)
+    if not parts or parts["type"] not in ("f", "F", "%"):
+        return False
+    return bool(value) if value.adjusted() > 0 else not parts["precision"]
+
+
+def _braced(field: str) -> str:
+    return f"{{{printable(field[:LONGEST])[:LONGEST]}}}"
 
 
 def _delimited(text: str, following: str) -> str:
@@ -169,8 +249,15 @@ def _accepts(signature: inspect.Signature, positional: list[str], named: list[st
 
 def _respelled(value: Any) -> Any:
     """The one spelling of a value that user code sees: lists for tuples, and sorted dicts."""
+    try:
+        return _respell(value)
+    except RecursionError:
+        raise ValueError("an argument holds itself, or is nested too deeply for a key") from None
+
+
+def _respell(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return [_respelled(item) for item in value]
+        return [_respell(item) for item in value]
     if type(value) is dict:
-        return {key: _respelled(value[key]) for key in sorted(value, key=typed)}
+        return {key: _respell(value[key]) for key in sorted(value, key=typed)}
     return canonical(value) if isinstance(value, Decimal) else value
