@@ -4,8 +4,10 @@ from django.db import transaction
 
 from celery_reliable import send_event
 
-from .journal import subjects
+from .journal import Follower
 from .models import Sending
+
+_waits = Follower("wait")
 
 
 def send(name, payload):
@@ -16,6 +18,7 @@ def send(name, payload):
 
 def send_the_rest():
     """For the waits that have begun. None is sent twice, so that a missed event stays missed."""
-    for name in set(subjects("wait")) - set(Sending.objects.values_list("name", flat=True)):
-        with transaction.atomic():
-            send(name, "last")
+    for name in _waits.new_subjects():
+        if not Sending.objects.filter(name=name).exists():
+            with transaction.atomic():
+                send(name, "last")

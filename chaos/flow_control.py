@@ -1,7 +1,7 @@
 """Promise 9, checked against the journal and the orders. Nothing here reads the ledger."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Span(NamedTuple):
     end: float
 
 
-@dataclass
+@dataclass(slots=True)
 class Body:
     job_id: str
     tags: tuple[str, ...]
@@ -34,21 +34,23 @@ class Body:
     #: The freeze that may have come between its claim and its first line.
     delayed_by: Span | None = None
     returned: bool = False
+    #: When its worker logged that it should be stopped, and that the pool cannot do so.
+    excused_at: float = math.inf
 
     def __str__(self):
         return f"{self.job_id} at {self.start:.3f}"
 
     def running(self):
         """The spans in which it ran, and had to have a place."""
-        since = self.start
+        since, end = self.start, min(self.end, self.excused_at)
         for freeze in self.freezes:
-            if freeze == self.delayed_by or self.start <= freeze.start <= self.end:
+            if freeze == self.delayed_by or self.start <= freeze.start <= end:
                 if since < freeze.start:
                     yield Span(since, freeze.start)
                 may_have_lost_place = freeze.end - freeze.start >= LONG_FREEZE
                 since = max(since, freeze.end + MOMENT * may_have_lost_place)
-        if since < self.end:
-            yield Span(since, self.end)
+        if since < end:
+            yield Span(since, end)
 
 
 class FlowControl:
@@ -153,8 +155,10 @@ class FlowControl:
 
     def _starts_while_paused(self):
         for target, spans in self.pauses.items():
+            bodies = self.bodies.get(target, ())
+            starts = [body.start for body in bodies]
             for paused, resumed in spans:
-                for body in self.bodies.get(target, ()):
+                for body in bodies[bisect_left(starts, paused) : bisect_right(starts, resumed)]:
                     due = body.delayed_by.start if body.delayed_by else body.start
                     if paused + PAUSE_DELAY < due and body.start < resumed:
                         yield f"{target} had been paused for {body.start - paused:.3f} s: {body}"
@@ -188,15 +192,23 @@ def _spans(entries, opening, closing):
 
 def _bodies(entries):
     freezes, bodies, last_lines = _spans(entries, "freeze", "thaw"), {}, {}
+    unstoppable = defaultdict(list)
     for entry in entries:
-        attempt = (entry.subject, entry.claim, entry.pid)
+        attempt = (entry.subject, entry.claim, entry.slot)
         if entry.event == "start":
-            own, idle_since = freezes[entry.pid], last_lines.get(entry.pid, -math.inf)
-            # A process that was in another body when it woke had no claim waiting for it.
+            own, idle_since = freezes[entry.pid], last_lines.get(entry.slot, -math.inf)
+            # A slot that was in another body when it woke had no claim waiting for it.
             just_over = (f for f in own if idle_since < f.end <= entry.at < f.end + MOMENT)
             body = Body(entry.subject, entry.tags, entry.at, entry.at, own, next(just_over, None))
             bodies[attempt] = body
+        elif entry.event == "unstoppable":
+            unstoppable[entry.subject, entry.pid].append(entry.at)
         elif entry.event in ("alive", "return") and attempt in bodies:
             bodies[attempt].end, bodies[attempt].returned = entry.at, entry.event == "return"
-        last_lines[entry.pid] = entry.at
+        last_lines[entry.slot] = entry.at
+    for (job_id, _, slot), body in bodies.items():
+        logged = unstoppable.get((job_id, slot.partition("/")[0]), ())
+        # After a freeze, the error may come just before the body's first line.
+        since = body.delayed_by.start if body.delayed_by else body.start
+        body.excused_at = next((at for at in logged if at > since), math.inf)
     return bodies.values()

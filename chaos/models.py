@@ -31,6 +31,12 @@ class StepEffect(models.Model):
     name = models.CharField(max_length=60)
 
 
+class Repair(models.Model):
+    """Written before an operator retries a job, which succeeds only then."""
+
+    job_id = models.CharField(max_length=40, primary_key=True)
+
+
 class Item(models.Model):
     """What jobs iterate over."""
 
@@ -38,6 +44,6 @@ class Item(models.Model):
 class Sending(models.Model):
     """Written after an event in its transaction, so the first that committed has the least id."""
 
-    name = models.CharField(max_length=60)
+    name = models.CharField(max_length=60, db_index=True)
     payload = models.CharField(max_length=60)
     at = models.FloatField(default=time.monotonic)

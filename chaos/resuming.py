@@ -17,15 +17,17 @@ class Resuming:
     def __init__(self, entries, orders, step_effects=(), sendings=()):
         self.lines = defaultdict(lambda: defaultdict(list))
         self.starts, self.jobs = {}, defaultdict(set)
-        for entry in entries:
-            self.lines[entry.event][entry.subject].append(entry)
-            if entry.event == "start":
-                self.starts.setdefault(entry.claim, entry.at)
-                for tag in entry.tags:
-                    self.jobs[tag].add(entry.subject)
         self.names = defaultdict(list)
         for order in orders:
             self.names[order.kind].append(order.name)
+        inbox = set(self.names["inbox"])
+        for entry in entries:
+            if entry.event == "start":
+                self.starts.setdefault(entry.claim, entry.at)
+                for tag in inbox.intersection(entry.tags):
+                    self.jobs[tag].add(entry.subject)
+            elif entry.event not in ("accepted", "alive"):  # which are most of a long run's lines
+                self.lines[entry.event][entry.subject].append(entry)
         self.step_effects = Counter(effect.name for effect in step_effects)
         self.sendings = defaultdict(list)
         for sending in sendings:

@@ -20,3 +20,20 @@ CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
 CELERY_BEAT_SCHEDULER = "celery_reliable.beat:DatabaseScheduler"
 CELERY_IMPORTS = ["chaos.tasks"]
+
+#: This process runs version 0.1.0.
+IS_RELEASE = bool(os.environ.get("CHAOS_RELEASE"))
+if not IS_RELEASE:
+    CELERY_IMPORTS += ["chaos.new_tasks"]
+    TASKS = {
+        "default": {
+            "BACKEND": "celery_reliable.django_tasks.ReliableBackend",
+            "OPTIONS": {"backoff": [0.2] * 30},
+        }
+    }
+
+HAS_RESULTS = bool(os.environ.get("CHAOS_RESULTS"))
+if HAS_RESULTS:
+    INSTALLED_APPS += ["django_celery_results"]
+    CELERY_RESULT_BACKEND = "django-db"
+    CELERY_RESULT_EXPIRES = None

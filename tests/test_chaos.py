@@ -3,12 +3,17 @@
 import re
 import subprocess
 import sys
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 
+from chaos.exits import Exit
+from chaos.features import MOST_FAILURES, Features
 from chaos.flow_control import FlowControl
-from chaos.journal import Entry
+from chaos.journal import Entry, Follower
+from chaos.promises import Promises
+from chaos.record import JobRow, Record, Shown
 from chaos.resuming import ITEMS, Resuming
 from tests.site import ROOT
 
@@ -73,6 +78,10 @@ def assert_reports(flow_control, words):
     assert [words in each for each in flow_control.violations()] == [True] * bool(words)
 
 
+def unstoppable(job, at, pid):
+    return [Entry("unstoppable", job, "-", at, f"{pid}/watchdog")]
+
+
 TWO_BODIES = [body("a", "tenant-0", 5, 20), body("b", "tenant-0", 5, 20)]
 FOUR_STARTS = [body(job, "vendor-0", 10 + n / 10) for n, job in enumerate("abcd")]
 PAUSE = [Entry("pause", "queue", "-", 10, "run"), Entry("resume", "queue", "-", 20, "run")]
@@ -92,6 +101,16 @@ PAUSE = [Entry("pause", "queue", "-", 10, "run"), Entry("resume", "queue", "-", 
         ),
         pytest.param([body("c", "tenant-0", 8.1), frozen("c", 2, 8)], "", id="late start"),
         pytest.param([body("c", "tenant-0", 8.1), frozen("d", 2, 8)], "3 bodies", id="not frozen"),
+        pytest.param([body("c", "tenant-0", 1, 9), unstoppable("c", 4, "c")], "", id="unstoppable"),
+        pytest.param(
+            [body("c", "tenant-0", 1, 9), unstoppable("c", 6, "c")], "3 bodies", id="logged late"
+        ),
+        pytest.param(
+            [body("c", "tenant-0", 1, 9), unstoppable("c", 4, "d")], "3 bodies", id="elsewhere"
+        ),
+        pytest.param(
+            [body("c", "tenant-0", 9), unstoppable("c", 4, "c")], "3 bodies", id="a later attempt"
+        ),
     ],
 )
 def test_the_check_of_a_concurrency(more, words):
@@ -220,3 +239,162 @@ def test_the_check_of_an_inbox_row(jobs, count):
     attempts = [attempt(str(n), n, job=job) for n, job in enumerate(jobs)]
     expected = [f"n gave {count} jobs"] * (count is not None)
     assert resumed(attempts, "inbox").inbox_violations() == expected
+
+
+def line(event, subject="a", claim="claim", at=10):
+    return Entry(event, subject, claim, at, "pid", ("n",))
+
+
+def effect(name="n", job_id="a", claim="claim"):
+    return SimpleNamespace(name=name, job_id=job_id, claim=claim)
+
+
+def one_job(kind, key="", job=None, **changes):
+    """The order "n" of this kind, whose job "a" ran and succeeded, but for the changes."""
+    jobs = {"a": JobRow("a", **job or {})}
+    parts = {"jobs": jobs, "orders": [call("n", 0, key, kind)], "entries": [line("start")]}
+    return Record(**parts | changes)
+
+
+def two_jobs(kind, key="", **changes):
+    orders = [call("n", 0, key, kind), call("m", 0, key, kind, "b")]
+    jobs, entries = {"a": JobRow("a"), "b": JobRow("b")}, [line("start"), line("start", "b")]
+    return Record(**{"jobs": jobs, "orders": orders, "entries": entries} | changes)
+
+
+def fired(*jobs):
+    rows = {job: JobRow(job, schedule_id=1) for job in jobs}
+    return Record(rows, [], [effect("s@1")], [line("start", job) for job in jobs], ["s@1"])
+
+
+GAVE_UP, CANCELLED = {"state": "gave_up"}, {"state": "cancelled"}
+CHAIN = [effect(f"n/{step}") for step in range(3)]
+CANCEL = [line("start"), line("cancel")]
+
+
+@pytest.mark.parametrize(
+    ("made_up", "broken"),
+    [
+        pytest.param(one_job("plain"), "", id="plain"),
+        pytest.param(one_job("plain", jobs={}), "1", id="committed, and no job"),
+        pytest.param(one_job("plain", orders=[]), "1", id="rolled back, and a job"),
+        pytest.param(one_job("plain", orders=[], jobs={}), "1", id="rolled back, and a run"),
+        pytest.param(one_job("plain", job={"state": "pending"}), "2", id="stuck"),
+        pytest.param(one_job("plain", unsettled={"a"}), "2", id="owes a follow-up"),
+        pytest.param(one_job("expiring", job=CANCELLED | {"reason": "expired"}), "", id="expired"),
+        pytest.param(one_job("plain", job=CANCELLED | {"reason": "expired"}), "2", id="no expiry"),
+        pytest.param(one_job("doomed", job=CANCELLED, entries=CANCEL), "", id="cancelled"),
+        pytest.param(one_job("doomed", entries=CANCEL), "2", id="cancelled, and succeeded"),
+        pytest.param(one_job("atomic", job={"token": "new"}, effects=[effect()]), "3", id="stale"),
+        pytest.param(one_job("plain", entries=[]), "4", id="never ran"),
+        pytest.param(one_job("adelay", effects=[effect()]), "", id="one effect"),
+        pytest.param(one_job("adelay"), "4", id="no effect"),
+        pytest.param(one_job("atomic", effects=[effect()] * 2), "4", id="two effects"),
+        pytest.param(one_job("failing", job=GAVE_UP, entries=[line("hook")]), "", id="hook"),
+        pytest.param(one_job("failing", job=GAVE_UP), "5", id="no hook"),
+        pytest.param(one_job("fragile", effects=[effect()]), "5", id="retried before its hook"),
+        pytest.param(two_jobs("keyed", "k", effects=[effect("k")]), "6", id="two for a key"),
+        pytest.param(fired("a"), "", id="one fire"),
+        pytest.param(fired("a", "b"), "7", id="two fires"),
+        pytest.param(Record(occurrences=["s@1"]), "47", id="no fire"),
+        pytest.param(one_job("chain", effects=CHAIN), "", id="whole chain"),
+        pytest.param(one_job("chain", effects=CHAIN[:2]), "8", id="broken chain"),
+        pytest.param(one_job("awaited"), "8", id="an async body's call"),
+    ],
+)
+def test_the_checks_of_promises_1_to_8(made_up, broken):
+    report = Promises(made_up).violations()
+    assert "".join(promise[0] for promise, found in report.items() if found) == broken
+
+
+@pytest.mark.parametrize(("names", "keys"), [("nm", []), ("mn", ["k"])])
+def test_the_check_of_order(names, keys):
+    made_up = two_jobs("ordered", "k", effects=[effect(name) for name in names])
+    assert Promises(made_up).out_of_order() == keys
+
+
+def aged(column, seconds, **more):
+    times = {"enqueued_at": 0, column: seconds}
+    return {name: datetime.fromtimestamp(at, UTC) for name, at in times.items()} | more
+
+
+def showing(kind, result="n", **shown):
+    return one_job(kind, shown={"a": Shown(result, **shown)})
+
+
+TAGS = ("chaos", "order:n")
+REPLACED = {"a": JobRow("a"), "a~1": JobRow("a~1", reason="replaced")}
+
+
+@pytest.mark.parametrize(
+    ("made_up", "words"),
+    [
+        (one_job("guarded", setbacks={"a": ["failed"] * MOST_FAILURES + ["crashed"]}), ""),
+        (one_job("guarded", setbacks={"a": ["failed"] * (MOST_FAILURES + 1)}), "it was down"),
+        (one_job("many"), ""),
+        (two_jobs("many"), "other arguments"),
+        (one_job("delayed", "10"), ""),
+        (one_job("delayed", "10.5"), "0.500 s early"),
+        (one_job("stale"), "expired before it was due"),
+        (one_job("expiring", job=aged("started_at", 0.9)), ""),
+        (one_job("expiring", job=aged("started_at", 1.1)), "claimed after 1.1"),
+        (one_job("expiring", job=aged("finished_at", 1.1, reason="expired")), ""),
+        (one_job("expiring", job=aged("finished_at", 0.9, reason="expired")), "after only 0.9"),
+        (showing("awaited"), ""),
+        (showing("awaited", None), "the result None"),
+        (one_job("awaited", ended_before_upgrade={"a"}), ""),
+        (showing("native", "FAILED"), "the result 'FAILED'"),
+        (showing("tracked", tags=TAGS, progress=(3, 3)), ""),
+        (showing("tracked", tags=TAGS[:1], progress=(3, 3)), "the tags"),
+        (showing("tracked", tags=TAGS, progress=(2, 3)), "the progress"),
+        (one_job("replacing", jobs=REPLACED, shown={"a": Shown("n")}), ""),
+        (showing("replacing"), "replaced 0 times"),
+        (showing("secretive", arguments={}), ""),
+        (showing("secretive", "another word"), "the result"),
+        (showing("secretive", arguments={"word": "x"}), "still has its arguments"),
+        (Record(leaks=["a log"]), "a secret is in a log"),
+        (one_job("doomed", entries=CANCEL), ""),
+        (one_job("doomed", entries=CANCEL, effects=[effect()]), "its writes committed"),
+        (one_job("fragile", entries=[line("retried", "1")]), ""),
+        (one_job("fragile", entries=[line("retried", "1")] * 2), "2 retries for 1"),
+        (one_job("plain", backend={"a": "SUCCESS"}), ""),
+        (one_job("plain", backend={"a": "RETRY"}), "RETRY there"),
+        (one_job("failing", job=GAVE_UP, backend={}), "None there"),
+    ],
+)
+def test_the_checks_of_features(made_up, words):
+    found = [each for some in Features(made_up).violations().values() for each in some]
+    assert [words in each for each in found] == [True] * bool(words)
+
+
+@pytest.mark.parametrize(
+    ("status", "known", "cause"),
+    [
+        (-9, {"poisoned": True}, "killed by poison"),
+        (0, {"told_to_stop": True}, "stopped on SIGTERM"),
+        (1, {"lost_child": True}, None),
+        (-9, {}, None),
+        (0, {}, None),
+        (1, {"poisoned": True, "told_to_stop": True}, None),
+    ],
+)
+def test_only_an_exit_that_the_run_ordered_has_a_cause(status, known, cause):
+    ended = Exit("worker0", status, "first\nlast", **known)
+    assert ended.cause == cause
+    assert re.search(rf"status {status}\..*last", str(ended), re.DOTALL)
+
+
+@pytest.mark.parametrize("lost_child", [True, False])
+def test_a_pool_may_fail_to_start_only_if_the_run_killed_its_process(lost_child):
+    log = "billiard.exceptions.WorkerLostError: Could not start worker processes\n"
+    assert bool(Exit("worker0", 1, log, lost_child=lost_child).cause) == lost_child
+
+
+def test_a_follower_reads_each_whole_line_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("CHAOS_FOLDER", str(tmp_path))
+    follower, seen = Follower("wait"), []
+    for text in ("wait a -\nstart b -\nwait c", "d -\n", ""):
+        with open(tmp_path / "journal", "a") as journal:
+            journal.write(text)
+        seen.append(follower.new_subjects())
+    assert seen == [["a"], ["cd"], []]
