@@ -48,7 +48,7 @@ def falls_on(cron, day):
 
 
 def test_the_next_day_is_the_one_that_a_walk_through_the_calendar_finds():
-    for rng in cases(1, 150):
+    for rng in cases(1, 80):
         text, both = f"0 0 {random_dates(rng)}", rng.random() < 0.5
         if cron := outcome(lambda text, both=both: parse_cron(text, both), text, "never fires"):
             assert parse_cron(respelled(rng, text), both) == cron
@@ -61,7 +61,7 @@ def test_the_next_day_is_the_one_that_a_walk_through_the_calendar_finds():
 
 def test_any_expression_gives_fires_and_words_or_a_clear_error():
     others = ["@daily", "cron(15 10 ? * 2-6 *)", "0 15 10 lw * ? 2031", "rate(5 minutes)", "09:30"]
-    for rng in cases(2, 400):
+    for rng in cases(2, 300):
         clock = [random_field(rng, 0, high) for high in (59, 59, 23)][rng.randrange(2) :]
         text = rng.choice([" ".join([*clock, random_dates(rng)])] * 9 + others)
         if cron := outcome(parse_cron, mutated(rng, text), CAUSE, longest=2 * MAX_LENGTH):

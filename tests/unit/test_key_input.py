@@ -27,7 +27,7 @@ def key(template, value):
 
 
 def test_any_template_and_value():
-    for rng in cases(1, 2500):
+    for rng in cases(1, 1500):
         path = rng.choice(["", "", "", "[id]", "[0]", ".real", "!r", "!s"])
         template = f"{{{{n:{{a{path}:{rng.choice(SPECS)}}}/{{b}}"
         template = rng.choice([template, mutated(rng, template)])

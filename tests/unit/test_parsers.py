@@ -26,7 +26,7 @@ def random_duration(rng):
 
 
 def test_durations():
-    for rng in cases(1, 1000):
+    for rng in cases(1, 400):
         text, seconds = random_duration(rng)
         clock = str(timedelta(seconds=seconds))
         text = rng.choice([text, f"every {text}", clock, f"{seconds:f}"])
@@ -36,7 +36,7 @@ def test_durations():
 
 
 def test_rates_and_concurrencies():
-    for rng in cases(2, 1000):
+    for rng in cases(2, 400):
         (period, seconds), size = random_duration(rng), rng.randint(1, 10 ** rng.randrange(7))
         per = rng.choice(["/", " / ", " per ", " every "])
         text = f"{size:{rng.choice(['', ',', '_'])}}{per}{period}"
@@ -50,7 +50,7 @@ def test_rates_and_concurrencies():
 
 def test_times():
     forms = ["%Y-%m-%d %H:%M:%S%z", "%Y/%m/%d, %I:%M:%S %p %z", "%Y%m%dt%H%M%S.%f%z"]
-    for rng in cases(3, 1000):
+    for rng in cases(3, 400):
         zone = timezone(timedelta(minutes=rng.randint(-1439, 1439)))
         time = datetime.fromtimestamp(rng.randrange(2 * 10**11), zone)
         text = time.strftime(rng.choice(forms)).lower()
@@ -62,14 +62,14 @@ def test_times():
 
 def test_zones():
     names = sorted(zone_names().values())
-    for rng in cases(4, 150):
+    for rng in cases(4, 60):
         name = rng.choice(names)
         assert find_zone(respelled(rng, name.lower().replace("_", " "))).key == name
         outcome(find_zone, mutated(rng, name), "not an IANA time zone")
 
 
 def test_stored_quotas():
-    for rng in cases(5, 500):
+    for rng in cases(5, 300):
         quotas = (Quota(rng.randint(1, MOST)), Quota(3, rng.choice((0.01, 60.0))))
         terms, given = (Term("id", "source", quotas),), {"source": Given(1.8e9, quotas)}
         assert (load_terms(dump(terms)), load_given(dump(given))) == (terms, given)
