@@ -6,10 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from celery import current_app
+from django.apps import apps
+from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connections
 from django.db.migrations.executor import MigrationExecutor
+from django.db.models import Model
 
 from .broker.transports import require_supported_broker
 from .conf import settings
@@ -46,6 +49,7 @@ def require_ready(app: App = current_app) -> None:
     require_private_names()
     require_supported_broker(app)
     require_supported_vendor(connection)
+    require_uncached_queries()
     try:
         require_supported_version(connection)
         executor = MigrationExecutor(connection)
@@ -62,6 +66,47 @@ def require_ready(app: App = current_app) -> None:
         raise ImproperlyConfigured(
             f"celery_reliable's tables are not migrated. Run: python manage.py migrate{option}"
         )
+
+
+def require_uncached_queries() -> None:
+    """A cache of queries never hears of the ledger's writes, which bypass Django's connections."""
+    for library, caches, remedy in (
+        ("cachalot", _cachalot_caches, 'Add "celery_reliable" to CACHALOT_UNCACHABLE_APPS'),
+        ("cacheops", _cacheops_caches, 'Add "celery_reliable.*": None to CACHEOPS'),
+    ):
+        if not (apps.is_installed(library) and _setting(f"{library.upper()}_ENABLED", True)):
+            continue
+        if any(map(caches, apps.get_app_config("celery_reliable").get_models())):
+            raise ImproperlyConfigured(
+                f"django-{library} caches queries of celery_reliable's tables, "
+                f"so jobs that have ended would still seem pending. {remedy}."
+            )
+
+
+def _setting(name: str, default: Any = ()) -> Any:
+    return getattr(django_settings, name, default)
+
+
+def _cachalot_caches(model: type[Model]) -> bool:
+    def is_in(group: str) -> bool:
+        named, labels = _setting(f"CACHALOT_{group}_TABLES"), _setting(f"CACHALOT_{group}_APPS")
+        return model._meta.db_table in named or model._meta.app_label in labels
+
+    databases = _setting("CACHALOT_DATABASES", "supported_only")
+    if databases != "supported_only" and settings().database not in databases:
+        return False
+    has_list = _setting("CACHALOT_ONLY_CACHABLE_TABLES") or _setting("CACHALOT_ONLY_CACHABLE_APPS")
+    return (not has_list or is_in("ONLY_CACHABLE")) and not is_in("UNCACHABLE")
+
+
+def _cacheops_caches(model: type[Model]) -> bool:
+    profiles = {name.lower(): profile for name, profile in _setting("CACHEOPS", {}).items()}
+    names = (model._meta.label_lower, f"{model._meta.app_label}.*", "*.*")
+    profile = next((profiles[name] for name in names if name in profiles), None)
+    if profile is None:
+        return False
+    # With no "ops", it caches only a query that asks for that.
+    return bool({**_setting("CACHEOPS_DEFAULTS", {}), **profile}.get("ops"))
 
 
 def check_stack(databases: Sequence[str] | None = None, **_: Any) -> list[checks.CheckMessage]:
@@ -83,6 +128,10 @@ def check_stack(databases: Sequence[str] | None = None, **_: Any) -> list[checks
         require_private_names()
     except ImproperlyConfigured as error:
         errors.append(checks.Error(str(error), id="celery_reliable.E005"))
+    try:
+        require_uncached_queries()
+    except ImproperlyConfigured as error:
+        errors.append(checks.Error(str(error), id="celery_reliable.E007"))
     return errors
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings as django_settings
 from django.core import checks
 
@@ -42,3 +43,16 @@ def check_tenant_apps(**_: Any) -> list[checks.CheckMessage]:
         return []
     message = "celery_reliable is in TENANT_APPS, so jobs would go to tables that no worker reads."
     return [checks.Error(message, "List it in SHARED_APPS only.", id="celery_reliable.E004")]
+
+
+def check_model_names(**_: Any) -> list[checks.CheckMessage]:
+    """The shell imports every model, and of two with one name, that of the earlier app."""
+    ours, hidden = set(), []
+    for model in apps.get_models():
+        if model._meta.app_label == "celery_reliable":
+            ours.add(model.__name__)
+        elif model.__name__ in ours:
+            hidden.append(model._meta.label)
+    message = f"In manage.py shell, celery_reliable's models hide these: {', '.join(hidden)}"
+    hint = 'Move "celery_reliable" to the end of INSTALLED_APPS.'
+    return [checks.Warning(message, hint, id="celery_reliable.W003")] if hidden else []
