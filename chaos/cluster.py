@@ -170,6 +170,7 @@ class Cluster:
             time.sleep(self.rng.uniform(0.5, 2 * LEASE))
 
     def fill_broker(self):
+        self.supervisor.met_full_broker.update(each.pid for each in self.processes.values())
         with self.broker.full():
             time.sleep(self.rng.uniform(0.5, 1.5 * LEASE))
 

@@ -1,5 +1,6 @@
 """What an operator does between faults: cancelling jobs, and retrying them in bulk."""
 
+import time
 from contextlib import suppress
 
 from celery_reliable import operations
@@ -10,10 +11,17 @@ from .models import Repair
 from .new_tasks import doomed, fragile
 
 
-def cancel_some():
-    """Whether they wait, run or have just ended."""
-    latest = Job.objects.filter(task=doomed.name).order_by("-enqueued_at")
-    for job_id in latest.values_list("id", flat=True)[:2]:
+def cancel_some(until):
+    """The latest, whatever its state, and any that is found running before that time."""
+    ids = Job.objects.filter(task=doomed.name).values_list("id", flat=True)
+    _cancel(ids.order_by("-enqueued_at")[:1])
+    while time.monotonic() < until:
+        _cancel(ids.filter(phase=Phase.RUNNING))
+        time.sleep(min(max(until - time.monotonic(), 0), 0.3))
+
+
+def _cancel(job_ids):
+    for job_id in job_ids:
         with suppress(operations.Refused):
             operations.cancel(job_id, by="chaos")
             note("cancel", job_id)

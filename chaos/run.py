@@ -85,7 +85,7 @@ class Run:
             pause_until = time.monotonic() + cluster.rng.uniform(0.3, 1.5)
             if not self.supervisor.release:
                 operating.retry_in_bulk()
-                operating.cancel_some()
+                operating.cancel_some(pause_until)
             time.sleep(max(pause_until - time.monotonic(), 0))
             self.supervisor.restart_the_dead()
             if self.faults % 10 == 0:

@@ -27,8 +27,10 @@ class Supervisor:
         self.numbers = itertools.count()
         self.processes, self.exits = {}, []
         self.poisonings, self.poisoned = Follower("poison"), set()
-        #: The workers of which the run has killed a pool process.
-        self.lost_a_child = set()
+        #: The ids of the processes that these faults have met.
+        self.lost_a_child, self.met_full_broker = set(), set()
+        #: By log, where its present process's part begins.
+        self.log_starts = {}
         #: Between the last worker and the database.
         self.link = Link(database.port)
 
@@ -65,6 +67,7 @@ class Supervisor:
             database = json.loads(os.environ["CHAOS_DATABASE"]) | {"PORT": self.link.port}
             host["CHAOS_DATABASE"] = json.dumps(database)
         log = self.folder / f"{name}.log"
+        self.log_starts[log] = log.stat().st_size if log.exists() else 0
         self.processes[role, slot] = Process([sys.executable, *arguments], log, **self._place(host))
 
     def run(self, module, *arguments):
@@ -90,9 +93,10 @@ class Supervisor:
     def _record_exit(self, process, told_to_stop):
         self.poisoned.update(map(int, self.poisonings.new_subjects()))
         with open(process.log, "rb") as log:
-            log.seek(max(process.log.stat().st_size - 4000, 0))
+            log.seek(max(process.log.stat().st_size - 30_000, self.log_starts[process.log]))
             end = log.read().decode(errors="replace")
-        known = (process.pid in self.poisoned, told_to_stop, process.pid in self.lost_a_child)
+        faults = (self.lost_a_child, self.met_full_broker)
+        known = (process.pid in self.poisoned, told_to_stop, *(process.pid in f for f in faults))
         self.exits.append(Exit(process.log.stem, process.popen.returncode, end, *known))
         if not self.exits[-1].cause:  # a long run should not keep this until its end
             print(self.exits[-1], flush=True)

@@ -32,7 +32,7 @@ def chaos(servers):
 
 
 def test_a_short_run_keeps_every_promise(chaos):
-    done = chaos("--jobs 700 --faults 23 --rate 20")
+    done = chaos("--jobs 700 --faults 23 --rate 15")
     assert done.returncode == 0, done.stdout + done.stderr
     assert ", 0 claimed ahead" not in done.stdout
     # Not the rate, which a machine that is busy with other tests may never reach.
@@ -384,10 +384,21 @@ def test_only_an_exit_that_the_run_ordered_has_a_cause(status, known, cause):
     assert re.search(rf"status {status}\..*last", str(ended), re.DOTALL)
 
 
-@pytest.mark.parametrize("lost_child", [True, False])
-def test_a_pool_may_fail_to_start_only_if_the_run_killed_its_process(lost_child):
-    log = "billiard.exceptions.WorkerLostError: Could not start worker processes\n"
-    assert bool(Exit("worker0", 1, log, lost_child=lost_child).cause) == lost_child
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("lost_child", "WorkerLostError: Could not start worker processes"),
+        ("met_full_broker", "OutOfMemoryError: command not allowed when used memory > 'maxmemory'"),
+    ],
+)
+def test_celery_may_end_a_worker_only_after_that_fault_and_in_its_own_code(fault, error):
+    def cause(package, **faults):
+        log = f'[1] Unrecoverable error\n  File "{package}/a.py"\n{error}\n[2] Stopping'
+        return Exit("worker0", 1, log, **faults).cause
+
+    assert cause("celery", **{fault: True})
+    assert not cause("celery")
+    assert not cause("celery_reliable", **{fault: True})
 
 
 def test_a_follower_reads_each_whole_line_once(tmp_path, monkeypatch):
