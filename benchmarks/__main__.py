@@ -4,7 +4,17 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from . import console, flow_control, inbox, resuming, scale, scheduling, throughput, upgrading
+from . import (
+    console,
+    features,
+    flow_control,
+    inbox,
+    resuming,
+    scale,
+    scheduling,
+    throughput,
+    upgrading,
+)
 from .rig import close_servers
 
 SECTIONS = {
@@ -12,18 +22,11 @@ SECTIONS = {
     for section in (
         *(throughput.drain, throughput.drain_16, throughput.drain_10ms, throughput.drain_fast_disk),
         *(throughput.other_peers, throughput.enqueue, throughput.latency, throughput.connections),
-        *(
-            throughput.ordering,
-            throughput.features,
-            throughput.atomic,
-            throughput.canvases,
-            throughput.other_stacks,
-            scheduling.burst,
-            scheduling.many_schedules,
-        ),
+        *(features.features, features.other_interfaces, features.bulk, features.canvases),
+        *(throughput.ordering, throughput.atomic, scheduling.burst, scheduling.many_schedules),
         *(flow_control.limits_not_reached, flow_control.saturated, flow_control.rate),
         *(flow_control.limited_calls, flow_control.resume),
-        *(resuming.steps, resuming.loops, resuming.readable, resuming.suspended),
+        *(resuming.steps, resuming.loops, resuming.suspended),
         *(resuming.django_tasks, inbox.from_sql),
         *(scale.large_table, console.admin, scale.bursts, scale.soak),
         upgrading.upgrade,
@@ -35,6 +38,7 @@ PACKAGES += " django-celery-beat django-celery-results"
 parser = argparse.ArgumentParser("python -m benchmarks", description="Run it on an idle machine.")
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of: {' '.join(SECTIONS)}")
 parser.add_argument("--runs", type=int, default=3)
+parser.add_argument("--cases", nargs="+", choices=features.CASES, help="of the section features")
 parser.add_argument("--upgraded", type=int, default=10**6, help="how many jobs to upgrade")
 parser.add_argument("--chart", type=Path, help="write the drain rates to this SVG file")
 options = parser.parse_args()

@@ -54,18 +54,6 @@ def loops(options):
         table("Its process, at each 100,000", {"least": sizes[0], "most": sizes[-1]}, "MB")
 
 
-def _drain(task):
-    with Rig(OURS, slow=True) as rig:
-        return rig.drain(10_000, task=task)
-
-
-def readable(options):
-    tasks = {"plain": "job", "returns 1 KB": "returning", "has a tag": "tagged"}
-    tasks |= {"has one step": "one_step", "async def": "awaiting"}
-    rates = alternate(options.runs, {name: partial(_drain, task) for name, task in tasks.items()})
-    table("Empty jobs, 2 ms commits", rates, "jobs/s", "plain")
-
-
 def _calls(django_tasks, *, drained=False):
     with Rig(OURS, django_tasks=django_tasks) as rig:
         enqueued = rig.step("enqueue_rate", 5000, False)

@@ -41,7 +41,7 @@ class Rig:
     def __init__(self, system, database="postgresql", broker="redis", slow=False, **config):
         """With `slow`, each commit takes 2 ms, as on a real disk. Commits still share a flush."""
         self.system, self.database, self.broker = system, server(database), server(broker)
-        self.config = {"system": system, "slots": 4, "processes": 1, **config}
+        self.config = {"system": system, "slots": 4, "pool": "prefork", "processes": 1, **config}
         self.config["database"] = self.database.new_database()
         for setting in ("commit_delay = 2000", "commit_siblings = 0") if slow else ():
             self.sql(f"ALTER DATABASE {self.config['database']['NAME']} SET {setting}")
@@ -97,6 +97,7 @@ class Rig:
     def worker(self, *arguments):
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         own = ["-n", f"w{len(self.processes)}@bench", "-c", self.config["slots"]]
+        own += ["-P", self.config["pool"]]
         return self.start("celery", "-A", "benchmarks.tasks", "worker", *own, *quiet, *arguments)
 
     def idle_worker(self):

@@ -1,6 +1,9 @@
 """What runs inside a system's own settings: ``python -m benchmarks.steps NAME ARGUMENTS``."""
 
+import asyncio
+import io
 import json
+import random
 import resource
 import statistics
 import sys
@@ -32,6 +35,72 @@ def fill(name, count, seconds=0, options=None):
                 task.delay(*call)
 
 
+def _document(size):
+    """About so many bytes of JSON, which compress as real records do."""
+    rng = random.Random(size)
+    return [
+        {"id": rng.randrange(10**9), "name": rng.randbytes(12).hex(), "price": rng.random()}
+        for _ in range(size // 80 + 1)
+    ]
+
+
+def fill_timed(name, count, size=0, options=None):
+    """Calls a second: a fifth of them one at a time, and then the others at once."""
+    task, options = getattr(tasks, name), options or {}
+    if options.pop("link", False):
+        options["link"] = tasks.step.si()
+    calls = [(number, *([_document(size)] if size else [])) for number in range(count)]
+
+    def singly(some):
+        for call in some:
+            task.apply_async(call, **options)
+
+    at_once = partial(task.delay_many, **options) if OURS else singly
+    singly(calls[:10])
+    parts = ((singly, calls[10 : count // 5]), (at_once, calls[count // 5 :]))
+    return [len(some) / _seconds(partial(send, some)) for send, some in parts]
+
+
+def _seconds(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def async_rate(count):
+    async def call():
+        for number in range(count):
+            await tasks.job.adelay(number)
+
+    tasks.job.delay(0)
+    return count / _seconds(lambda: asyncio.run(call()))
+
+
+def drain_rate(name, count):
+    """As in a project's test: in its transaction, with no broker."""
+    from django.db import transaction
+
+    from celery_reliable.testing import drain
+
+    with transaction.atomic():
+        fill(name, count)
+        return count / _seconds(drain)
+
+
+def bulk_rates(name, count):
+    """Jobs a second that the command cancels, and then retries."""
+    from django.core.management import call_command
+
+    fill(name, count)
+    command = partial(call_command, "reliable_jobs", stdout=io.StringIO())
+    rates = [count / _seconds(partial(command, action, "--all")) for action in ("cancel", "retry")]
+    return *rates, _peak_megabytes()
+
+
+def _peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT / 1e6
+
+
 def fill_mixed(count):
     from celery import chord
 
@@ -44,9 +113,10 @@ def canvas_seconds(shape, count):
     """From applying it until its last step has run."""
     from celery import chain, chord
 
-    steps, marks = [tasks.step.si() for _ in range(count)], Path(CONFIG["marks"])
+    steps, marks = [tasks.step.s(number) for number in range(count)], Path(CONFIG["marks"])
+    marks.write_text("")
     began = time.time()
-    (chord(steps, tasks.ping.si()) if shape == "chord" else chain(*steps, tasks.ping.si())).delay()
+    (chord(steps, tasks.ping.s()) if shape == "chord" else chain(*steps, tasks.ping.s())).delay()
     while not marks.read_text():
         time.sleep(0.1)
     return float(marks.read_text()) - began
@@ -238,12 +308,9 @@ def migrate():
     """Seconds, and this process's peak memory in MB before and after."""
     from django.core.management import call_command
 
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT / 1e6
-
-    before, began = peak(), time.perf_counter()
-    call_command("migrate", verbosity=0)
-    return time.perf_counter() - began, before, peak()
+    before = _peak_megabytes()
+    return _seconds(partial(call_command, "migrate", verbosity=0)), before, _peak_megabytes()
 
 
-print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -19,6 +19,7 @@ if CONFIG["system"] == "celery_reliable":
         Rate,
         current_job,
         reliable_task,
+        send_event,
     )
 
     task, atomically = reliable_task, {"base": AtomicTask}
@@ -28,7 +29,7 @@ if CONFIG["system"] == "celery_reliable":
         body(number)
 
     def with_own_key(name, **options):
-        def run(number):
+        def run(number, *data):
             body(number)
 
         return reliable_task(name=name, **options)(run)
@@ -51,6 +52,40 @@ if CONFIG["system"] == "celery_reliable":
     @reliable_task(name="backing_off", backoff=Backoff([0.5, 1, 2], jitter=0))
     def backing_off():
         raise ValueError
+
+    debounced_apart = with_own_key("debounced_apart", debounce=Debounce("{number}", "1ms"))
+    timed = with_own_key("timed", soft_time_limit=50, time_limit=60)
+    leased = with_own_key("leased", lease="5m")
+    unrepeated = with_own_key("unrepeated", backoff=[])
+    secret = with_own_key("secret", secret_args=["data"])
+    watched = with_own_key("watched", on_success=lambda *_: None)
+
+    def failing_with(name, **options):
+        def run(number):
+            body(number)
+            raise ConnectionError("no answer")
+
+        return reliable_task(name=name, **options)(run)
+
+    failing = failing_with("failing", backoff=[1] * 100)
+    giving_up = failing_with("giving_up", backoff=[])
+    hooked = failing_with("hooked", backoff=[], on_give_up=lambda *_: None)
+
+    @reliable_task(name="sleeping")
+    def sleeping(number):
+        current_job().sleep("nap", 1)
+        body(number)
+
+    @reliable_task(name="signalled")
+    def signalled(number):
+        send_event(f"event {number}")
+        current_job().wait_for(f"event {number}")
+        body(number)
+
+    @reliable_task(name="reporting")
+    def reporting(number):
+        current_job().progress(1, 2)
+        body(number)
 
     tagged = with_own_key("tagged", tags=["user:{number}"])
 
@@ -134,11 +169,22 @@ def job(number, seconds=0):
     body(number, seconds)
 
 
+@task(name="carrying")
+def carrying(number, data):
+    body(number)
+
+
+@task(name="retrying", bind=True, max_retries=100)
+def retrying(self, number):
+    body(number)
+    raise self.retry(countdown=1)
+
+
 @task(name="step")
-def step():
+def step(*_):
     pass
 
 
 @task(name="ping")
-def ping():
+def ping(*_):
     note(time.time())

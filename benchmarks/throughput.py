@@ -118,22 +118,6 @@ def ordering(options):
     table("One ordering key", alternate(options.runs, cases), "jobs/s", "1,000 jobs")
 
 
-def features(options):
-    cases = {
-        "plain": {},
-        "breaker": {"task": "guarded"},
-        "ordering key": {"task": "ordered_apart"},
-        "idempotency key": {"task": "keyed"},
-        "result in Redis": {"results": True},
-    }
-    for title, slow in (("2 ms commits", True), ("this machine's commits", False)):
-        drains = {
-            name: partial(_drain, OURS, 5000, slow=slow, **its) for name, its in cases.items()
-        }
-        rates = alternate(options.runs, drains)
-        table(f"Empty jobs, each with a key of its own, {title}", rates, "jobs/s", "plain")
-
-
 def atomic(options):
     def rate(system, count, **config):
         with Rig(system, **config) as rig:
@@ -149,23 +133,3 @@ def atomic(options):
         table(f"One insert, CONN_MAX_AGE set, {title}", rates, "jobs/s", "plain job")
         rates = _pair(options.runs, rate, 800, slow=slow)
         table(f"One insert, default settings, {title}", rates, "jobs/s", STOCK)
-
-
-def canvases(options):
-    figures = {}
-    for shape, count in (("chord", 5000), ("chain", 100), ("chain", 1000)):
-        with Rig(OURS) as rig:
-            rig.idle_worker()
-            title = f"{shape} of {count:,}"
-            figures[f"{title}, seconds"] = rig.step("canvas_seconds", shape, count)
-            (size,) = rig.sql("SELECT sum(length(message)) FROM celery_reliable_job")
-            figures[f"{title}, MB of stored messages"] = size / 1e6
-    table("Canvases of empty jobs", figures, "")
-
-
-def other_stacks(options):
-    redis = {STOCK: partial(_drain, STOCK, 5000)}
-    redis |= {kind: partial(_drain, OURS, 5000, database=kind) for kind in ("mariadb", "sqlite")}
-    table("Drain rate on Redis, by database", alternate(options.runs, redis), "jobs/s", STOCK)
-    rates = _pair(options.runs, _drain, 5000, broker="rabbitmq")
-    table("Drain rate on PostgreSQL and RabbitMQ", rates, "jobs/s", STOCK)
