@@ -4,13 +4,14 @@ Each function is safe beside a worker, and raises `Refused` with the reason if i
 Where one takes `by`, the job's or the pause's page shows that name.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from celery.exceptions import QueueNotFound
 from django.core.exceptions import ValidationError
+from django.db import OperationalError
 from django.db.models import QuerySet
 from django.db.transaction import set_rollback
 from kombu.exceptions import KombuError
@@ -18,7 +19,8 @@ from kombu.exceptions import KombuError
 from .broker import sending
 from .db.clock import database_now
 from .db.connections import alias, connection
-from .db.transactions import transaction
+from .db.retries import is_locked_out
+from .db.transactions import in_transaction, transaction
 from .enqueue import old_results
 from .enqueue.calls import is_usable
 from .integrations.protocols import Task
@@ -61,9 +63,13 @@ def retry(job_id: str, *, afresh: bool = False, by: str = "") -> Job:
 
     It resumes after the steps that it has recorded, unless it is retried afresh.
     """
-    job = interventions.retry(job_id, afresh=afresh, by=by)
-    connection().on_commit(partial(_forget_result, job))
-    return _then_publish(job)
+    return _then_publish(*_retry_all([job_id], afresh=afresh, by=by))
+
+
+def _retry_all(job_ids: Sequence[str], *, afresh: bool = False, by: str) -> list[Job]:
+    jobs = interventions.retry_all(job_ids, afresh=afresh, by=by)
+    connection().on_commit(partial(_forget_results, jobs))
+    return jobs
 
 
 def retry_afresh(job_id: str, *, by: str = "") -> Job:
@@ -71,12 +77,13 @@ def retry_afresh(job_id: str, *, by: str = "") -> Job:
     return retry(job_id, afresh=True, by=by)
 
 
-def _forget_result(job: Job) -> None:
+def _forget_results(jobs: Sequence[Job]) -> None:
     app = get_current_app()
-    with old_results.or_warn(job.id):
-        if not old_results.is_read_by_chord(job):
-            task = app.tasks.get(job.task) or load_tasks(app).get(job.task)
-            old_results.forget((task or app).backend, job.id, old_results.later_steps(job))
+    for job in jobs:
+        with old_results.or_warn(job.id):
+            if not old_results.is_read_by_chord(job):
+                task = app.tasks.get(job.task) or load_tasks(app).get(job.task)
+                old_results.forget((task or app).backend, job.id, old_results.later_steps(job))
 
 
 def run_now(job_id: str, *, by: str = "") -> Job:
@@ -86,7 +93,7 @@ def run_now(job_id: str, *, by: str = "") -> Job:
 
 def cancel(job_id: str, *, by: str = "") -> Job:
     """End an unfinished job. A running body is not interrupted, but its outcome is void."""
-    return _then_publish(interventions.cancel(job_id, by=by))
+    return _then_publish(*interventions.cancel_all([job_id], by=by))
 
 
 def stop(job_id: str, *, by: str = "") -> Job:
@@ -110,11 +117,17 @@ APPLIES_TO: dict[Callable[..., Job], tuple[Phase, ...]] = {
     delete: (*_FAILED, Phase.SUCCEEDED, Phase.FORWARDED),
 }
 _STARTING = (*RETRIES, run_now)
+#: The forms that change all of several jobs, or none.
+_TOGETHER: dict[object, Callable[..., list[Job]]] = {
+    retry: _retry_all,
+    retry_afresh: partial(_retry_all, afresh=True),
+    cancel: interventions.cancel_all,
+}
 
 
-def _then_publish(job: Job) -> Job:
-    connection().on_commit(lambda: sending.after_change(get_current_app(), job), robust=True)
-    return job
+def _then_publish(*jobs: Job) -> Job:
+    connection().on_commit(lambda: sending.after_change(get_current_app(), *jobs), robust=True)
+    return jobs[0]
 
 
 @dataclass
@@ -135,37 +148,77 @@ def for_each(
     dry_run: bool = False,
     by: str = "",
 ) -> Summary:
-    """Apply one of the functions above to any number of jobs, each in a transaction of its own."""
-    summary, apply = Summary(), _rehearsal(action) if dry_run else action
-    if by and not dry_run:
-        apply = made_by(by, action)
-    for job_id in _ids(jobs, action):
-        try:
-            apply(job_id)
-            summary.done += 1
-        except Refused as refusal:
-            summary.refused += 1
-            if len(summary.reasons) < 10:
-                summary.reasons[job_id] = str(refusal)
-        progress()
-    return summary
+    """Apply one of the functions above to any number of jobs. A refusal stops no other job."""
+    bulk = _Bulk(action, progress, dry_run, by)
+    for page in _pages(jobs, action):
+        bulk.apply(page)
+    return bulk.summary
 
 
 def made_by(name: str, action: Callable[..., T]) -> Callable[[str], T]:
     return action if action is delete else partial(action, by=name)  # which leaves no page
 
 
-def _rehearsal(action: Callable[[str], Any]) -> Callable[[str], None]:
-    taken: dict[str, str] = {}
+@dataclass
+class _Bulk:
+    action: Callable[..., Any]
+    progress: Callable[[], object]
+    dry_run: bool
+    by: str
+    summary: Summary = field(default_factory=Summary)
+    #: The idempotency keys that a dry run would have taken.
+    taken: dict[str, str] = field(default_factory=dict)
+    #: Then sweepers publish the jobs, while this goes on.
+    is_large: bool = False
 
-    def rehearse(job_id: str) -> None:
+    def apply(self, job_ids: list[str]) -> None:
+        """Together, or else half by half, down to the jobs that are in the way."""
+        self.is_large |= len(job_ids) >= _PAGE
+        if len(job_ids) == 1:
+            self._apply_to_one(*job_ids)
+        elif not (self.action in _TOGETHER and self._apply_to_all(job_ids)):
+            self.apply(job_ids[: len(job_ids) // 2])
+            self.apply(job_ids[len(job_ids) // 2 :])
+
+    def _apply_to_one(self, job_id: str) -> None:
+        action = made_by(self.by, self.action) if self.by else self.action
+        try:
+            self._do(lambda: [action(job_id)])
+        except Refused as refusal:
+            self.summary.refused += 1
+            if len(self.summary.reasons) < 10:
+                self.summary.reasons[job_id] = str(refusal)
+            self.progress()
+
+    def _apply_to_all(self, job_ids: list[str]) -> bool:
+        def change() -> list[Job]:
+            jobs = _TOGETHER[self.action](job_ids, by=self.by)
+            if not self.is_large:
+                _then_publish(*jobs)
+            return jobs
+
+        try:
+            self._do(change)
+        except Refused:
+            return False
+        except OperationalError as error:
+            if in_transaction() or not is_locked_out(error):
+                raise
+            return False
+        return True
+
+    def _do(self, change: Callable[[], list[Job]]) -> None:
+        for _ in self._rehearse(change) if self.dry_run else change():
+            self.summary.done += 1
+            self.progress()
+
+    def _rehearse(self, change: Callable[[], list[Job]]) -> list[Job]:
         with transaction(savepoint=True):
-            job = action(job_id)
+            jobs = change()
             set_rollback(True, using=alias())
-        if action in RETRIES and (conflicts := interventions.key_conflicts([job], taken)):
-            raise Refused(conflicts[job.id])
-
-    return rehearse
+        if self.action in RETRIES and (conflicts := interventions.key_conflicts(jobs, self.taken)):
+            raise Refused(*conflicts.values())
+        return jobs
 
 
 def in_order(jobs: QuerySet[Job], action: object) -> QuerySet[Job]:
@@ -175,14 +228,14 @@ def in_order(jobs: QuerySet[Job], action: object) -> QuerySet[Job]:
     return jobs.order_by("number" if action in _STARTING else "-number")
 
 
-def _ids(jobs: QuerySet[Job], action: object) -> Iterator[str]:
+def _pages(jobs: QuerySet[Job], action: object) -> Iterator[list[str]]:
     """Jobs that arrive meanwhile are left alone."""
     present = jobs.filter(enqueued_at__lte=database_now())
     rows = in_order(present, action).values_list("number", "id")
     beyond = "number__gt" if action in _STARTING else "number__lt"
     page = list(rows[:_PAGE])
     while page:
-        yield from (job_id for _, job_id in page)
+        yield [job_id for _, job_id in page]
         page = list(rows.filter(**{beyond: page[-1][0]})[:_PAGE])
 
 

@@ -34,15 +34,17 @@ def send_woken(app: App, numbers: Sequence[int]) -> None:
         publish(app, dispatch.take_woken(numbers))
 
 
-def after_change(app: App, job: Job) -> None:
+def after_change(app: App, *jobs: Job) -> None:
     """Do at once what a committed change calls for. The sweeper would, a little later."""
-    if job.phase == Phase.WAITING and job.wake_at <= job.now:
-        send_due(app, [job.number])
-    has_ended = job.phase >= Phase.SUCCEEDED
-    if job.kinds and (has_ended or gates.is_shared(job.kinds)):
-        after_end(app, [job.number])
-    if has_ended and job.owed and job.owed.phase == Phase.WAITING and publisher(app).usable:
-        publish(app, dispatch.take_follow_ups([job.number])[1])
+    send_due(app, [j.number for j in jobs if j.phase == Phase.WAITING and j.wake_at <= j.now])
+    ended = {job.number: job.owed for job in jobs if job.phase >= Phase.SUCCEEDED}
+    if keyed := [
+        j.number for j in jobs if j.kinds and (j.number in ended or gates.is_shared(j.kinds))
+    ]:
+        after_end(app, keyed)
+    owing = [number for number, owed in ended.items() if owed and owed.phase == Phase.WAITING]
+    if owing and publisher(app).usable:
+        publish(app, dispatch.take_follow_ups(owing)[1])
 
 
 def publish(app: App, jobs: Sequence[Outgoing], built: Sequence[Message] | None = None) -> None:

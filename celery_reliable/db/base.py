@@ -136,7 +136,7 @@ class Dialect:
         return False
 
     def limit_lock_wait(self, connection: Any, seconds: float) -> None:
-        """For the rest of a private connection's transaction, as far as the server can."""
+        """For the rest of a transaction, as far as the server can."""
 
     def is_in_transaction(self, connection: Any) -> bool:
         """Without connecting, and from any thread."""

@@ -39,7 +39,7 @@ def to_utc(value: datetime) -> datetime:
 
 def from_selected(value: object) -> datetime:
     """A `Dialect.selected_time` that Django has not read."""
-    return datetime.fromisoformat(str(value)).replace(tzinfo=UTC)
+    return datetime.fromisoformat(f"{value}Z")
 
 
 def to_database(value: datetime | None, wrapper: Any = None) -> datetime | str | None:

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 #: By the id of a type, which is otherwise read as text.
-_READERS = dict.fromkeys((20, 21, 23), int) | {17: lambda value: a2b_hex(value[2:])}
+_READERS = dict.fromkeys((20, 21, 23), int) | {
+    16: b"t".__eq__,
+    17: lambda value: a2b_hex(value[2:]),
+}
 _IDLE = 0  # PQTRANS_IDLE
 _OK = (1, 2)  # PGRES_COMMAND_OK and PGRES_TUPLES_OK
 #: Each size of batch is a statement of its own, whose plan takes the server's memory.
@@ -21,7 +24,7 @@ def numbered(sql: str) -> str:
 
 
 class Result:
-    """The part of a cursor that callers use, for rows of integers, bytes and text."""
+    """The part of a cursor that callers use, for rows of integers, flags, bytes and text."""
 
     def __init__(self, result: Any, readers: list[Any]) -> None:
         #: One for each column. All results of a statement share the list, and the first fills it.

@@ -47,6 +47,16 @@ def in_batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
     return (values[start : start + 500] for start in range(0, len(values), 500))
 
 
+def add_rows(into: str, rows: Sequence[Sequence[object]]) -> int:
+    """Returns how many met no conflict."""
+    count = 0
+    for some in in_batches(rows):
+        values = ", ".join([f"({marks(some[0])})"] * len(some))
+        sql = dialect().insert_ignoring(f"{into} VALUES {values}")
+        count += execute(sql, [value for row in some for value in row]).rowcount
+    return count
+
+
 def may_be_lost() -> str:
     """A true condition, with which a statement on its own need not wait for the disk."""
     return "1 = 1" if in_transaction() else dialect().may_be_lost
@@ -120,6 +130,10 @@ def by_row(column: str, key: str, values: Mapping[Any, object]) -> Statement:
 
 def one_of(column: str, values: Collection[object]) -> Statement:
     return Statement(f"{column} IN ({marks(values)})", list(values))
+
+
+def ending_in(statement: Statement, sql: str) -> Statement:
+    return Statement(f"{statement.sql} {sql}", statement.params)
 
 
 def unindexed(condition: str) -> str:

@@ -61,7 +61,7 @@ def lift_idle_limit() -> None:
 
 
 def limit_lock_wait(seconds: float) -> None:
-    """For the rest of this transaction, which is on a private connection."""
+    """For the rest of this transaction, which must be the ledger's own."""
     dialect_of(connection()).limit_lock_wait(connection(), seconds)
 
 

@@ -33,7 +33,7 @@ from ..ledger.claims import Claim
 from ..ledger.gates.ordering import has_anothers_place
 from ..ledger.rows import column_of
 from ..models import FollowUp, Job, Kind, Outcome, Reason, State
-from ..policy.text import Failure
+from ..policy.text import Failure, own_frames
 from ..resuming.job import CurrentJob
 from ..resuming.records import Records
 from ..resuming.stores import Interruption, LedgerStore
@@ -43,7 +43,7 @@ from .kept_results import dump_if_possible, keep
 from .replacing import prepare_replacement
 from .retrying import Retries
 from .slot import Slot, has_succeeded, stand_down
-from .storing import store_result, store_success, store_success_once
+from .storing import store_result, store_result_and_dispatch, store_success, store_success_once
 from .verdicts import as_error, judge
 
 logger = logging.getLogger("celery_reliable")
@@ -275,6 +275,7 @@ class Attempt:
     def _fail(self, error: BaseException) -> NoReturn:
         claim = self.claim
         self.slot.body_ended(succeeded=False)
+        error.__traceback__ = own_frames(error)  # Celery formats and pickles each frame
         if isinstance(error, Retry) and self.retries.asked:
             result = self.retries.own_retry(error)
             self.further = self.retries.further(job_retries=True)
@@ -283,7 +284,9 @@ class Attempt:
             # A job that runs again as it was will come to the same retries again.
             self.further = self.retries.further(job_retries=False) if result.wait is None else []
         if result.wait is None:
-            self._give_up(self._record(result, keep_claim=True), error, result.failure)
+            ending = (self.task.app, claim, result, self.further)
+            job = retry_while_down(partial(store_result, *ending, keep_claim=True))
+            self._give_up(job, error, result.failure)
         if retry_while_down(partial(attempts.state_under, claim)) != State.RUNNING:
             self._stand_down()
         self.result = result
@@ -294,13 +297,10 @@ class Attempt:
     def close(self) -> None:
         """After Celery's tracer."""
         if self.result:
-            dispatch_next(self.task.app, self._record(self.result))
+            ending = (self.task.app, self.claim, self.result, self.further)
+            retry_while_down(partial(store_result_and_dispatch, *ending))
         # The two refer to each other, which would keep the arguments until a collection.
         vars(self).pop("request", None)
-
-    def _record(self, result: AttemptResult, *, keep_claim: bool = False) -> Job | None:
-        store = partial(store_result, self.task.app, self.claim, result, self.further, keep_claim)
-        return retry_while_down(store)
 
     def _give_up(self, job: Job | None, error: BaseException, failure: Failure) -> NoReturn:
         if job is None or job.state != State.GAVE_UP:

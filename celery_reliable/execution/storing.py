@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..broker.after_commit import dispatch_next
 from ..db.transactions import transaction
 from ..enqueue.calls import Call
 from ..enqueue.enqueuing import Batch
@@ -36,10 +37,17 @@ def store_success_once(
 
 
 def store_result(
-    app: App, claim: Claim, result: AttemptResult, further: Sequence[Call], keep_claim: bool
+    app: App, claim: Claim, result: AttemptResult, further: Sequence[Call], *, keep_claim: bool
 ) -> Job | None:
     with transaction():
         job = attempts.record(claim.job_id, claim.token, result, keep_claim=keep_claim)
         if job and job.state != State.CANCELLED:
             Batch(list(further)).store(app)
         return job
+
+
+def store_result_and_dispatch(
+    app: App, claim: Claim, result: AttemptResult, further: Sequence[Call]
+) -> None:
+    """One step, so that the job need not go to a pool process and back."""
+    dispatch_next(app, store_result(app, claim, result, further, keep_claim=False))

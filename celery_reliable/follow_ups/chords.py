@@ -25,7 +25,7 @@ from ..integrations.protocols import App, Request, Task
 from ..integrations.state import get_current_app
 from ..integrations.values import load_value
 from ..ledger import chords
-from ..models import Member, State
+from ..models import Member
 from ..policy.text import Failure
 from . import successors
 from .results import dump_result
@@ -35,9 +35,11 @@ logger = logging.getLogger("celery_reliable")
 
 def count_success(app: App, request: Request, result: bytes | None) -> None:
     if group_id := counted_in(request.chord):
-        ids, kept = [_member_id(request)], result if _takes_results(request.chord) else None
-        retry_while_down(partial(chords.record, group_id, ids, State.SUCCEEDED, kept, None))
-        _settle(app, request, request.chord)
+        kept = result if _takes_results(request.chord) else None
+        if not retry_while_down(
+            partial(chords.record_success, group_id, _member_id(request), kept)
+        ):
+            _settle(app, request, request.chord)
 
 
 def _takes_results(callback: Any) -> bool:
@@ -78,8 +80,9 @@ def _fail_members(
     app: App, request: Request, waiting: list[Any], cause: bytes, job: int | None
 ) -> None:
     for callback, ids in waiting:
-        record = partial(chords.record, counted_in(callback) or "", ids, State.GAVE_UP, cause, job)
-        retry_while_down(record)
+        retry_while_down(
+            partial(chords.record_failure, counted_in(callback) or "", ids, cause, job)
+        )
     for callback in {counted_in(callback): callback for callback, _ in waiting}.values():
         _settle(app, request, callback)
 

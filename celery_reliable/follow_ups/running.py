@@ -85,9 +85,11 @@ class FollowUpRun:
                 self.done.pop("outcome_owed", None)
         long = has_long_canvas(self.request)
         if self.error or has_more or long:
-            self._finish(partial(erasure.trim_canvas, self.number, _trimmed) if long else None)
+            self._finish(partial(erasure.trim_canvas, _trimmed) if long else None)
         else:
-            retry_while_down(partial(follow_ups.close, self.number, self.token))
+            in_backends_chord = self.request.chord and not counted_in(self.request.chord)
+            close = partial(follow_ups.close, self.number, self.token)
+            retry_while_down(partial(close, may_repeat=not in_backends_chord))
 
     def ignored(self) -> None:
         self._tried(partial(chords.note_ignored, self.request))
@@ -138,7 +140,7 @@ class FollowUpRun:
     def _record(self, **done: Any) -> bool:
         return retry_while_down(partial(follow_ups.record, self.number, self.token, **done))
 
-    def _finish(self, trim: Callable[[], None] | None = None) -> None:
+    def _finish(self, trim: Callable[[Job], None] | None = None) -> None:
         claim = (self.number, self.token)
         retry_while_down(partial(follow_ups.finish, *claim, self.error, trim, **self.done))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..db.clock import from_selected
 from ..db.statements import dialect, execute
 from ..db.transactions import limiting_idle_time, transaction
-from ..models import Attempt, FollowUp, Job, Kind, Outcome, Phase, Reason, State
+from ..models import FollowUp, Job, Kind, Outcome, Phase, Reason, State
 from ..policy import errors
 from ..policy.text import Failure
 from . import endings, erasure, events, gates, rekeying, states, steps
@@ -22,6 +22,12 @@ from .states import CLAIMED, Event
 
 #: A job may do these without end, so its history keeps only the latest.
 _ENDLESS = (Outcome.SNOOZED, Outcome.SUSPENDED)
+_TO_HISTORY = """
+    INSERT INTO celery_reliable_attempt (job, task, number, worker, started_at,
+        finished_at, outcome, error, traceback, error_class, place)
+    SELECT number, task, attempts, worker, started_at, %s, %s, %s, %s, %s, %s
+    FROM celery_reliable_job WHERE number = %s
+"""
 
 
 class Success(NamedTuple):
@@ -102,7 +108,9 @@ def _tell_gates(job: Job, verdict: Verdict) -> None:
 
 def state_under(claim: Claim) -> str | None:
     """The job's state, or None if the claim has passed to someone else."""
-    rows = Job.objects.filter(number=claim.number).values_list("state", "token", "follow_up__token")
+    passed_on = "SELECT owed.token FROM celery_reliable_followup owed WHERE owed.job = number"
+    sql = f"SELECT state, token, ({passed_on}) FROM celery_reliable_job WHERE number = %s"
+    rows = execute(sql, [claim.number], hot=True).fetchall()
     return next((state for state, *tokens in rows if claim.token in tokens), None)
 
 
@@ -168,18 +176,7 @@ def record_locked(job: Job, result: AttemptResult, *, keep_claim: bool = False) 
 def _add_to_history(job: Job, outcome: Outcome, failure: Failure) -> None:
     if outcome in _ENDLESS:
         sql = "DELETE FROM celery_reliable_attempt WHERE job = %s AND number = %s AND outcome = %s"
-        execute(sql, [job.number, job.attempts, outcome.value])
-    error_class, place = errors.kind_of(outcome, failure.error, failure.traceback)
-    Attempt.objects.create(
-        job_id=job.number,
-        task=job.task,
-        number=job.attempts,
-        worker=job.worker,
-        started_at=job.started_at,
-        finished_at=job.now,
-        outcome=outcome,
-        error=failure.error,
-        traceback=failure.traceback,
-        error_class=error_class,
-        place=place,
-    )
+        execute(sql, [job.number, job.attempts, outcome.value], hot=True)
+    kind = errors.kind_of(outcome, failure.error, failure.traceback)
+    values = (job.now, outcome, failure.error, failure.traceback, *kind, job.number)
+    execute(_TO_HISTORY, [states.stored(value) for value in values], hot=True)

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
 
+from ..db.base import Statement
 from ..db.clock import Now
-from ..db.statements import dialect, execute
+from ..db.loading import load
+from ..db.statements import add_rows, dialect, execute, may_be_lost, write
 from ..db.transactions import transaction
 from ..models import Chord, Job, Member, State
 from ..policy.keys import digest
@@ -19,6 +21,8 @@ from .rows import UNFINISHED, lock
 
 #: Members' task ids, in lists that nest as the callback's argument does.
 Shape = list[Any]
+
+_MEMBERS = Member._meta.db_table
 
 
 class NewChord(NamedTuple):
@@ -48,8 +52,7 @@ def start(new: NewChord) -> bool:
     into = "INTO celery_reliable_chord (id, shape) VALUES (%s, %s)"
     if not execute(dialect().insert_ignoring(into), [chord, json.dumps(shape)]).rowcount:
         return _start_again(chord)
-    members = (Member(chord_id=chord, digest=each, state=State.PENDING) for each in leaves(shape))
-    Member.objects.bulk_create(members, 1000)
+    add_rows(f"INTO {_MEMBERS} (chord_id, digest)", [(chord, each) for each in leaves(shape)])
     return True
 
 
@@ -80,17 +83,24 @@ def add_member(group_id: str, task_id: str) -> None:
         Member.objects.create(chord_id=chord, digest=member)
 
 
-def record(
-    group_id: str, task_ids: Collection[str], state: State, result: bytes | None, job: int | None
-) -> None:
+def record_success(group_id: str, task_id: str, result: bytes | None) -> bool:
+    """Returns whether the chord still waits for another member.
+
+    If a crash undoes this, the follow-up that does it is still owed.
+    """
+    sql = f"""UPDATE {_MEMBERS}
+        SET state = '{State.SUCCEEDED}', result = %s, failed_job = NULL, ignored_at = NULL
+        WHERE digest = %s AND state <> '{State.SUCCEEDED}' AND {may_be_lost()}"""
+    write(Statement(sql, [result, digest(group_id, task_id)]), "id", [], lambda _: [])
+    return _first_in(digest(group_id), State.PENDING) is not None
+
+
+def record_failure(group_id: str, task_ids: Collection[str], cause: bytes, job: int | None) -> None:
     """`job` is the number of the job that has ended. A success is never overwritten."""
     members = _members(group_id, task_ids).exclude(state=State.SUCCEEDED)
-    if state == State.SUCCEEDED or job is None:
-        members.update(state=state, result=result, failed_job=None, ignored_at=None)
-        return
     with transaction():  # a retry would not take back a failure that came after it
-        if (failed := lock(job)) is None or failed.state not in UNFINISHED:
-            members.update(state=state, result=result, failed_job=job, ignored_at=None)
+        if job is None or (failed := lock(job)) is None or failed.state not in UNFINISHED:
+            members.update(state=State.GAVE_UP, result=cause, failed_job=job, ignored_at=None)
 
 
 def _members(group_id: str, task_ids: Collection[str]) -> QuerySet[Member]:
@@ -98,7 +108,8 @@ def _members(group_id: str, task_ids: Collection[str]) -> QuerySet[Member]:
 
 
 def _first_in(chord: str, state: State) -> Member | None:
-    return next(iter(Member.objects.filter(chord=chord, state=state).order_by("state")[:1]), None)
+    first = Statement(f"chord_id = %s AND state = '{state}' ORDER BY state LIMIT 1", [chord])
+    return next(iter(load(Member, first, ())), None)
 
 
 def close(group_id: str, closer: str) -> Complete | None:
@@ -162,9 +173,9 @@ def forget_failure(group_id: str) -> None:
     Chord.objects.filter(pk=digest(group_id), failed_at__isnull=False).update(failed_at=None)
 
 
-def take_back_failures(job: int) -> None:
-    """A job that failed its chords is retried, so they wait for it again."""
-    members = Member.objects.filter(failed_job=job)
+def take_back_failures(jobs: Collection[int]) -> None:
+    """Jobs that failed their chords are retried, so those wait for them again."""
+    members = Member.objects.filter(failed_job__in=jobs)
     if ids := sorted(set(members.values_list("chord", flat=True))):
         Chord.objects.filter(pk__in=ids).update(closer=None, failed_at=None)
         members.update(state=State.PENDING, result=None, failed_job=None)

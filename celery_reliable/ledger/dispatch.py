@@ -13,7 +13,18 @@ from ..conf import settings
 from ..db.base import Statement
 from ..db.clock import Now, from_selected
 from ..db.connections import connection
-from ..db.statements import all_of, dialect, may_be_lost, one_of, unindexed, write
+from ..db.loading import load
+from ..db.statements import (
+    all_of,
+    dialect,
+    ending_in,
+    execute,
+    marks,
+    may_be_lost,
+    one_of,
+    unindexed,
+    write,
+)
 from ..db.transactions import transaction
 from ..models import FollowUp, Job, Kind, Phase, Reason
 from ..policy.backoff import growing
@@ -21,7 +32,7 @@ from ..policy.rules import NewerRules, Rules
 from ..policy.text import MAX_ERROR, Failure, storable
 from . import admission, endings, erasure, gates, states
 from .new_job import NewJob
-from .rows import lock, rules_or_safest, without_payload
+from .rows import PAYLOAD, among, lock, rules_or_safest, without_payload
 from .states import NOW, PENDING, Event, later
 
 BATCH = 500
@@ -34,9 +45,11 @@ _HOLDS_LONG = Kind.PAUSE | Kind.LIMITS
 _ONE_MORE = Statement("sends + 1")
 #: Of jobs that are woken one after another. Each further kind would slow the statement for all.
 _HANDED_ON = Kind.ORDERING | Kind.CONCURRENCY | Kind.RATE | Kind.LIMITS
+_IS_SMALL = f"LENGTH(message) <= {BATCH_BYTES // BATCH}"
+_MESSAGE = {"size": "LENGTH(message)", "small_message": f"CASE WHEN {_IS_SMALL} THEN message END"}
 _IS_SIMPLY_DUE = f"""
     phase + 0 = {Phase.WAITING.value} AND {unindexed("wake_at <= {now}")} AND kinds > 0
-    AND (kinds | {_HANDED_ON}) = {_HANDED_ON} AND LENGTH(message) <= {BATCH_BYTES // BATCH}"""
+    AND (kinds | {_HANDED_ON}) = {_HANDED_ON} AND {_IS_SMALL}"""
 #: In the order of the model's fields.
 _SENT = "queue priority sends number id task message revision stored_rules kinds".split()
 
@@ -90,23 +103,20 @@ class Outgoing:
 
 def take_due(phase: Phase, full_queues: Collection[str] = ()) -> tuple[int, list[Outgoing]]:
     """A batch of the jobs whose `wake_at` has come: how many, and those that are to be sent."""
-    due = without_payload().filter(phase=phase, wake_at__lte=Now()).order_by("wake_at")
-    due = due.exclude(queue__in=full_queues)
-    if dialect().locks_skipped_entries:  # whose owners may hold a limit that we then wait for
-        due = without_payload().filter(number__in=[*due.values_list("number", flat=True)[:BATCH]])
-    return _take(due)
+    due = all_of(f"phase = {phase.value} AND wake_at <= {{now}}")
+    if full_queues:
+        due = all_of(due, Statement(f"queue NOT IN ({marks(full_queues)})", list(full_queues)))
+    due = ending_in(due, f"ORDER BY wake_at LIMIT {BATCH}")
+    if not dialect().locks_skipped_entries:  # whose owners may hold a limit that we then wait for
+        return _take(due)
+    rows = execute(f"SELECT number FROM celery_reliable_job WHERE {due.sql}", due.params).fetchall()
+    return _take(among([number for (number,) in rows])) if rows else (0, [])
 
 
 def take(jobs: Collection[str] | Collection[int]) -> list[Outgoing]:
     """Those of these jobs, by id or by number, that are to be sent now. At most a batch."""
-    by = "id" if any(isinstance(job, str) for job in jobs) else "number"
-    rows = (
-        Job.objects.defer("stored_result").annotate(now=Now())
-        if len(jobs) == 1
-        else without_payload()
-    )
     with transaction(at_gates=True):
-        return _take(rows.filter(**{f"{by}__in": jobs}))[1]
+        return _take(ending_in(among(jobs), f"LIMIT {BATCH}"))[1]
 
 
 def take_woken(numbers: Sequence[int]) -> list[Outgoing]:
@@ -139,10 +149,10 @@ def _send_if_open(numbers: Sequence[int]) -> Iterator[Outgoing]:
         yield outgoing
 
 
-def _take(rows: QuerySet[Job]) -> tuple[int, list[Outgoing]]:
+def _take(where: Statement) -> tuple[int, list[Outgoing]]:
     """The mark as sent commits before the message is published: see `lost`."""
     with transaction():
-        locked = rows.select_for_update(skip_locked=True).annotate(size=Length("message"))[:BATCH]
+        locked = load(Job, ending_in(where, dialect().skip_locked), PAYLOAD, **_MESSAGE)
         due = _within_budget([job for job in locked if _is_due(job)])
         admitted = admission.admit([job for job in due if readable_rules(job)])
         outgoing = [Outgoing.of(job, plain=job.rules.plain) for job in admitted]
@@ -170,8 +180,8 @@ def _within_budget(due: list[Any]) -> list[Any]:
 
 
 def _add_messages(outgoing: list[Outgoing], jobs: list[Job]) -> None:
-    messages = {job.number: job.message for job in jobs if "message" in vars(job)}
-    if unread := [job.number for job in jobs if job.number not in messages]:
+    messages: dict[int, Any] = {job.number: vars(job).get("small_message") for job in jobs}
+    if unread := [number for number, message in messages.items() if message is None]:
         messages.update(Job.objects.filter(number__in=unread).values_list("number", "message"))
     for job in outgoing:
         job.message = bytes(messages[job.number])
@@ -237,7 +247,7 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
 
 def copy_if_sent(job_id: str, revision: int, offers: int) -> list[Outgoing]:
     """One more message for a job that is still waiting for a worker."""
-    rows = Job.objects.defer("stored_result").annotate(now=Now()).filter(id=job_id)
+    rows = load(Job, among([job_id]), PAYLOAD, **_MESSAGE)
     jobs = [job for job in rows if (job.phase, job.revision) == (Phase.SENT, revision)]
     outgoing = [Outgoing.of(job, sends=job.sends, offers=offers) for job in jobs]
     _add_messages(outgoing, jobs)

@@ -1,7 +1,7 @@
 """A job ends by one path, `end`, whatever the ending."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,11 +23,19 @@ _ENDED = {
     "sends": Statement("0"),
 }
 _FOLLOW_UP = """
-    INSERT INTO celery_reliable_followup (job, queue, priority, phase, wake_at, started_at, token,
-        next_owed, replacement, outcome_owed, hook)
-    SELECT number, queue, priority, %s, {later}, {now}, %s, %s, %s, %s, %s
-    FROM celery_reliable_job WHERE number = %s AND number IN ({numbers})
+    INSERT INTO celery_reliable_followup (job, queue, priority, started_at, wake_at,
+        phase, next_owed, replacement, outcome_owed, hook, token)
+    SELECT number, queue, priority, {now}, {later}, %s, %s, %s, %s, %s,
 """
+#: With every field, as Django is slow to make and to pickle a column's default.
+_PLAIN_FOLLOW_UP = {
+    **dict.fromkeys(("queue", "error"), ""),
+    **dict.fromkeys(("priority", "sends", "failures"), 0),
+    **dict.fromkeys(("next_owed", "refused"), False),
+    "wake_at": None,
+    "outcome_owed": True,
+    "hook": Hook.NONE,
+}
 
 
 @dataclass
@@ -79,7 +87,7 @@ def _write(group: Sequence[Ending]) -> list[int]:
         text = dialect().as_text
         where = all_of(where, equals(text("token"), tokens._replace(sql=text(tokens.sql))))
     then = [each for gate in gates.among(first.kinds) for each in gate.on_end(first.key_ttl)]
-    then += [_owe(each, each.follow_up) for each in group if each.follow_up]
+    then += _owe(group)
     ending = states.statement(first.event, columns, where)
     return [row[0] for row in write(ending, "number", then, lambda _: [(n,) for n in numbers])]
 
@@ -95,47 +103,51 @@ def _locked(group: Sequence[Ending]) -> list[Ending]:
     return [e for e in group if e.number in tokens and e.token in (None, tokens[e.number])]
 
 
-def _owe(ending: Ending, owed: FollowUp) -> Statement:
-    delivery = (int(owed.phase), float(ending.lease), owed.token)
-    duties = (owed.next_owed, owed.replacement, owed.outcome_owed, str(owed.hook))
-    return Statement(_FOLLOW_UP, [*delivery, *duties, ending.number])
+def _owe(group: Sequence[Ending]) -> Iterator[Statement]:
+    alike: dict[tuple[Any, ...], dict[int, str | None]] = defaultdict(dict)
+    for each in group:
+        if owed := each.follow_up:
+            duties = (owed.next_owed, owed.replacement, owed.outcome_owed, str(owed.hook))
+            alike[float(each.lease), int(owed.phase), *duties][each.number] = owed.token
+    for values, by_job in alike.items():
+        token = states.each("token", by_job)
+        where = all_of(one_of("number", by_job), "number IN ({numbers})")
+        sql = f"{_FOLLOW_UP} {token.sql} FROM celery_reliable_job WHERE {where.sql}"
+        yield Statement(sql, [*values, *token.params, *where.params])
 
 
 def follow_up(token: str | None = None, **duties: Any) -> FollowUp:
     """With `token`, it starts out claimed."""
-    plain = {
-        "next_owed": False,
-        "outcome_owed": True,
-        "hook": Hook.NONE,
-        "failures": 0,
-        "error": "",
-    }
-    return FollowUp(phase=Phase.RUNNING if token else Phase.WAITING, token=token, **plain | duties)
+    phase = Phase.RUNNING if token else Phase.WAITING
+    return FollowUp(phase=phase, token=token, **_PLAIN_FOLLOW_UP | duties)
 
 
 def give_up(job: Job, reason: Reason, failure: Failure, *, keep_claim: bool = False) -> Job:
     """End a locked job in failure. With `keep_claim` the caller goes on to run the follow-up."""
     hook = Hook.OWED if rules_or_safest(job).hook else Hook.NONE
     owed = follow_up(job.token if keep_claim else None, hook=hook)
-    _end_locked(
-        Event.GIVE_UP,
-        job,
-        owed,
-        reason=reason,
-        error=failure.error,
-        stored_result=failure.exception,
-    )
+    columns = {"reason": reason, "error": failure.error, "stored_result": failure.exception}
+    _end_locked(Event.GIVE_UP, [(job, owed)], **columns)
     events.gave_up(job, logged_by_celery=keep_claim)
     return job
 
 
 def cancel(job: Job, reason: Reason) -> Job:
-    """End a locked job. One that is running keeps its claim and keys until its body has ended."""
-    if job.phase == Phase.RUNNING:
-        return states.move(Event.STOP, job, reason=reason, finished_at=job.now, expires_at=None)
-    rules = rules_or_safest(job)
-    owes = (rules.watched or reason == Reason.EXPIRED) and not rules.plain
-    return _end_locked(Event.CANCEL, job, follow_up() if owes else None, reason=reason)
+    cancel_all([job], reason)
+    return job
+
+
+def cancel_all(jobs: Sequence[Job], reason: Reason) -> None:
+    """End locked jobs. One that is running keeps its claim and keys until its body has ended."""
+    ending = []
+    for job in jobs:
+        if job.phase == Phase.RUNNING:
+            states.move(Event.STOP, job, reason=reason, finished_at=job.now, expires_at=None)
+        else:
+            rules = rules_or_safest(job)
+            owes = (rules.watched or reason == Reason.EXPIRED) and not rules.plain
+            ending.append((job, follow_up() if owes else None))
+    _end_locked(Event.CANCEL, ending, reason=reason)
 
 
 def expire(job: Job) -> Job:
@@ -145,12 +157,16 @@ def expire(job: Job) -> Job:
     return cancel(job, Reason.EXPIRED)
 
 
-def _end_locked(event: Event, job: Job, owed: FollowUp | None, **columns: Any) -> Job:
-    lease = job.lease if owed and owed.token else 0
+def _end_locked(event: Event, jobs: Sequence[tuple[Job, FollowUp | None]], **columns: Any) -> None:
     columns["token"] = None
-    if not end([Ending(event, job.number, job.kinds, None, columns, None, owed, lease)]):
-        raise states.WrongPhase(f"{job} cannot {event.name} in phase {job.phase}")
-    if owed:
+    endings = []
+    for job, owed in jobs:
+        lease = job.lease if owed and owed.token else 0
+        endings.append(Ending(event, job.number, job.kinds, None, columns, None, owed, lease))
+    ended = end(endings)
+    for job, owed in jobs:
+        if job.number not in ended:
+            raise states.WrongPhase(f"{job} cannot {event.name} in phase {job.phase}")
         job.remember(owed)
-    times = {"finished_at": job.finished_at or job.now, "wake_at": job.now, "expires_at": None}
-    return states.note(event, job, **columns, **times)
+        times = {"finished_at": job.finished_at or job.now, "wake_at": job.now, "expires_at": None}
+        states.note(event, job, **columns, **times)

@@ -6,32 +6,38 @@ A job that gave up or was cancelled keeps everything, so that it can be retried.
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..models import Job, Kind, Phase, Report, State, Step
+from ..db.statements import execute
+from ..models import Job, Kind, Phase, State
 from ..policy.envelope import emptied
 from .gates.original import awaited
-from .rows import lock, rules_or_safest, without_payload
+from .rows import column_of, lock, rules_or_safest, without_payload
 
 _NOTHING = b"application/json utf-8\nnull"
+_SET_MESSAGE = "UPDATE celery_reliable_job SET message = %s WHERE number = %s"
+_EMPTY_STEPS = """
+    UPDATE celery_reliable_step SET stored_value = %s WHERE job = %s AND stored_value IS NOT NULL
+"""
+_EMPTY_REPORT = """
+    UPDATE celery_reliable_report SET stored_meta = NULL WHERE job = %s AND stored_meta IS NOT NULL
+"""
 
 
 def erase_message(number: int) -> None:
     """Of a locked job that has secrets, which may also be in what its body has recorded."""
-    row = Job.objects.filter(number=number)
-    row.update(message=emptied(row.values_list("message", flat=True).get()))
-    Step.objects.filter(job=number, stored_value__isnull=False).update(stored_value=_NOTHING)
-    Report.objects.filter(job=number, stored_meta__isnull=False).update(stored_meta=None)
+    execute(_SET_MESSAGE, [emptied(column_of(number, "message")), number], hot=True)
+    execute(_EMPTY_STEPS, [_NOTHING, number], hot=True)
+    execute(_EMPTY_REPORT, [number], hot=True)
 
 
-def trim_canvas(number: int, trimmed: Callable[[bytes], tuple[bytes, str | None]]) -> None:
+def trim_canvas(trimmed: Callable[[bytes], tuple[bytes, str | None]], job: Job) -> None:
     """Each step's message has the rest of its chain, so keeping them all would take its square.
 
     `trimmed` gives the message without its canvas, and the `Rules.place` that stands for that.
     """
-    job = Job.objects.defer("stored_result").get(number=number)
     if not job.rules.secrets:
-        message, place = trimmed(bytes(job.message))
-        rules = replace(job.rules, place=place).stored
-        Job.objects.filter(number=number).update(message=message, stored_rules=rules)
+        message, place = trimmed(bytes(column_of(job.number, "message")))
+        sql = "UPDATE celery_reliable_job SET message = %s, stored_rules = %s WHERE number = %s"
+        execute(sql, [message, replace(job.rules, place=place).stored, job.number], hot=True)
 
 
 def after_follow_up(job: Job) -> None:

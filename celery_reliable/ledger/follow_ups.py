@@ -1,12 +1,15 @@
 """What a job still owes after its end: plain next steps, its outcome, and its give-up hook."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 from django.db.models import QuerySet
 
+from ..db.base import Statement
+from ..db.loading import load
+from ..db.statements import all_of, dialect, ending_in, execute, marks, may_be_lost, one_of, write
 from ..db.transactions import transaction
 from ..models import FollowUp, Hook, Job, Phase
 from ..policy.backoff import growing
@@ -21,6 +24,7 @@ logger = logging.getLogger("celery_reliable")
 
 #: With waits that double from a second to six hours, this is about two and a half days.
 HOOK_TRIES = 24
+_TABLE = FollowUp._meta.db_table
 
 
 def _row(number: int) -> QuerySet[FollowUp]:
@@ -29,9 +33,23 @@ def _row(number: int) -> QuerySet[FollowUp]:
 
 def lock_of(job: Job) -> FollowUp | None:
     """Lock the follow-up of a locked job, if it owes one."""
-    if owed := _row(job.number).select_for_update().defer("replacement").first():
-        job.remember(owed)
-    return owed if owed and owed.is_owed else None
+    lock_of_all([job])
+    return job.owed
+
+
+def lock_of_all(jobs: Sequence[Job]) -> None:
+    theirs = ending_in(one_of("job", [job.number for job in jobs]), dialect().for_update)
+    found = {row.job_id: row for row in (load(FollowUp, theirs, ("replacement",)) if jobs else ())}
+    for job in jobs:
+        job.remember(found.get(job.number))
+
+
+def delete(jobs: Sequence[Job]) -> None:
+    """Of locked jobs."""
+    numbers = [job.number for job in jobs]
+    execute(f"DELETE FROM {_TABLE} WHERE job IN ({marks(numbers)})", numbers, hot=True)
+    for job in jobs:
+        job.remember(None)
 
 
 def claim(request: ClaimRequest) -> Job | None:
@@ -63,27 +81,31 @@ def record_next_sent(number: int, token: str) -> bool:
     return bool(unsent.update(next_owed=False, replacement=None))
 
 
-def close(number: int, token: str) -> None:
-    """All is done, for a job that has no hook to show and nothing to erase."""
-    _row(number).filter(token=token).delete()
+def close(number: int, token: str, *, may_repeat: bool) -> None:
+    """All is done, for a job that has no hook to show and nothing to erase.
+
+    For a follow-up that `may_repeat` without harm, this does not wait for the disk.
+    """
+    done = Statement(f"DELETE FROM {_TABLE} WHERE job = %s AND token = %s", [number, token])
+    write(all_of(done, may_be_lost()) if may_repeat else done, "job", [], lambda _: [])
 
 
 def finish(
-    number: int, token: str, error: str | None, trim: Callable[[], None] | None, **done: Any
+    number: int, token: str, error: str | None, trim: Callable[[Job], None] | None, **done: Any
 ) -> None:
     """End a try, in which the parts in `done` were. `trim` is called if nothing is left to do."""
     with transaction():
         job = lock(number)
         if job is None or (owed := lock_of(job)) is None or owed.token != token:
             return
-        if done:
+        vars(owed).update(done)
+        if done and (error is not None or owed.hook):  # or the row is about to go
             _row(number).update(**done)
-            vars(owed).update(done)
         if error is not None:
             fail(job, owed, error)
             return
         if trim:
-            trim()
+            trim(job)
         _settle(job, owed, Hook.NONE)
 
 
@@ -111,7 +133,7 @@ def _settle(job: Job, owed: FollowUp, unrun_hook: Hook, **columns: Any) -> None:
     if hook:
         states.move(Event.SUCCEED, owed, **columns, hook=hook, wake_at=job.now, token=None)
     else:
-        _row(job.number).delete()
+        delete([job])
         states.note(Event.SUCCEED, owed, hook=hook)
     leave_place(job)
     erasure.after_follow_up(job)

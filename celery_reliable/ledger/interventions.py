@@ -1,21 +1,27 @@
 """What people do to a job. Each takes the row's lock, so it is safe beside a worker.
 
-Each `check_` function raises the refusals that the job alone decides, and changes nothing.
+What is done to several jobs is done to all of them or to none. Each `check_` function raises the
+refusals that the job alone decides, and changes nothing.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
+from operator import or_
+from typing import Any
 
 from django.db.models import Q, QuerySet
 
-from ..db.clock import Now
-from ..db.transactions import transaction
+from ..db.base import BRIEF_LOCK_WAIT, Statement
+from ..db.clock import Now, to_database
+from ..db.connections import connection
+from ..db.statements import add_rows
+from ..db.transactions import in_transaction, limit_lock_wait, transaction
 from ..models import (
     Change,
     FollowUp,
     Hook,
-    Intervention,
     Job,
     Key,
     Kind,
@@ -25,15 +31,17 @@ from ..models import (
     Step,
 )
 from ..models.base import MAX_NAME
+from ..policy.rules import load_rules
 from ..policy.text import storable
 from . import chords, endings, follow_ups, gates, inbox, processes, replacements, states, steps
 from .follow_ups import HOOK_TRIES
 from .gates.pause import pauses_of
-from .rows import UNFINISHED, lock, rules_or_safest
+from .rows import UNFINISHED, lock_all, rules_or_safest
 from .states import CLAIMED, Event
 
 _BATCH = 500
-_CLEAN_SLATE = {
+_NEXT_REVISION = Statement("revision + 1")
+_CLEAN_SLATE: dict[str, Any] = {
     **dict.fromkeys(("attempts", "crashes", "deaths", "sends"), 0),
     **dict.fromkeys(("reason", "error"), ""),
     **dict.fromkeys(("started_at", "finished_at", "stored_result", "token")),
@@ -45,34 +53,51 @@ class Refused(Exception):
 
 
 @contextmanager
-def _locked(job_id: str, change: Change | None = None, by: str | None = None) -> Iterator[Job]:
-    """With `by`, which may be empty, the change is recorded as an operator's."""
+def _locked(
+    job_ids: Sequence[str], change: Change | None = None, by: str | None = None
+) -> Iterator[list[Job]]:
+    """With `by`, which may be empty, the change is recorded as an operator's.
+
+    Several jobs are refused if one is locked, because waiting for it would hold up the others.
+    """
+    several, outermost = len(job_ids) > 1, not in_transaction()
     with transaction(savepoint=True):
-        job = lock(str(job_id))
-        if job is None:
+        if several and outermost:  # so that we lose any deadlock over their keys
+            limit_lock_wait(BRIEF_LOCK_WAIT)
+        jobs = lock_all([str(each) for each in job_ids], skip_locked=several)
+        if len(jobs) < len(job_ids):
             raise Refused("there is no such job")
-        if job.finished_at:
-            follow_ups.lock_of(job)
-        yield job
+        follow_ups.lock_of_all([job for job in jobs if job.finished_at])
+        yield sorted(jobs, key=lambda job: job.number)
         if change and by is not None:
-            Intervention.objects.create(
-                job_id=job.number, change=change, made_by=storable(by, MAX_NAME), made_at=job.now
-            )
+            _record(jobs, change, storable(by, MAX_NAME))
 
 
-def cancel(
-    job_id: str,
+def _record(jobs: Sequence[Job], change: Change, by: str) -> None:
+    columns = f"job, {connection().ops.quote_name('change')}, made_by, made_at"
+    made = (change.value, by, to_database(jobs[0].now))
+    add_rows(f"INTO celery_reliable_intervention ({columns})", [(j.number, *made) for j in jobs])
+
+
+def cancel(job_id: str, reason: Reason = Reason.OPERATOR, revision: int | None = None) -> Job:
+    return cancel_all([job_id], reason, revision)[0]
+
+
+def cancel_all(
+    job_ids: Sequence[str],
     reason: Reason = Reason.OPERATOR,
     revision: int | None = None,
     *,
     by: str | None = None,
-) -> Job:
+) -> list[Job]:
     """With `revision`, only if a message of that revision could still claim the job."""
-    with _locked(job_id, Change.CANCELLED, by) as job:
-        if revision not in (None, job.revision):
-            raise Refused("it has a newer message")
-        check_cancel(job)
-        return endings.cancel(job, reason)
+    with _locked(job_ids, Change.CANCELLED, by) as jobs:
+        for job in jobs:
+            if revision not in (None, job.revision):
+                raise Refused("it has a newer message")
+            check_cancel(job)
+        endings.cancel_all(jobs, reason)
+        return jobs
 
 
 def check_cancel(job: Job) -> None:
@@ -82,7 +107,7 @@ def check_cancel(job: Job) -> None:
 
 def stop(job_id: str, *, by: str | None = None) -> Job:
     """Cancel a job, with a reason for which its worker's heartbeat has the body ended."""
-    with _locked(job_id, Change.STOPPED, by) as job:
+    with _locked([job_id], Change.STOPPED, by) as (job,):
         check_stop(job)
         if job.phase == Phase.RUNNING:
             return endings.cancel(job, Reason.STOPPED)
@@ -102,7 +127,7 @@ def check_stop(job: Job) -> None:
 
 def run_now(job_id: str, *, by: str | None = None) -> Job:
     """End a job's wait for its time, or its sleep, or send its message again."""
-    with _locked(job_id, Change.MADE_DUE, by) as job:
+    with _locked([job_id], Change.MADE_DUE, by) as (job,):
         check_run_now(job)
         if sleep := steps.sleep_of(job):
             Step.objects.filter(pk=sleep.pk).update(until=job.now)
@@ -131,21 +156,31 @@ def check_run_now(job: Job) -> None:
         raise Refused("it waits for the end of another job with the same key or id")
 
 
-def retry(job_id: str, *, afresh: bool = False, by: str | None = None) -> Job:
-    """Give a job that gave up or was cancelled a fresh set of attempts. Its history stays."""
-    with _locked(job_id, Change.RETRIED_AFRESH if afresh else Change.RETRIED, by) as job:
-        check_retry(job)
-        FollowUp.objects.filter(job=job.number).delete()
-        job.refresh_from_db(fields=["follow_up"])
-        if job.rules.canvas:
-            chords.take_back_failures(job.number)
-        if not all(gate.rejoin(job) for gate in gates.among(job.kinds)):
-            conflict = key_conflicts([job]).get(job.id)
-            raise Refused(conflict or "its idempotency key now belongs to another job")
-        steps.before_retry(job, afresh=afresh)
-        rules = replace(job.rules, retried=True).stored
-        fresh = {"revision": job.revision + 1, "stored_rules": rules, "due_at": job.now}
-        return states.move(Event.RETRY, job, **fresh, **_CLEAN_SLATE, wake_at=job.now)
+def retry_all(job_ids: Sequence[str], *, afresh: bool, by: str) -> list[Job]:
+    """Give jobs that gave up or were cancelled a fresh set of attempts. Their history stays."""
+    with _locked(job_ids, Change.RETRIED_AFRESH if afresh else Change.RETRIED, by) as jobs:
+        for job in jobs:
+            check_retry(job)
+        follow_ups.delete(jobs)
+        chords.take_back_failures([job.number for job in jobs if job.rules.canvas])
+        for gate in gates.among(reduce(or_, (job.kinds for job in jobs))):
+            if not gate.rejoin([job.number for job in jobs if job.kinds & gate.kind.value]):
+                conflicts = [*key_conflicts(jobs).values()]
+                raise Refused(*conflicts[:1] or ["its idempotency key now belongs to another job"])
+        steps.before_retry(jobs, afresh=afresh)
+        marked = {text: _as_retried(text) for text in {job.stored_rules for job in jobs}}
+        rules = {job.number: marked[job.stored_rules] for job in jobs}
+        fresh = _CLEAN_SLATE | dict.fromkeys(("due_at", "wake_at"), jobs[0].now)
+        own = {"stored_rules": states.each("stored_rules", rules), "revision": _NEXT_REVISION}
+        states.move_all(Event.RETRY, rules, **fresh, **own)
+        for job in jobs:
+            job.stored_rules, job.revision = rules[job.number], job.revision + 1
+            states.note(Event.RETRY, job, **fresh)
+        return jobs
+
+
+def _as_retried(stored_rules: str) -> str:
+    return replace(load_rules(stored_rules), retried=True).stored
 
 
 def check_retry(job: Job) -> None:
@@ -196,7 +231,7 @@ def key_conflicts(jobs: Sequence[Job], taken: dict[str, str] | None = None) -> d
 
 def delete(job_id: str) -> Job:
     """Remove a job that has ended, with its history. This frees its key."""
-    with _locked(job_id) as job:
+    with _locked([job_id]) as (job,):
         check_delete(job)
         Job.objects.filter(number__in=_with_records(job)).only("pk").delete()
         return job

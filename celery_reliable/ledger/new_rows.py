@@ -13,7 +13,7 @@ from django.db import IntegrityError
 from ..db.base import Statement
 from ..db.clock import to_database
 from ..db.connections import connection
-from ..db.statements import dialect, execute, in_batches, marks, write
+from ..db.statements import add_rows, dialect, execute, marks, write
 from ..db.transactions import in_transaction
 from ..models import Job, Key, Phase, Tag
 from .new_job import AT_THE_BACK, NewJob, NewKey
@@ -69,7 +69,7 @@ def _insert_in_transaction(jobs: list[NewJob]) -> list[NewJob]:
         losers = {job.number for job in stored if job.held_key and job.number not in winners}
         Job.objects.filter(number__in=losers).only("pk").delete()
         stored = [job for job in stored if not (job.kinds and job.number in losers)]
-    _add_rows(
+    add_rows(
         _INTO_TAGS, [(*tag, job.number) for job in stored if job.tags for tag in job.tag_rows()]
     )
     ids = {job.id for job in stored}
@@ -104,7 +104,7 @@ def add_keys(keys: Sequence[tuple[int, NewKey]]) -> int:
         (*fields, terms, number if position == AT_THE_BACK else position, number)
         for number, (*fields, position, terms) in sorted(keys, key=lambda pair: pair[1].held or "")
     ]
-    return _add_rows(_INTO_KEYS, rows)
+    return add_rows(_INTO_KEYS, rows)
 
 
 def add_missing_tags(number: int, job: NewJob) -> None:
@@ -112,16 +112,7 @@ def add_missing_tags(number: int, job: NewJob) -> None:
     if job.tags:
         known = set(Tag.objects.filter(job=number).values_list("digest", flat=True))
         rows = sorted((row for row in job.tag_rows() if row[1] not in known), key=itemgetter(1))
-        _add_rows(_INTO_TAGS, [(*row, number) for row in rows])
-
-
-def _add_rows(into: str, rows: Sequence[Sequence[object]]) -> int:
-    count = 0
-    for some in in_batches(rows):
-        values = ", ".join([f"({marks(some[0])})"] * len(some))
-        sql = dialect().insert_ignoring(f"{into} VALUES {values}")
-        count += execute(sql, [value for row in some for value in row]).rowcount
-    return count
+        add_rows(_INTO_TAGS, [(*row, number) for row in rows])
 
 
 def _row(job: NewJob) -> tuple[tuple[str, str], list[Any]]:

@@ -1,30 +1,40 @@
 """Reading and locking jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from django.db.models import OuterRef, QuerySet, Subquery
 
+from ..db.base import Statement
 from ..db.clock import Now
 from ..db.connections import connection
+from ..db.loading import load
+from ..db.statements import dialect, ending_in, execute, one_of
 from ..models import FollowUp, FormerId, Job, Key, Kind, State
 from ..policy.rules import Rules
 
 UNFINISHED = (State.PENDING, State.RUNNING)
+PAYLOAD = ("message", "stored_result")
 _SAFEST = Rules(hook=True, watched=True)
 
 
 def without_payload() -> QuerySet[Job]:
     """Jobs without their large columns, and with the database's time as `now`."""
-    return Job.objects.defer("message", "stored_result").annotate(now=Now())
+    return Job.objects.defer(*PAYLOAD).annotate(now=Now())
 
 
 def lock(job: str | int, *, skip_locked: bool = False) -> Job | None:
     """By id or number alone: with more conditions, a planner may scan another index."""
-    rows = without_payload().select_for_update(skip_locked=skip_locked)
-    return next(
-        iter(rows.filter(id=job) if isinstance(job, str) else rows.filter(number=job)), None
-    )
+    return next(iter(lock_all([job], skip_locked=skip_locked)), None)
+
+
+def lock_all(jobs: Collection[str | int], *, skip_locked: bool) -> list[Job]:
+    locking = dialect().skip_locked if skip_locked else dialect().for_update
+    return load(Job, ending_in(among(jobs), locking), PAYLOAD)
+
+
+def among(jobs: Collection[str | int]) -> Statement:
+    return one_of("id" if any(isinstance(job, str) for job in jobs) else "number", jobs)
 
 
 def lock_claimed(job_id: str, token: str) -> Job | None:
@@ -81,8 +91,9 @@ def rules_or_safest(job: Job) -> Rules:
 
 
 def column_of(number: int, name: str) -> Any:
-    """None if the job has been deleted."""
-    return Job.objects.filter(number=number).values_list(name, flat=True).first()
+    """One of text or bytes. None if the job has been deleted."""
+    sql = f"SELECT {name} FROM celery_reliable_job WHERE number = %s"
+    return next((value for (value,) in execute(sql, [number], hot=True).fetchall()), None)
 
 
 def key_of(number: int, kind: Kind) -> Key | None:

@@ -104,7 +104,7 @@ def move_all(event: Event, numbers: Collection[int], model: Any = Job, **columns
     if not numbers:
         return 0
     where = one_of(model._meta.pk.column, numbers)
-    return int(execute(*statement(event, columns, where, model)).rowcount)
+    return int(execute(*statement(event, columns, where, model), hot=True).rowcount)
 
 
 def move(event: Event, row: Row, **columns: object) -> Row:

@@ -155,14 +155,18 @@ def timeout_text(event: str) -> str:
     return f"The event {event!r} did not come in time"
 
 
-def before_retry(job: Job, *, afresh: bool) -> None:
-    rows = Step.objects.filter(job=job.number)
-    if afresh:
-        rows.delete()
-        Report.objects.filter(job=job.number).delete()
-        return
-    # A timeout that the body did not handle would only be raised again.
-    timeouts = rows.filter(kind=StepKind.WAIT, is_done=True, stored_value=None)
+def before_retry(jobs: Sequence[Job], *, afresh: bool) -> None:
+    for model in (Step, Report) if afresh else ():
+        model.objects.filter(job__in=[job.number for job in jobs]).delete()
+    for job in jobs:
+        if not afresh and job.error.startswith("TimeoutError: "):
+            _forget_timeout(job)
+
+
+def _forget_timeout(job: Job) -> None:
+    """One that the body did not handle would only be raised again."""
+    waits = Step.objects.filter(job=job.number, kind=StepKind.WAIT)
+    timeouts = waits.filter(is_done=True, stored_value=None)
     named = [step for step in timeouts if job.error == f"TimeoutError: {timeout_text(step.name)}"]
     if named:
         max(named, key=lambda step: step.id).delete()

@@ -236,9 +236,10 @@ class Job(Delivery):
             return self.follow_up if self.follow_up.is_owed else None
         return None
 
-    def remember(self, follow_up: FollowUp) -> None:
+    def remember(self, follow_up: FollowUp | None) -> None:
         """Assigning it would ask the project's routers, which have no say in the ledger."""
-        follow_up.job_id = self.number
+        if follow_up:
+            follow_up.job_id = self.number
         Job.follow_up.related.set_cached_value(self, follow_up)  # type: ignore[attr-defined]
 
     @property

@@ -26,7 +26,17 @@ def storable(text: str, limit: int) -> str:
 
 def printable(text: object) -> str:
     """One line in which control characters are spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    if (line := str(text)).isprintable():
+        return line
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def own_frames(error: BaseException) -> TracebackType | None:
+    """Its traceback from the first frame that is neither Celery's nor ours."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and _is_plumbing(frames):
+        frames = frames.tb_next
+    return frames
 
 
 def _is_plumbing(frames: TracebackType) -> bool:
@@ -50,8 +60,5 @@ class Failure:
             summary = f"{type(error).__name__}: {cut(str(error))}".removesuffix(": ")
         except Exception:  # its __str__ is user code
             summary = type(error).__name__
-        frames = error.__traceback__
-        while frames and frames.tb_next and _is_plumbing(frames):
-            frames = frames.tb_next
-        trace = "".join(traceback.format_exception(type(error), error, frames))
+        trace = "".join(traceback.format_exception(type(error), error, own_frames(error)))
         return cls(storable(summary, MAX_ERROR), storable(cut(trace), MAX_TRACEBACK))

@@ -219,7 +219,7 @@ def test_a_stale_follow_up_sends_no_callback_without_results(db, monkeypatch):
     assert runs("plain_add2") == 0
 
 
-@pytest.mark.in_turn("step", ["record", "close", "results", "finish"])
+@pytest.mark.in_turn("step", ["record_success", "close", "results", "finish"])
 def test_a_crash_in_the_counting_loses_nothing(db, monkeypatch, step):
     chord([add.s(0, 1), add.s(0, 2)], collect.s())()
     fail_once(monkeypatch, chords, step, testing.Crash())
@@ -345,7 +345,7 @@ def test_of_two_last_members_only_one_sends_the_callback():
         barrier, closers = threading.Barrier(2, timeout=30), []
 
         def end(member, group_id=group_id, barrier=barrier, closers=closers):
-            chords.record(group_id, [member], "succeeded", b"", None)
+            chords.record_success(group_id, member, b"")
             barrier.wait()  # so that each finds nobody left to wait for
             if chords.close(group_id, member):
                 closers.append(member)

@@ -41,7 +41,6 @@ def test_jobs_that_come_to_match_are_left_alone(staff):
 
 @pytest.mark.databases
 def test_jobs_are_retried_in_the_order_of_their_calls(staff, monkeypatch):
-    monkeypatch.setattr(operations, "_PAGE", 4)
     results = [tasks.ordered_once.delay("first", "fail", key=1)]
     results += tasks.ordered_once.delay_many([(f"n{n}", "fail", 1) for n in range(9)])
     client, published = staff(), []
@@ -51,9 +50,9 @@ def test_jobs_are_retried_in_the_order_of_their_calls(staff, monkeypatch):
     ):
         testing.drain()
         with monkeypatch.context() as patch:
-            patch.setattr(sending, "after_change", lambda _, job: published.append(job.id))
+            patch.setattr(sending, "after_change", lambda _, *jobs: published.extend(jobs))
             retry()
-    assert published == [result.id for result in results] * 2
+    assert [job.id for job in published] == [result.id for result in results] * 2
 
 
 def test_a_dry_run_counts_one_retry_for_one_key(capsys):

@@ -135,8 +135,8 @@ class Gate:
         """A locked job is not about to start after all, or again, and must keep nobody waiting."""
 
     @classmethod
-    def rejoin(cls, job: Job) -> bool:
-        """A locked job that has ended is to run again. False if it cannot."""
+    def rejoin(cls, numbers: Sequence[int]) -> bool:
+        """Locked jobs that have ended are to run again. False if any of them cannot."""
         return True
 
     @classmethod

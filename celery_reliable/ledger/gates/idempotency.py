@@ -3,16 +3,17 @@
 So does a call that is made while a cancelled job holds it. Meanwhile it holds the key's `next_key`.
 """
 
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from django.db import IntegrityError
-from django.db.models import QuerySet, Subquery
+from django.db.models import F, QuerySet, Subquery
 
 from ...db.base import Statement
 from ...db.clock import Now
 from ...db.transactions import transaction
 from ...models import Job, Key, Kind, Phase, Reason
-from ..rows import without_payload
+from ..rows import of_job, without_payload
 from .base import SOON, Gate, Look, Wait, Why, Words, id_of, queue
 
 
@@ -35,13 +36,14 @@ class Idempotency(Gate):
         return [cls.update(f"look_at = {{now}}, position = NULL, held = {held}")]
 
     @classmethod
-    def rejoin(cls, job: Job) -> bool:
-        for key in Key.objects.filter(job=job.number, kind=cls.kind):
-            if (holder := _holder(key.gate)) and holder.job.phase == Phase.SUCCEEDED:
-                Key.objects.filter(pk=holder.key, held_until__lte=Now()).update(held=None)
-            if not _take(key):
-                return False
-        return True
+    def rejoin(cls, numbers: Sequence[int]) -> bool:
+        gates = dict(Key.objects.filter(job__in=numbers, kind=cls.kind).values_list("pk", "gate"))
+        over = Key.objects.filter(held_until__lte=Now())
+        holders = over.filter(held__in=gates.values()).values_list("pk", of_job("phase"))
+        over.filter(pk__in=[pk for pk, phase in holders if phase == Phase.SUCCEEDED]).update(
+            held=None
+        )
+        return _take(gates)
 
     @classmethod
     def look(cls, gate: str) -> Look:
@@ -90,13 +92,15 @@ def _inherit(key: Key) -> bool:
         if not Key.objects.select_for_update(skip_locked=True).filter(pk=holder.key):
             return False
         Key.objects.filter(pk=holder.key).update(held=None, held_until=None)
-    return _take(key)
+    return _take([key.pk])
 
 
-def _take(key: Key) -> bool:
+def _take(keys: Collection[int]) -> bool:
     try:
         with transaction(savepoint=True):
-            return bool(Key.objects.filter(pk=key.pk).update(held=key.gate, position=None))
+            return Key.objects.filter(pk__in=keys).update(held=F("gate"), position=None) == len(
+                keys
+            )
     except IntegrityError:
         return False
 

@@ -141,8 +141,8 @@ class Limits(Gate):
         Key.objects.filter(job=job.number, kind=cls.kind).update(position=None, look_at=Now())
 
     @classmethod
-    def rejoin(cls, job: Job) -> bool:
-        Job.objects.filter(number=job.number).update(has_places=False)
+    def rejoin(cls, numbers: Sequence[int]) -> bool:
+        Job.objects.filter(number__in=numbers).update(has_places=False)
         return True
 
     @classmethod

@@ -6,6 +6,8 @@ retried, never goes ahead of one that has started.
 
 from collections.abc import Sequence
 
+from django.db.models import F
+
 from ...db.base import Statement
 from ...db.clock import Now
 from ...db.statements import execute, marks
@@ -61,8 +63,8 @@ class Ordering(Gate):
         return [cls.update("position = NULL, held = NULL, look_at = {now}")]
 
     @classmethod
-    def rejoin(cls, job: Job) -> bool:
-        Key.objects.filter(job=job.number, kind=cls.kind).update(position=job.number)
+    def rejoin(cls, numbers: Sequence[int]) -> bool:
+        Key.objects.filter(job__in=numbers, kind=cls.kind).update(position=F("job"))
         return True
 
     @classmethod

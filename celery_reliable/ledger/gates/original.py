@@ -1,6 +1,8 @@
 """A duplicate inside a canvas runs no body, and waits here for the end of the original job."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+from django.db.models import F
 
 from ...db.base import Statement
 from ...models import FormerId, Job, Key, Kind, Phase, Reason
@@ -46,8 +48,8 @@ class Original(Gate):
         return [cls.update(f"position = NULL, look_at = {marked}")]
 
     @classmethod
-    def rejoin(cls, job: Job) -> bool:
-        Key.objects.filter(job=job.number, kind=cls.kind).update(position=job.number)
+    def rejoin(cls, numbers: Sequence[int]) -> bool:
+        Key.objects.filter(job__in=numbers, kind=cls.kind).update(position=F("job"))
         return True
 
     @classmethod
