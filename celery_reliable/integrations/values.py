@@ -12,7 +12,10 @@ def load_value(app: App, stored: bytes | memoryview | None) -> Any:
     if stored is None:
         return None
     head, _, data = bytes(stored).partition(b"\n")
-    content_type, encoding = head.decode().split()
+    try:
+        content_type, encoding = head.decode().split()
+    except ValueError:
+        raise ValueError("the stored value is unreadable: it names no content type") from None
     accept = {"application/json"}
     if content_type not in accept:  # Celery is slow to look a setting up
         accepted = {*app.conf.accept_content, *(app.conf.result_accept_content or ())}
@@ -25,9 +28,16 @@ def load_payload(
 ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """A message's arguments, keyword arguments and canvas, if its content type is in `accept`."""
     if method := envelope["headers"].get("compression"):
-        body = compression.decompress(body, method)
+        try:
+            body = compression.decompress(body, method)
+        except Exception as error:  # each method has errors of its own
+            why = f"cannot be decompressed as {method!r:.80}"
+            raise ValueError(f"the job's stored arguments {why}") from error
     accept = serialization.prepare_accept_content(accept)
-    args, kwargs, canvas = serialization.loads(
+    payload = serialization.loads(
         body, envelope["content_type"], envelope["content_encoding"], accept=accept
     )
-    return args, kwargs, canvas or {}
+    match payload:
+        case [args, kwargs, canvas] if isinstance(canvas or {}, dict):
+            return args, kwargs, canvas or {}
+    raise ValueError("the job's stored arguments are not in the form of a Celery call")

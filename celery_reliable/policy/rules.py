@@ -1,11 +1,17 @@
 """The rules that a job carries, so that any process can recover it."""
 
 import json
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from .backoff import DEFAULT_BACKOFF, Backoff
+from .backoff import DEFAULT_BACKOFF, MAX_ATTEMPTS, Backoff
+from .durations import to_seconds
+from .quoting import quoted
+
+T = TypeVar("T")
 
 #: Goes up when a process that ignored the change would do wrong. Version 1 did not name itself.
 VERSION = 2
@@ -106,21 +112,49 @@ def load_rules(stored: str) -> Rules:
     """Read `Rules.stored`. Raises `NewerRules`, or ``ValueError`` if it is damaged."""
     try:
         data = json.loads(stored)
-        if data.get("v", 1) > VERSION:
-            raise NewerRules(f"its rules have version {data['v']}, which needs an upgrade")
-        waits = data["waits"]
-        waits += waits[-1:] * min(data["attempts"] - 1 - len(waits), 10_000)
-        breaker = data.get("breaker")
-        return Rules(
-            Backoff(waits, jitter=data["jitter"]),
-            float(data.get("key_ttl", 0)),
-            breaker and BreakerRules(int(breaker[0]), float(breaker[1]), float(breaker[2])),
-            **{flag: bool(data.get(flag)) for flag in _FLAGS},
-            scope=data.get("scope"),
-            place=data.get("place"),
-            arguments=data.get("arguments"),
-        )
-    except NewerRules:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise ValueError(f"the job's rules are unreadable: {error!r}") from None
+    except (ValueError, RecursionError):
+        data = None
+    if not isinstance(data, dict):
+        raise ValueError("the job's rules are unreadable: they are not a JSON object")
+
+    def read(name: str, convert: Callable[[Any], T], default: object = None) -> T:
+        value = data.get(name, default)
+        try:
+            return convert(value)
+        except (ValueError, TypeError):
+            why = f"{name} is {quoted(value)}" if name in data else f"{name} is missing"
+            raise ValueError(f"the job's rules are unreadable: {why}") from None
+
+    if (version := read("v", _count, 1)) > VERSION:
+        raise NewerRules(f"its rules have version {quoted(version)}, which needs an upgrade")
+    waits = read("waits", lambda waits: Backoff(waits).waits)
+    attempts = read("attempts", lambda attempts: _count(attempts, MAX_ATTEMPTS))
+    waits += waits[-1:] * (attempts - 1 - len(waits))
+    return Rules(
+        read("jitter", lambda jitter: Backoff(waits, jitter=jitter)),
+        read("key_ttl", to_seconds, 0),
+        read("breaker", _breaker),
+        **{flag: bool(data.get(flag)) for flag in _FLAGS},
+        scope=read("scope", _text),
+        place=read("place", _text) or None,
+        arguments=read("arguments", _text) or None,
+    )
+
+
+def _count(value: object, most: float = math.inf) -> int:
+    if type(value) is not int or not 1 <= value <= most:
+        raise ValueError
+    return value
+
+
+def _text(value: object) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    raise ValueError
+
+
+def _breaker(value: Any) -> BreakerRules | None:
+    if not value:
+        return None
+    failures, cool_off, max_wait, *_ = value
+    return BreakerRules(_count(failures), to_seconds(cool_off), to_seconds(max_wait))

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import json
 from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from types import FunctionType
 from typing import Any
@@ -16,6 +16,7 @@ AsSent = Callable[[Any], Any]
 
 SCALARS = (str, int, float, Decimal, UUID, date, time, enum.Enum)
 _EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
+_FURTHEST_OFFSET = timedelta(days=1, microseconds=-1)
 
 
 def unchanged(value: Any) -> Any:
@@ -32,6 +33,8 @@ def plain_text(value: object, spec: str = "", as_sent: AsSent = unchanged) -> st
         value = value.value
     if isinstance(value, Mapping | list | tuple | set | frozenset) or _has_no_text(value):
         value = typed(value, as_sent)
+    elif type(value) is int and not spec:
+        value = _digits(value)
     elif not spec:
         value = canonical(value)
     return format(value, spec)
@@ -51,16 +54,42 @@ def canonical(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, datetime) and value.tzinfo:
-        return value.astimezone(UTC)
+        return _instant(value)
     return value
 
 
-def typed(value: Any, as_sent: AsSent = unchanged, around: tuple[int, ...] = ()) -> str:
-    """Text that keeps ``7`` and ``"7"`` apart. `around` are the ids of the values that hold it."""
+def _instant(value: datetime) -> datetime:
+    try:
+        return value.astimezone(UTC)
+    except OverflowError:  # such as datetime.max in a zone, which UTC cannot express
+        offset = value.utcoffset() or timedelta()
+        furthest = _FURTHEST_OFFSET if value.year == datetime.min.year else -_FURTHEST_OFFSET
+        return (value + (furthest - offset)).replace(tzinfo=timezone(furthest))
+
+
+def _digits(number: int) -> str:
+    try:
+        return json.dumps(number)
+    except ValueError:
+        raise ValueError("a number has too many digits for a key: pass it as text") from None
+
+
+def typed(value: Any, as_sent: AsSent = unchanged) -> str:
+    """Text that keeps ``7`` and ``"7"`` apart."""
+    try:
+        return _typed(value, as_sent, ())
+    except RecursionError:
+        raise ValueError("an argument is nested too deeply for a key") from None
+
+
+def _typed(value: Any, as_sent: AsSent, around: tuple[int, ...]) -> str:
+    """`around` are the ids of the values that hold it."""
     if isinstance(value, enum.Enum):
-        return typed(value.value, as_sent, around)
+        return _typed(value.value, as_sent, around)
     value = canonical(value)
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, int):
+        return _digits(value)
+    if value is None or isinstance(value, str | float):
         return json.dumps(value)
     if isinstance(value, bytes | Decimal | UUID | date | time | timedelta):
         return repr(value)
@@ -69,7 +98,7 @@ def typed(value: Any, as_sent: AsSent = unchanged, around: tuple[int, ...] = ())
     within = (*around, id(value))
 
     def of(part: Any) -> str:
-        return typed(part, as_sent, within)
+        return _typed(part, as_sent, within)
 
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(of, value)) + "]"
@@ -82,7 +111,7 @@ def typed(value: Any, as_sent: AsSent = unchanged, around: tuple[int, ...] = ())
     except ValueError:  # Celery sends a pydantic model as this dict
         received = value.model_dump(mode="json") if hasattr(value, "model_dump") else value
     if type(received) is not type(value):
-        return typed(received, unchanged, around)
+        return _typed(received, unchanged, around)
     return _by_content(received, (*around, id(received)))
 
 
@@ -92,9 +121,9 @@ def _by_content(value: Any, within: tuple[int, ...]) -> str:
         return f"{value.__module__}.{value.__qualname__}"
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return type(value).__qualname__ + typed(fields, unchanged, within)
+        return type(value).__qualname__ + _typed(fields, unchanged, within)
     reduce = copyreg.dispatch_table.get(type(value))
     parts = reduce(value) if reduce else value.__reduce_ex__(4)
     if not isinstance(parts, str):
         parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
-    return f"{type(value).__qualname__}({typed(parts, unchanged, within)})"
+    return f"{type(value).__qualname__}({_typed(parts, unchanged, within)})"

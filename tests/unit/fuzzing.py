@@ -1,7 +1,11 @@
 """Odd input for the parsers, and what makes a refusal clear."""
 
+import math
 import random
 import re
+from datetime import UTC, datetime
+from decimal import Decimal
+from uuid import UUID
 
 SPACES = [" ", "  ", "\t", "\n", "\r\n", "\xa0", "\u202f", "\u3000"]
 ODD = [
@@ -20,6 +24,17 @@ _PYTHONS_WORDS = re.compile(
 def cases(seed, count):
     """One generator, `count` times over."""
     return [random.Random(seed)] * count
+
+
+def random_value(rng, depth=0):
+    size = range(rng.randrange(4))
+    match rng.randrange(4) if depth < 3 else 0:
+        case 1:
+            return [random_value(rng, depth + 1) for _ in size]
+        case 2:
+            return {rng.choice(ODD)[:9]: random_value(rng, depth + 1) for _ in size}
+    plain = [None, True, rng.getrandbits(70), rng.random(), math.inf, rng.choice(ODD)[:9]]
+    return rng.choice([*plain, Decimal("1.50"), UUID(int=7), datetime(2027, 1, 1, tzinfo=UTC)])
 
 
 def mutated(rng, text):
