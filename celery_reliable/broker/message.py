@@ -31,6 +31,8 @@ SCOPE = "reliable_scope"
 CALLER = "reliable_caller"
 
 _KOMBUS_TYPES = ("datetime", "date", "time", "decimal", "uuid", "bytes", "base64")
+#: Not every error: a project's decoder may look a row up while the database is away.
+_UNDECODABLE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
 
 
 @dataclass
@@ -55,11 +57,20 @@ class Message:
     @classmethod
     def load(cls, stored: bytes | memoryview) -> "Message":
         """Raises `NewerFormat`, or ``ValueError`` if the message is damaged."""
+        unreadable = "the job's stored message is unreadable"
         try:
             envelope, body = unpack(stored)
-            return cls(body, **json.loads(envelope))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"the job's stored message is unreadable: {str(error)[:80]}") from None
+        except ValueError as error:
+            raise ValueError(f"{unreadable}: {error}") from None
+        try:
+            message = cls(body, **json.loads(envelope))
+        except _UNDECODABLE as error:
+            why = f"its headers and options cannot be decoded ({type(error).__name__})"
+            raise ValueError(f"{unreadable}: {why}") from None
+        for name, kind in (("headers", dict), ("properties", dict), ("declare", list)):
+            if not isinstance(getattr(message, name), kind):
+                raise ValueError(f"{unreadable}: {name} is not a {kind.__name__}")
+        return message
 
     def payload(self, accept: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         """The arguments, keyword arguments and canvas, if the content type is in `accept`."""

@@ -16,6 +16,7 @@ _LASTING_HEADERS = (
     *("lang", "task", "id", "root_id", "parent_id", "group", "group_index", "retries"),
     *("argsrepr", "kwargsrepr", "replaced_task_nesting"),
 )
+_DAMAGE = (ValueError, LookupError, TypeError, RecursionError)
 
 
 class NewerFormat(Exception):
@@ -31,9 +32,11 @@ def unpack(stored: bytes | memoryview) -> tuple[bytes, bytes]:
     """The line of JSON and the body. Raises `NewerFormat`, or ``ValueError`` if it is damaged."""
     head, _, rest = bytes(stored).partition(b"\n")
     version, _, checksum = head.partition(b" ")
+    if not (version.isdigit() and len(version) < 10):
+        raise ValueError("it does not start with the number of its format")
     if rest and int(version) > FORMAT:
         raise NewerFormat(f"its message has format {int(version)}, which needs an upgrade")
-    if int(checksum, 16) != zlib.crc32(rest):
+    if checksum != b"%08x" % zlib.crc32(rest):
         raise ValueError("wrong checksum")
     envelope, _, body = rest.partition(b"\n")
     return envelope, body
@@ -46,9 +49,9 @@ def emptied(stored: bytes | memoryview) -> bytes:
     """
     try:
         envelope = json.loads(unpack(stored)[0])
-    except (ValueError, NewerFormat):
+        headers = {name: v for name, v in envelope["headers"].items() if name in _LASTING_HEADERS}
+    except (NewerFormat, AttributeError, *_DAMAGE):
         return b""
-    headers = {name: v for name, v in envelope["headers"].items() if name in _LASTING_HEADERS}
     envelope.update(
         headers=headers, properties={}, content_type="application/json", content_encoding="utf-8"
     )
@@ -57,7 +60,7 @@ def emptied(stored: bytes | memoryview) -> bytes:
 
 def headers_in(start: bytes | memoryview) -> dict[str, object]:
     """From the start of a stored message, unchecked. Empty if they do not end within it."""
-    with suppress(ValueError, LookupError, TypeError):
+    with suppress(*_DAMAGE):
         version, envelope, _ = bytes(start).split(b"\n", 2)
         if int(version.partition(b" ")[0]) <= FORMAT:
             return dict(json.loads(envelope)["headers"])
