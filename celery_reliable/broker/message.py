@@ -10,12 +10,13 @@ from kombu.exceptions import DecodeError, EncodeError
 from kombu.utils import json
 
 from ..integrations.values import load_payload
-from ..policy.envelope import FORMAT as FORMAT
 from ..policy.envelope import NO_ARGUMENTS, pack, unpack
 from ..policy.envelope import NewerFormat as NewerFormat
 
 #: The header that marks a message as having a job. A message without it is adopted.
 MARK = "reliable"
+#: In that header: the version of the message, as it is on the broker.
+FORMAT = 1
 #: Headers that a worker turns back into attributes of the request.
 ETA = "reliable_eta"
 SCHEDULED_FOR = "reliable_scheduled_for"

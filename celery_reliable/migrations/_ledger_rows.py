@@ -1,4 +1,4 @@
-"""The rows of 0004_ledger: from one wide table of jobs to a job with its keys and follow-up.
+"""The rows of 0003_ledger: from one wide table of jobs to a job with its keys and follow-up.
 
 This knows both layouts by itself, so that it does the same whatever becomes of the ledger's code.
 Each function may be interrupted and called again.
@@ -6,11 +6,14 @@ Each function may be interrupted and called again.
 
 import hashlib
 import json
+from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from django.db.models import BinaryField, F, Func, Max, OuterRef, Subquery
 from django.db.transaction import atomic
+
+from celery_reliable.policy.errors import kind_of
 
 #: Older builds of SQLite take at most 999 parameters.
 BATCH = 900
@@ -163,7 +166,7 @@ class Rows:
             old = olds[job.id]
             stored, lineage = _stored_rules(old), self._lineage(old)
             if stored != old.policy or any(lineage):
-                changes.append((stored, *lineage, job.number))
+                changes.append((stored, *lineage, lineage[1], job.number))
             keys += self._keys(job, old, watched)
             follow_ups += self._follow_up(job, old)
         self.keys.bulk_create(keys)
@@ -176,7 +179,7 @@ class Rows:
             with self.connection.cursor() as cursor:
                 cursor.executemany(
                     f"UPDATE {self._table(self.new['Job'])} "
-                    "SET stored_rules = %s, parent_id = %s, root_id = %s WHERE number = %s",
+                    "SET stored_rules = %s, parent_id = %s, root_id = %s, family = %s WHERE number = %s",
                     changes,
                 )
 
@@ -275,6 +278,18 @@ class Rows:
         while batch := list(ids.filter(id__gt=last)[:BATCH]):
             self._execute(insert, [last, batch[-1]])
             last = batch[-1]
+
+    def classify_attempts(self):
+        attempts, last = self._all(self.new["Attempt"]), 0
+        rows = attempts.filter(place=None).order_by("pk")
+        rows = rows.values_list("pk", "outcome", "error", "traceback")
+        while batch := list(rows.filter(pk__gt=last)[:BATCH]):
+            alike = defaultdict(list)
+            for pk, *texts in batch:
+                alike[kind_of(*texts)].append(pk)
+            for (error_class, place), ids in alike.items():
+                attempts.filter(pk__in=ids).update(error_class=error_class, place=place)
+            last = batch[-1][0]
 
     def copy_breakers(self):
         old, new = self.old["BreakerState"], self.new["BreakerState"]

@@ -1,20 +1,35 @@
 """The frame of a job's stored message.
 
-Format 1 is the line ``1 <CRC-32 of the rest, in hex>``, a line of JSON, and the body exactly as
-it is published.
+Its contents are a line of JSON, and the body exactly as it is published. In format 1 they follow
+the line ``1 <CRC-32 of them, in hex>``. In format 2 they follow the line ``2``, as a zlib stream.
 """
 
 import json
 import zlib
 from contextlib import suppress
 
-FORMAT = 1
+NEWEST_FORMAT = 2
 NO_ARGUMENTS = b"[[], {}, {}]"
 
 #: What people are shown of an ended job, and what tells a later call from this one.
 _LASTING_HEADERS = (
     *("lang", "task", "id", "root_id", "parent_id", "group", "group_index", "retries"),
     *("argsrepr", "kwargsrepr", "replaced_task_nesting"),
+)
+#: Format 2 is for contents of up to so many bytes, which PostgreSQL would not compress.
+_SMALL = 2000
+#: Part of format 2, so it never changes: what nearly every message has.
+_DICTIONARY = (
+    b'"reliable_scheduled_for":"20:00:00+00:00","celery_beat_task":true,"periodic_task_name":"'
+    b'{"task": ".tasks.", "args": [], "kwargs": {}, "options": {"task_id": "", "reply_to": ""}, '
+    b'"subtask_type": null, "immutable": false}'
+    b'{"content_type":"application/json","content_encoding":"utf-8","headers":{"lang":"py",'
+    b'"task":"","id":"","shadow":null,"eta":null,"expires":null,"group":null,"group_index":null,'
+    b'"retries":0,"timelimit":[null,null],"root_id":"","parent_id":null,"argsrepr":"(,)",'
+    b'"kwargsrepr":"{}","origin":"gen","ignore_result":false,"replaced_task_nesting":0,'
+    b'"stamped_headers":null,"stamps":{}},"properties":{"delivery_mode":2,"correlation_id":"",'
+    b'"reply_to":"","exchange":"","routing_key":"celery","declare":["celery"]}\n'
+    b'[[], {}, {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
 )
 _DAMAGE = (ValueError, LookupError, TypeError, RecursionError)
 
@@ -25,7 +40,10 @@ class NewerFormat(Exception):
 
 def pack(envelope: bytes, body: bytes) -> bytes:
     rest = envelope + b"\n" + body
-    return b"%d %08x\n" % (FORMAT, zlib.crc32(rest)) + rest
+    if len(rest) > _SMALL:
+        return b"1 %08x\n" % zlib.crc32(rest) + rest
+    packer = zlib.compressobj(wbits=11, memLevel=4, zdict=_DICTIONARY)  # small, so quick to set up
+    return b"2\n" + packer.compress(rest) + packer.flush()
 
 
 def unpack(stored: bytes | memoryview) -> tuple[bytes, bytes]:
@@ -34,12 +52,23 @@ def unpack(stored: bytes | memoryview) -> tuple[bytes, bytes]:
     version, _, checksum = head.partition(b" ")
     if not (version.isdigit() and len(version) < 10):
         raise ValueError("it does not start with the number of its format")
-    if rest and int(version) > FORMAT:
+    if rest and int(version) > NEWEST_FORMAT:
         raise NewerFormat(f"its message has format {int(version)}, which needs an upgrade")
-    if checksum != b"%08x" % zlib.crc32(rest):
+    if head == b"2":
+        rest = _expanded(rest)
+    elif checksum != b"%08x" % zlib.crc32(rest):
         raise ValueError("wrong checksum")
     envelope, _, body = rest.partition(b"\n")
     return envelope, body
+
+
+def _expanded(stream: bytes) -> bytes:
+    unpacker = zlib.decompressobj(zdict=_DICTIONARY)
+    with suppress(zlib.error):
+        contents = unpacker.decompress(stream, _SMALL + 1)
+        if unpacker.eof and not unpacker.unused_data:  # which it reaches only past its checksum
+            return contents
+    raise ValueError("wrong checksum")
 
 
 def emptied(stored: bytes | memoryview) -> bytes:
@@ -61,7 +90,8 @@ def emptied(stored: bytes | memoryview) -> bytes:
 def headers_in(start: bytes | memoryview) -> dict[str, object]:
     """From the start of a stored message, unchecked. Empty if they do not end within it."""
     with suppress(*_DAMAGE):
-        version, envelope, _ = bytes(start).split(b"\n", 2)
-        if int(version.partition(b" ")[0]) <= FORMAT:
+        head, _, rest = bytes(start).partition(b"\n")
+        envelope, _ = (_expanded(rest) if head == b"2" else rest).split(b"\n", 1)
+        if int(head.partition(b" ")[0]) <= NEWEST_FORMAT:
             return dict(json.loads(envelope)["headers"])
     return {}

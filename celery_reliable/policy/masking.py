@@ -27,6 +27,8 @@ MAX_CHARACTERS = 16 * 2**20
 _SCALARS = (int, float, Decimal, UUID, date, time)
 _NEVER_SECRET = (bool, type(None), timedelta, Enum, type, FunctionType, ModuleType)
 _COLLECTIONS = (list, tuple, set, frozenset)
+_OF_SIGNATURE = {*SIGNATURE, "options", "subtask_type", "immutable"}
+_IDS = {"task_id", "reply_to", "group_id", "group_index", "root_id", "parent_id"}
 _BYTES = (bytes, bytearray, memoryview)
 
 
@@ -185,7 +187,10 @@ class Masker:
         items = dict.items(value) if isinstance(value, dict) else value.items()
         fields = dict(islice(items, max(self._values_left, 0) + 1))
         is_signature = isinstance(fields.get("task"), str) and fields.keys() >= SIGNATURE
-        label, call = _label(fields), self._signature(fields) if is_signature else {}
+        call = self._signature(fields) if is_signature else {}
+        if call and not self._hiding and _has_only_ids_besides(fields):  # each step of a long chain
+            return value if _same([fields[name] for name in call], call.values()) else fields | call
+        label = _label(fields)
         masked, changed = {}, False
         for name, item in fields.items():
             new = call[name] if name in call else self._field(name, item, label)
@@ -270,6 +275,13 @@ def _is_two_field_names(value: Any) -> bool:
     """As in ``update_fields=["token", "updated_at"]``, which is no name with its value."""
     is_pair = type(value) is list and len(value) == 2
     return is_pair and all(type(n) is str and re.fullmatch("[a-z_]{1,30}", n) for n in value)
+
+
+def _has_only_ids_besides(signature: dict[str, Any]) -> bool:
+    """Whether all but its arguments is Celery's, and would be in its message's headers anyway."""
+    options = signature.get("options")
+    is_usual = signature.keys() == _OF_SIGNATURE and signature["subtask_type"] is None
+    return is_usual and type(options) is dict and options.keys() <= _IDS
 
 
 def _label(fields: dict[Any, Any]) -> tuple[str, str] | None:

@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 #: Goes up when a process that ignored the change would do wrong. Version 1 did not name itself.
 VERSION = 2
+#: What rules of version 2 leave out. It is part of that version, whatever the defaults become.
+_USUAL = {"waits": [60, 300, 1800, 7200, 21600], "attempts": 6, "jitter": 0.1, "key_ttl": 86400}
 
 
 class NewerRules(ValueError):
@@ -80,15 +82,15 @@ class Rules:
 
     @cached_property
     def stored(self) -> str:
-        """Compact JSON. A repeated last wait is written once, and unset fields not at all."""
+        """Compact JSON. A repeated last wait is written once, and usual values not at all."""
         waits = list(self.backoff.waits)
         while len(waits) > 1 and waits[-1] == waits[-2]:
             waits.pop()
-        names = ("key_ttl", "breaker", "place", "arguments", *_FLAGS)
-        fields = {name: getattr(self, name) for name in names}
-        backoff = {"waits": waits, "attempts": self.backoff.attempts, "jitter": self.backoff.jitter}
-        scope = {} if self.scope is None else {"scope": self.scope}
-        fields = backoff | {name: value for name, value in fields.items() if value} | scope
+        numbers = (waits, self.backoff.attempts, self.backoff.jitter, self.key_ttl)
+        fields = {n: v for n, v in zip(_USUAL, numbers, strict=True) if v != _USUAL[n]}
+        names = ("breaker", "place", "arguments", *_FLAGS)
+        fields |= {name: value for name in names if (value := getattr(self, name))}
+        fields |= {} if self.scope is None else {"scope": self.scope}
         return json.dumps({"v": VERSION} | fields, separators=(",", ":"))
 
 
@@ -127,6 +129,8 @@ def load_rules(stored: str) -> Rules:
 
     if (version := read("v", _count, 1)) > VERSION:
         raise NewerRules(f"its rules have version {quoted(version)}, which needs an upgrade")
+    if version > 1:
+        data = _USUAL | data
     waits = read("waits", lambda waits: Backoff(waits).waits)
     attempts = read("attempts", lambda attempts: _count(attempts, MAX_ATTEMPTS))
     waits += waits[-1:] * (attempts - 1 - len(waits))

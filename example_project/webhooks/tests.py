@@ -54,9 +54,7 @@ class DeliveryTests(ReceiverTestCase):
 
     def test_secrets_are_in_neither_table_in_clear(self):
         secret = self.emit_to("200").secret.removeprefix("whsec_")
-        self.assertNotIn(
-            secret, str([*Endpoint.objects.values(), bytes(Job.objects.get().message)])
-        )
+        self.assertNotIn(secret, str([*Endpoint.objects.values(), Job.objects.get().arguments]))
 
     def test_410_disables_the_endpoint(self):
         self.emit_to("410")

@@ -45,7 +45,8 @@ def stored(*, but=()):
     cells = [value for row in rows for name, value in row.items() if name not in but]
     if "message" not in but:
         accept = ["json", "pickle", "msgpack"]
-        cells += [Message.load(row.message).payload(accept) for row in Job.objects.all()]
+        messages = [Message.load(row.message) for row in Job.objects.all()]
+        cells += [*messages, *(message.payload(accept) for message in messages)]
     return repr([bytes(cell) if isinstance(cell, memoryview) else cell for cell in cells])
 
 

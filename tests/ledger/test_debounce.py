@@ -11,6 +11,7 @@ from celery_reliable.ledger import attempts, claims, dispatch, time_travel
 from celery_reliable.ledger.attempts import Success
 from celery_reliable.ledger.claims import ClaimRequest
 from celery_reliable.models import Job, Phase, Reason
+from celery_reliable.policy.envelope import unpack
 from tests.project.shop import flow, tasks
 from tests.site import job
 
@@ -81,7 +82,7 @@ def test_a_later_call_takes_the_place_of_a_retry_and_gives_it_its_outcome():
     assert order() == ["failing", "later"]
     assert (job(failing).state, job(failing).reason) == ("succeeded", Reason.DUPLICATE)
     assert (job(later).state, Job.objects.unsettled().count()) == ("succeeded", 0)
-    assert b"later" in bytes(Job.objects.get(task="shop.echo").message)
+    assert b"later" in unpack(Job.objects.get(task="shop.echo").message)[1]
 
 
 def test_a_job_that_fails_while_the_next_is_due_does_not_hold_that_up():
@@ -139,7 +140,7 @@ def test_each_call_in_a_canvas_gets_the_outcome_of_the_one_run():
     chord(members)(tasks.echo.s())
     testing.drain(skip_waits=True)
     assert order() == ["n2"]
-    assert b'["n2", "n2", "n2"]' in bytes(Job.objects.get(task="shop.echo").message)
+    assert b'["n2", "n2", "n2"]' in unpack(Job.objects.get(task="shop.echo").message)[1]
 
 
 def test_a_job_that_was_cancelled_takes_no_calls():

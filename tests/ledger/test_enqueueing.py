@@ -13,6 +13,7 @@ from celery_reliable import IdempotencyConflict, MessageTooLarge, operations, te
 from celery_reliable.broker.message import Message
 from celery_reliable.ledger import retention, time_travel
 from celery_reliable.models import Attempt, Job
+from celery_reliable.policy.rules import load_rules
 from tests.harness.waiting import free_port, wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
@@ -227,6 +228,10 @@ FORMAT_1 = (
     b'{"correlation_id":"job-1","delivery_mode":2},"exchange":"","routing_key":"celery",'
     b'"declare":["celery"]}\n[["a"], {"script": "ok"}, {"callbacks": null, "chain": null}]'
 )
+FORMAT_2 = bytes.fromhex(
+    "320a38acc6e50b91a369022acec82fd02bcf2fca86a5a4acfc245d4325d46480886e882c46e8628425cc14f460af"
+    "a52c549512954001ab549c5c94595002ca8af9d94ab8821939506b63014bca6c93"
+)
 
 
 @pytest.mark.databases("postgresql")
@@ -244,3 +249,15 @@ def test_the_callers_connection_keeps_its_own_rules(db):
     with connection.cursor() as cursor:
         cursor.execute("SHOW idle_in_transaction_session_timeout")
         assert cursor.fetchone() == ("0",)
+
+
+def test_format_2_stays_readable():
+    assert Message.load(FORMAT_2) == Message.load(FORMAT_1)
+    usual = load_rules('{"v":2}')
+    assert (usual.backoff.waits, usual.backoff.jitter) == ((60, 300, 1800, 7200, 21600), 0.1)
+    assert usual.key_ttl == 86400
+
+
+def test_a_small_job_stores_little():
+    row = Job.objects.get(id=tasks.add.delay(1234, 5).id)
+    assert len(row.message) + len(row.stored_rules) < 280

@@ -10,7 +10,7 @@ from django.db.utils import ConnectionHandler
 
 from celery_reliable.db.columns import AnyTextField
 
-ledger = import_module("celery_reliable.migrations.0004_ledger")
+ledger = import_module("celery_reliable.migrations.0003_ledger")
 
 MYSQL, MARIADB = "8.4.3", "10.11.6-MariaDB"
 
@@ -32,7 +32,7 @@ def statements(version, *later_operations):
         editor.quote_value = repr
         for migration in (*(loader.graph.nodes[key] for key in plan), later):
             state = migration.apply(state, editor, collect_sql=True)
-            if migration.name == "0004_ledger":  # whose steps depend on what a server answers
+            if migration.name == "0003_ledger":  # whose steps depend on what a server answers
                 state = migration.mutate_state(state)
                 for name in (*ledger.REBUILT, *ledger.ADDED):
                     editor.create_model(state.apps.get_model("celery_reliable", name))

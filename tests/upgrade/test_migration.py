@@ -19,7 +19,9 @@ from celery_reliable.policy import keys
 from . import tables
 from .tables import migrate
 
-BEFORE = "0003"
+BEFORE = "0002"
+#: Tables to which nothing is copied, and of which one stands for all.
+LEFT_EMPTY = "chord|member|limit|declared|lane|pause|place|report|sent|tag|inbox|inter|summary"
 KILLED_IN_THE_THIRD_BATCH = """
 import django, os
 django.setup()
@@ -265,6 +267,7 @@ def test_an_interrupted_migration_is_repeated_with_the_same_outcome(site, ids):
     def stop_after_each_new_write(execute, sql, *rest):
         done = execute(sql, *rest)
         shape = re.sub(r"VALUES .*|IN \(.*", "", " ".join(str(sql).split()))
+        shape = re.sub(rf"{tables.PREFIX}({LEFT_EMPTY}).*", "", re.sub(r"INDEX \S+ ON", "", shape))
         writes = shape.startswith(("ALTER", "CREATE", "DROP", "INSERT", "UPDATE", "DELETE"))
         if writes and shape not in seen:
             seen.add(shape)
@@ -273,7 +276,7 @@ def test_an_interrupted_migration_is_repeated_with_the_same_outcome(site, ids):
 
     # The command would spend most of the time on working out these states.
     loader = MigrationLoader(connection)
-    step = loader.get_migration("celery_reliable", "0004_ledger")
+    step = loader.get_migration("celery_reliable", "0003_ledger")
     (operation,) = step.operations
     states = [loader.project_state((step.app_label, step.name), at_end) for at_end in (False, True)]
     while True:
@@ -301,8 +304,7 @@ def test_it_goes_back_only_without_jobs(db):
     tables.write("job", [row])
     with pytest.raises(IrreversibleError, match="Restore a backup"):
         migrate(BEFORE)
-    migrate()
-    assert Job.objects.get().id == "one"
+    assert (Job.objects.get().id, "step" in tables.names()) == ("one", True)
     tables.empty("job")
     migrate("zero")
     assert tables.names() == []
@@ -329,7 +331,7 @@ def test_permissions_stay(db):
     rows = Permission.objects.values_list("pk", "codename", "content_type", "content_type__model")
     before = set(rows.all())
     migrate()
-    assert set(rows.exclude(codename__in=("pause_jobs", "stop_job"))) == before
+    assert set(rows.exclude(codename__in=("view_job_data", "pause_jobs", "stop_job"))) == before
     assert {"retry_job", "reset_breaker"} <= {row[1] for row in before}
 
 

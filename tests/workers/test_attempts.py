@@ -119,7 +119,7 @@ def test_a_hook_whose_whole_worker_dies_runs_again(site):
 def test_corrupt_rows_give_up_and_the_rest_go_on(site):
     damage = [{"message": b"junk"}, {"message": b""}, {"stored_rules": "{"}]
     victims = [tasks.work.apply_async((f"bad{n}",), countdown=0.1) for n in range(len(damage) + 1)]
-    damage.append({"message": bytes(job(victims[-1]).message).replace(b"bad", b"mad")})
+    damage.append({"message": bytes(job(victims[-1]).message)[:-5] + b"wrong"})
     for victim, columns in zip(victims, damage, strict=True):
         Job.objects.filter(pk=victim.id).update(**columns)
     in_flight = tasks.work.delay("in flight")
@@ -157,7 +157,7 @@ def test_a_job_that_no_worker_ever_knows_gives_up_after_three_days(site, results
 def test_a_newer_message_format_waits_for_an_upgrade(site):
     result = tasks.work.apply_async(("future",), countdown=0.1)
     stored = bytes(job(result).message)
-    Job.objects.update(message=b"2" + stored[1:])
+    Job.objects.update(message=b"3" + stored[1:])
     site.worker()
     wait_for(lambda: "format 2" in job(result).error)
     assert (job(result).state, runs("future")) == ("pending", 0)

@@ -3,6 +3,7 @@
 from celery import chord
 
 from celery_reliable.models import Job
+from celery_reliable.policy.envelope import unpack
 from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.project.shop.journal import notes
@@ -19,7 +20,7 @@ def test_a_worker_logs_and_keeps_no_secret(site, results):
     worker = site.worker(concurrency=1)
     for result in (succeeding, foreign):
         row = ended(result)
-        assert b"hunter" not in bytes(row.message) + bytes(row.stored_result or b"")
+        assert b"hunter" not in b"".join(unpack(row.message)) + bytes(row.stored_result or b"")
     assert (succeeding.get(30), waiting.get(30)) == ({"card": "hunter2"}, 1)
     for line in ("retry: Retry in", "raised unexpected", "cannot refund", "{'card': '********'}"):
         wait_for(lambda line=line: line in worker.output)
@@ -34,7 +35,9 @@ def test_a_crash_after_a_success_keeps_the_secret_for_the_next_step(site, result
     site.worker(concurrency=1)
     assert last.get(30) == "paid"
     assert [note["card"] for note in notes("pay")] == ["hunter2", "hunter3"]
-    wait_for(lambda: not any(b"hunter" in bytes(row.message) for row in Job.objects.all()))
+    wait_for(
+        lambda: not any(b"hunter" in b"".join(unpack(row.message)) for row in Job.objects.all())
+    )
 
 
 def test_a_chords_failure_is_logged_without_its_members_secret(site, results):

@@ -40,6 +40,6 @@ def drop(apps, editor):
 
 
 class Migration(migrations.Migration):
-    dependencies = [("documents", "0002_search_entry"), ("celery_reliable", "0007_inbox")]
+    dependencies = [("documents", "0002_search_entry"), ("celery_reliable", "0003_ledger")]
 
     operations = [migrations.RunPython(create, drop, atomic=False)]

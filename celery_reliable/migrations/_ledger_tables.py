@@ -1,19 +1,9 @@
-"""Jobs get numbers, and their keys and follow-ups get tables of their own.
+"""The tables of 0003_ledger."""
 
-The rows are copied to new tables. From the first step to the last no table has the name of the
-job table, so no process of either version can write a job meanwhile. Each step looks at what is
-there, so an interrupted run is finished by running it again.
-"""
-
-from django.core.management.base import CommandError
 from django.db import migrations, models
-from django.db.migrations.exceptions import IrreversibleError
-from django.db.migrations.operations.base import Operation
 from django.db.models.functions import Least
 from django.db.models.lookups import Exact, GreaterThanOrEqual
-from django.db.models.sql import Query
 
-from celery_reliable.db import schema_changes as schema
 from celery_reliable.db.clock import InstantField, Now
 from celery_reliable.db.columns import (
     AnyTextField,
@@ -23,21 +13,31 @@ from celery_reliable.db.columns import (
     SparseIndex,
 )
 
-from ._ledger_rows import Rows
-
-APP = "celery_reliable"
-JOBS, NEW_JOBS = "celery_reliable_job", "celery_reliable_new_job"
-#: Each model that is rebuilt, with a column that only its old table has. Jobs come first.
-REBUILT = {"Job": "policy", "Attempt": "job_id", "BreakerState": "probe"}
-ADDED = ("Key", "FormerId", "FollowUp", "Chord", "Member", "Opening")
-BUSY = ("Job", "Key", "FollowUp", "Member")
+OPTIONS = {"abstract": False, "default_permissions": (), "base_manager_name": "objects"}
+CHANGES = ("retried", "retried_afresh", "made_due", "cancelled", "stopped")
+PHASES = [
+    (1, "Waiting"),
+    (2, "Sent"),
+    (3, "Running"),
+    (4, "Stopping"),
+    (5, "Postponed"),
+    (6, "Held"),
+    (7, "Succeeded"),
+    (8, "Gave Up"),
+    (9, "Cancelled"),
+    (10, "Forwarded"),
+]
+STATES = [
+    ("pending", "pending"),
+    ("running", "running"),
+    ("succeeded", "succeeded"),
+    ("gave_up", "gave up"),
+    ("cancelled", "cancelled"),
+    ("sent", "sent"),
+]
 STATE_OF_EACH_PHASE = (
     "pending pending running cancelled pending pending succeeded gave_up cancelled sent"
 ).split()
-CALL_ORDER = models.Index(fields=["enqueued_at", "position", "id"], name="reliable_old_job_order")
-#: A beat of version 0.1.0 reads this column before it writes any schedule, and so fails there.
-RENAMED = (f"{APP}_schedule", "declared_digest", "digest")
-DIGEST = models.CharField(max_length=32, null=True, editable=False, db_column="digest")
 
 MODELS = [
     migrations.CreateModel(
@@ -47,21 +47,7 @@ MODELS = [
             ("priority", models.SmallIntegerField(db_default=0)),
             (
                 "phase",
-                models.SmallIntegerField(
-                    choices=[
-                        (1, "Waiting"),
-                        (2, "Sent"),
-                        (3, "Running"),
-                        (4, "Stopping"),
-                        (5, "Postponed"),
-                        (6, "Held"),
-                        (7, "Succeeded"),
-                        (8, "Gave Up"),
-                        (9, "Cancelled"),
-                        (10, "Forwarded"),
-                    ],
-                    db_default=1,
-                ),
+                models.SmallIntegerField(choices=PHASES, db_default=1),
             ),
             ("wake_at", InstantField(db_default=Now(), null=True)),
             ("sends", models.IntegerField(db_default=0)),
@@ -72,18 +58,7 @@ MODELS = [
             ("kinds", models.SmallIntegerField(db_default=0)),
             (
                 "state",
-                models.CharField(
-                    choices=[
-                        ("pending", "pending"),
-                        ("running", "running"),
-                        ("succeeded", "succeeded"),
-                        ("gave_up", "gave up"),
-                        ("cancelled", "cancelled"),
-                        ("sent", "sent"),
-                    ],
-                    db_default="pending",
-                    max_length=9,
-                ),
+                models.CharField(choices=STATES, db_default="pending", max_length=9),
             ),
             ("attempts", models.IntegerField(db_default=0)),
             ("crashes", models.IntegerField(db_default=0)),
@@ -126,6 +101,7 @@ MODELS = [
             ("stored_result", models.BinaryField(null=True)),
             ("parent_id", ExactCharField(max_length=512, null=True)),
             ("root_id", ExactCharField(max_length=512, null=True)),
+            ("family", ExactCharField(max_length=512, null=True)),
             (
                 "schedule",
                 models.ForeignKey(
@@ -150,6 +126,7 @@ MODELS = [
                 ("retry_job", "Can retry job"),
                 ("run_job", "Can run job now"),
                 ("cancel_job", "Can cancel job"),
+                ("stop_job", "Can stop a job's running body"),
             ),
             "abstract": False,
             "default_permissions": ("view", "delete"),
@@ -166,6 +143,7 @@ MODELS = [
                 models.Index(fields=["enqueued_at"], name="reliable_job_by_time"),
                 models.Index(fields=["queue", "enqueued_at"], name="reliable_job_by_queue"),
                 models.Index(fields=["task", "enqueued_at"], name="reliable_job_by_task"),
+                SparseIndex(fields=["family", "number"], name="reliable_job_by_family"),
             ],
             "constraints": [
                 models.CheckConstraint(
@@ -198,17 +176,14 @@ MODELS = [
             ],
         },
     ),
-    migrations.CreateModel(
-        name="Overview",
-        fields=[],
-        options={
-            "verbose_name_plural": "overview",
-            "abstract": False,
-            "proxy": True,
-            "default_permissions": (),
-            "base_manager_name": "objects",
-        },
-        bases=("celery_reliable.job",),
+    *(
+        migrations.CreateModel(
+            name=name,
+            fields=[],
+            options={**OPTIONS, "verbose_name_plural": name.lower(), "proxy": True},
+            bases=("celery_reliable.job",),
+        )
+        for name in ("Overview", "Queues", "Workers", "Tasks", "Errors")
     ),
     migrations.CreateModel(
         name="Attempt",
@@ -247,12 +222,19 @@ MODELS = [
             ),
             ("error", AnyTextField(default="")),
             ("traceback", AnyTextField(default="")),
+            ("error_class", ExactCharField(max_length=80, null=True)),
+            ("place", ExactCharField(max_length=200, null=True)),
         ],
         options={
-            "abstract": False,
-            "default_permissions": (),
-            "base_manager_name": "objects",
-            "indexes": [models.Index(fields=["finished_at"], name="reliable_attempt_by_end")],
+            **OPTIONS,
+            "indexes": [
+                models.Index(fields=["finished_at"], name="reliable_attempt_by_end"),
+                SparseIndex(
+                    fields=["finished_at", "task", "error_class", "place", "job", "id"],
+                    name="reliable_attempt_failures",
+                    where=models.Q(("error_class__isnull", False)),
+                ),
+            ],
         },
     ),
     migrations.CreateModel(
@@ -268,9 +250,7 @@ MODELS = [
         options={
             "verbose_name": "breaker",
             "permissions": (("reset_breaker", "Can reset breaker"),),
-            "abstract": False,
-            "default_permissions": (),
-            "base_manager_name": "objects",
+            **OPTIONS,
         },
     ),
     migrations.CreateModel(
@@ -323,9 +303,7 @@ MODELS = [
             ("terms", AnyTextField(db_default="")),
         ],
         options={
-            "abstract": False,
-            "default_permissions": (),
-            "base_manager_name": "objects",
+            **OPTIONS,
             "indexes": [
                 SparseIndex(fields=["held"], name="reliable_key_held", unique=True),
                 SparseIndex(fields=["queued_gate", "position", "job"], name="reliable_key_queue"),
@@ -360,11 +338,7 @@ MODELS = [
             ("task_id", ExactCharField(db_index=True, max_length=512)),
             ("replacement", models.BigIntegerField(null=True)),
         ],
-        options={
-            "abstract": False,
-            "default_permissions": (),
-            "base_manager_name": "objects",
-        },
+        options={**OPTIONS},
     ),
     migrations.CreateModel(
         name="FollowUp",
@@ -373,21 +347,7 @@ MODELS = [
             ("priority", models.SmallIntegerField(db_default=0)),
             (
                 "phase",
-                models.SmallIntegerField(
-                    choices=[
-                        (1, "Waiting"),
-                        (2, "Sent"),
-                        (3, "Running"),
-                        (4, "Stopping"),
-                        (5, "Postponed"),
-                        (6, "Held"),
-                        (7, "Succeeded"),
-                        (8, "Gave Up"),
-                        (9, "Cancelled"),
-                        (10, "Forwarded"),
-                    ],
-                    db_default=1,
-                ),
+                models.SmallIntegerField(choices=PHASES, db_default=1),
             ),
             ("wake_at", InstantField(db_default=Now(), null=True)),
             ("sends", models.IntegerField(db_default=0)),
@@ -426,9 +386,7 @@ MODELS = [
             ("refused", models.BooleanField(db_default=False)),
         ],
         options={
-            "abstract": False,
-            "default_permissions": (),
-            "base_manager_name": "objects",
+            **OPTIONS,
             "indexes": [
                 models.Index(fields=["phase", "wake_at"], name="reliable_follow_up_by_wake"),
                 SparseIndex(
@@ -453,7 +411,7 @@ MODELS = [
             ("digest", models.CharField(max_length=32, primary_key=True, serialize=False)),
             ("count", models.SmallIntegerField(db_default=0)),
         ],
-        options={"abstract": False, "default_permissions": (), "base_manager_name": "objects"},
+        options={**OPTIONS},
     ),
     migrations.CreateModel(
         name="Chord",
@@ -464,9 +422,7 @@ MODELS = [
             ("failed_at", InstantField(null=True)),
         ],
         options={
-            "abstract": False,
-            "default_permissions": (),
-            "base_manager_name": "objects",
+            **OPTIONS,
             "indexes": [SparseIndex(fields=["failed_at"], name="reliable_chord_failed")],
         },
     ),
@@ -487,18 +443,7 @@ MODELS = [
             ("digest", models.CharField(max_length=32)),
             (
                 "state",
-                models.CharField(
-                    choices=[
-                        ("pending", "pending"),
-                        ("running", "running"),
-                        ("succeeded", "succeeded"),
-                        ("gave_up", "gave up"),
-                        ("cancelled", "cancelled"),
-                        ("sent", "sent"),
-                    ],
-                    db_default="pending",
-                    max_length=9,
-                ),
+                models.CharField(choices=STATES, db_default="pending", max_length=9),
             ),
             ("result", models.BinaryField(null=True)),
             ("failed_job", models.BigIntegerField(null=True)),
@@ -506,9 +451,7 @@ MODELS = [
             ("outer_chords", AnyTextField(null=True)),
         ],
         options={
-            "abstract": False,
-            "default_permissions": (),
-            "base_manager_name": "objects",
+            **OPTIONS,
             "indexes": [
                 models.Index(fields=["digest"], name="reliable_member_digest"),
                 models.Index(fields=["chord", "state"], name="reliable_member_state"),
@@ -517,112 +460,266 @@ MODELS = [
             ],
         },
     ),
+    migrations.CreateModel(
+        name="DeclaredLimit",
+        fields=[
+            ("source", models.CharField(max_length=32, primary_key=True, serialize=False)),
+            ("quotas", AnyTextField()),
+            ("given_at", InstantField()),
+            ("is_applied", models.BooleanField(db_default=False)),
+        ],
+        options={**OPTIONS},
+    ),
+    migrations.CreateModel(
+        name="Lane",
+        fields=[
+            ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+            ("limits", AnyTextField()),
+            ("waits_at", models.CharField(max_length=32)),
+            ("position", models.BigIntegerField()),
+            ("job", models.BigIntegerField()),
+        ],
+        options={
+            **OPTIONS,
+            "indexes": [
+                models.Index(fields=["waits_at", "position", "job"], name="reliable_lane_queue")
+            ],
+        },
+    ),
+    migrations.CreateModel(
+        name="Limit",
+        fields=[
+            ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+            ("text", AnyTextField()),
+            ("digest", models.CharField(max_length=32)),
+            ("given", AnyTextField(db_default="")),
+            ("free", AnyTextField(db_default="")),
+            ("count_after", InstantField(null=True)),
+            ("has_queue", models.BooleanField(db_default=False)),
+            ("look_at", InstantField(null=True)),
+            ("used_at", InstantField(db_default=Now())),
+        ],
+        options={
+            **OPTIONS,
+            "indexes": [SparseIndex(fields=["look_at"], name="reliable_limit_look")],
+        },
+    ),
+    migrations.CreateModel(
+        name="Pause",
+        fields=[
+            ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+            ("task", ExactCharField(max_length=255, null=True)),
+            ("queue", ExactCharField(max_length=255, null=True)),
+            ("key", AnyTextField(null=True)),
+            ("digest", models.CharField(max_length=32, null=True)),
+            ("reason", AnyTextField(db_default="")),
+            ("paused_by", AnyTextField(db_default="")),
+            ("paused_at", InstantField(db_default=Now())),
+        ],
+        options={
+            "permissions": (("pause_jobs", "Can pause and resume jobs"),),
+            **OPTIONS,
+            "indexes": [
+                SparseIndex(fields=["task"], name="reliable_pause_task", unique=True),
+                SparseIndex(fields=["queue"], name="reliable_pause_queue", unique=True),
+                SparseIndex(fields=["digest"], name="reliable_pause_key", unique=True),
+            ],
+        },
+    ),
+    migrations.CreateModel(
+        name="Place",
+        fields=[
+            ("id", models.BigAutoField(primary_key=True, serialize=False)),
+            ("gate", models.CharField(max_length=32)),
+            ("job", models.BigIntegerField()),
+            ("period", models.FloatField()),
+            ("started_by", InstantField(null=True)),
+        ],
+        options={
+            **OPTIONS,
+            "indexes": [
+                models.Index(fields=["gate", "started_by"], name="reliable_place_gate"),
+                models.Index(fields=["job", "period"], name="reliable_place_job"),
+                SparseIndex(
+                    fields=["period", "started_by"],
+                    name="reliable_place_age",
+                    where=models.Q(("started_by__isnull", False)),
+                ),
+            ],
+        },
+    ),
+    migrations.CreateModel(
+        name="Report",
+        fields=[
+            (
+                "job",
+                models.OneToOneField(
+                    db_column="job",
+                    db_constraint=False,
+                    on_delete=models.CASCADE,
+                    primary_key=True,
+                    related_name="report",
+                    serialize=False,
+                    to="celery_reliable.job",
+                ),
+            ),
+            ("done", models.FloatField(null=True)),
+            ("total", models.FloatField(null=True)),
+            ("note", AnyTextField(db_default="")),
+            ("state", AnyTextField(db_default="")),
+            ("stored_meta", models.BinaryField(null=True)),
+            ("closed_by", models.CharField(db_default="", max_length=32)),
+            ("reported_at", InstantField(db_default=Now())),
+        ],
+        options={**OPTIONS},
+    ),
+    migrations.CreateModel(
+        name="SentEvent",
+        fields=[
+            ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+            ("name", AnyTextField()),
+            ("stored_payload", models.BinaryField()),
+            ("sent_at", InstantField(db_default=Now())),
+        ],
+        options={
+            **OPTIONS,
+            "indexes": [models.Index(fields=["sent_at"], name="reliable_event_by_time")],
+        },
+    ),
+    migrations.CreateModel(
+        name="Step",
+        fields=[
+            ("id", models.BigAutoField(primary_key=True, serialize=False)),
+            ("digest", models.CharField(max_length=32)),
+            (
+                "kind",
+                models.CharField(
+                    choices=[
+                        ("step", "step"),
+                        ("loop", "loop"),
+                        ("checkpoint", "checkpoint"),
+                        ("sleep", "sleep"),
+                        ("wait", "wait"),
+                    ],
+                    max_length=10,
+                ),
+            ),
+            ("name", AnyTextField()),
+            ("item", models.CharField(db_default="", max_length=32)),
+            ("stored_value", models.BinaryField(null=True)),
+            ("until", InstantField(null=True)),
+            ("is_done", models.BooleanField(db_default=False)),
+            ("token", models.CharField(max_length=32)),
+            ("is_progress", models.BooleanField(db_default=False)),
+            ("recorded_at", InstantField(db_default=Now())),
+            (
+                "job",
+                models.ForeignKey(
+                    db_column="job",
+                    db_constraint=False,
+                    db_index=False,
+                    on_delete=models.CASCADE,
+                    related_name="steps",
+                    to="celery_reliable.job",
+                ),
+            ),
+        ],
+        options={
+            **OPTIONS,
+            "constraints": [
+                models.UniqueConstraint(fields=("job", "digest"), name="reliable_step_once")
+            ],
+        },
+    ),
+    migrations.CreateModel(
+        name="Tag",
+        fields=[
+            ("id", models.BigAutoField(primary_key=True, serialize=False)),
+            ("text", AnyTextField()),
+            ("digest", models.CharField(max_length=32)),
+            ("scope", models.CharField(max_length=32)),
+            (
+                "job",
+                models.ForeignKey(
+                    db_column="job",
+                    db_constraint=False,
+                    on_delete=models.CASCADE,
+                    related_name="tag_rows",
+                    to="celery_reliable.job",
+                ),
+            ),
+        ],
+        options={
+            **OPTIONS,
+            "constraints": [
+                models.UniqueConstraint(fields=("digest", "scope", "job"), name="reliable_tag_once")
+            ],
+        },
+    ),
+    migrations.CreateModel(
+        name="Inbox",
+        fields=[
+            ("id", models.BigAutoField(primary_key=True, serialize=False)),
+            ("task", AnyTextField(null=True)),
+            ("args", AnyTextField(null=True)),
+            ("kwargs", AnyTextField(null=True)),
+            ("tenant", AnyTextField(null=True)),
+            ("inserted_at", InstantField(db_default=Now())),
+            ("taken_until", InstantField(null=True)),
+            ("passed_at", InstantField(null=True)),
+            ("failures", models.SmallIntegerField(db_default=0)),
+            ("waits_for", ExactCharField(db_default="", max_length=255)),
+            ("placeholder", models.BigIntegerField(null=True)),
+        ],
+        options={
+            "verbose_name": "inbox row",
+            **OPTIONS,
+            "indexes": [
+                models.Index(fields=["waits_for", "id"], name="reliable_inbox_in_order"),
+                SparseIndex(fields=["placeholder"], name="reliable_inbox_by_placeholder"),
+            ],
+        },
+    ),
+    migrations.CreateModel(
+        name="Intervention",
+        fields=[
+            ("id", models.BigAutoField(primary_key=True, serialize=False)),
+            (
+                "job",
+                models.ForeignKey(
+                    db_column="job",
+                    db_constraint=False,
+                    on_delete=models.CASCADE,
+                    related_name="+",
+                    to="celery_reliable.job",
+                ),
+            ),
+            (
+                "change",
+                models.CharField(
+                    choices=[(name, name.replace("_", " ")) for name in CHANGES], max_length=14
+                ),
+            ),
+            ("made_by", AnyTextField()),
+            ("made_at", InstantField()),
+        ],
+        options={**OPTIONS},
+    ),
+    migrations.CreateModel(
+        name="Summary",
+        fields=[
+            ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+            ("kind", models.CharField(max_length=5)),
+            ("name", ExactCharField(max_length=255)),
+            ("starts_at", InstantField()),
+            ("seconds", models.IntegerField()),
+            ("figures", AnyTextField()),
+        ],
+        options={
+            **OPTIONS,
+            "indexes": [
+                models.Index(fields=["seconds", "starts_at"], name="reliable_summary_period")
+            ],
+        },
+    ),
 ]
-
-
-class RebuildLedger(Operation):
-    reduces_to_sql = False
-
-    def describe(self):
-        return "Rebuild the ledger's tables and copy their rows"
-
-    def state_forwards(self, app_label, state):
-        for name in ("overview", "attempt", "job", "breakerstate"):
-            state.remove_model(app_label, name)
-        for operation in MODELS:
-            operation.state_forwards(app_label, state)
-        state.alter_field(app_label, "schedule", "declared_digest", DIGEST, preserve_default=True)
-
-    def database_forwards(self, app_label, editor, from_state, to_state):
-        if not self.allow_migrate_model(
-            editor.connection.alias, to_state.apps.get_model(APP, "Job")
-        ):
-            return
-        if schema.has_column(editor, JOBS, "number"):
-            return  # all that was left was to record the migration
-        if others := schema.referring_to(editor, JOBS):
-            raise CommandError(
-                f"celery_reliable must rebuild {JOBS}, but there are foreign keys to it from "
-                f"{', '.join(others)}. Turn them into plain columns of job ids first."
-            )
-        aside = {name: f"{APP}_old_{name.lower()}" for name in REBUILT}
-        old = models_of(from_state, REBUILT, aside)
-        new = models_of(to_state, (*REBUILT, *ADDED), {"Job": NEW_JOBS})
-        for name, column in REBUILT.items():
-            if schema.has_column(editor, f"{APP}_{name.lower()}", column):
-                schema.rename_table(editor, f"{APP}_{name.lower()}", aside[name])
-        schema.rename_column(editor, *RENAMED)
-        if schema.has_table(editor, aside["Job"]):
-            fill(editor, old, new)
-        for table in aside.values():
-            schema.drop_table(editor, table)
-        schema.rename_table(editor, NEW_JOBS, JOBS)
-
-    def database_backwards(self, app_label, editor, from_state, to_state):
-        jobs, alias = from_state.apps.get_model(APP, "Job"), editor.connection.alias
-        if not self.allow_migrate_model(alias, jobs):
-            return
-        if schema.has_table(editor, JOBS) and jobs._base_manager.using(alias).exists():
-            raise IrreversibleError(
-                "celery_reliable cannot take jobs back to the tables of an earlier version. "
-                f"Restore a backup from before the upgrade, or delete every row of {JOBS} first."
-            )
-        table, old, new = RENAMED
-        schema.rename_column(editor, table, new, old)
-        for name in (*REBUILT, *ADDED):
-            schema.drop_table(editor, f"{APP}_{name.lower()}")
-        for name in REBUILT:
-            editor.create_model(to_state.apps.get_model(APP, name))
-
-
-def models_of(state, names, tables):
-    """The models of `state` by name, some of them with other tables."""
-    state = state.clone()
-    for name, table in tables.items():
-        migrations.AlterModelTable(name, table).state_forwards(APP, state)
-    return {name: state.apps.get_model(APP, name) for name in names}
-
-
-def fill(editor, old, new):
-    rows = Rows(editor.connection, old, new, database_time(editor.connection))
-    for model in new.values():
-        schema.create_table(editor, model)
-    schema.create_index(editor, old["Job"], CALL_ORDER)
-    rows.copy_jobs()
-    if (found := rows.old_jobs.count()) != (copied := rows.jobs.count()):
-        raise CommandError(
-            f"celery_reliable copied {copied} of {found} jobs, and has kept the old tables."
-        )
-    if copied:
-        schema.analyze(editor, new["Job"])
-    rows.copy_attempts()
-    schema.continue_numbering(editor, new["Attempt"])
-    if schema.has_table(editor, old["BreakerState"]._meta.db_table):
-        rows.copy_breakers()
-        # Now, because on SQLite its indexes still have the names that the new ones need.
-        schema.drop_table(editor, old["BreakerState"]._meta.db_table)
-    for model in new.values():
-        schema.create_indexes(editor, model)
-    if copied:
-        for name in ("Key", "FollowUp", "Attempt"):
-            schema.analyze(editor, new[name])
-    rows.link_jobs()
-    for name in BUSY:
-        schema.vacuum_eagerly(editor, new[name])
-
-
-def database_time(connection):
-    query = Query(None)
-    query.add_annotation(Now(), "now")
-    ((now,),) = query.get_compiler(connection=connection).results_iter()
-    return now
-
-
-class Migration(migrations.Migration):
-    atomic = False
-
-    dependencies = [
-        ("celery_reliable", "0003_schedules"),
-    ]
-
-    operations = [RebuildLedger()]

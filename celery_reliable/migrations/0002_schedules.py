@@ -1,3 +1,10 @@
+"""What changes in the tables that stay, and in the jobs before they are copied."""
+
+import hashlib
+import json
+from contextlib import suppress
+
+from django.conf import settings
 from django.db import migrations, models
 
 from celery_reliable.db.clock import InstantField, Now
@@ -65,9 +72,29 @@ def keep_meanings(apps, schema_editor):
             rows.filter(pk=pk).update(options=given | {name: bool(given[name]) for name in loose})
 
 
+def scope_keys_by_schema(apps, schema_editor):
+    """With django-tenants, a key that is held now must still stop its own tenant's repeats."""
+    if not hasattr(settings, "TENANT_APPS") or hasattr(settings, "CELERY_RELIABLE_KEY_SCOPE"):
+        return
+    public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    jobs = apps.get_model("celery_reliable", "Job")._base_manager.using(
+        schema_editor.connection.alias
+    )
+    keyed = jobs.filter(key_digest__isnull=False).exclude(state="succeeded", held_key=None)
+    rows = keyed.values_list("pk", "task", "key_digest", "policy", "message")
+    for pk, task, key_digest, policy, message in rows.iterator(100):
+        with suppress(ValueError, LookupError):  # a damaged row stays as it is
+            schema = json.loads(bytes(message).split(b"\n", 2)[1])["headers"].get("_schema_name")
+            if schema not in (None, public):
+                rules = json.dumps(json.loads(policy) | {"scope": schema}, separators=(",", ":"))
+                key = hashlib.sha256(json.dumps([task, key_digest, schema]).encode()).hexdigest()
+                jobs.filter(pk=pk).update(policy=rules)
+                jobs.filter(pk=pk, held_key__isnull=False).update(held_key=key[:32])
+
+
 class Migration(migrations.Migration):
     dependencies = [
-        ("celery_reliable", "0002_key_scopes"),
+        ("celery_reliable", "0001_initial"),
     ]
 
     operations = [
@@ -84,5 +111,9 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             "schedule", models.Index(fields=["planned_zone"], name="reliable_schedule_zone")
         ),
+        migrations.AddField("process", "about", models.JSONField(null=True)),
+        migrations.AddField("process", "started_at", InstantField(null=True)),
+        migrations.AddField("process", "stopped_at", InstantField(null=True)),
         migrations.RunPython(keep_meanings, migrations.RunPython.noop),
+        migrations.RunPython(scope_keys_by_schema, migrations.RunPython.noop),
     ]
