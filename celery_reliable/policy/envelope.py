@@ -28,7 +28,7 @@ _DICTIONARY = (
     b'"retries":0,"timelimit":[null,null],"root_id":"","parent_id":null,"argsrepr":"(,)",'
     b'"kwargsrepr":"{}","origin":"gen","ignore_result":false,"replaced_task_nesting":0,'
     b'"stamped_headers":null,"stamps":{}},"properties":{"delivery_mode":2,"correlation_id":"",'
-    b'"reply_to":"","exchange":"","routing_key":"celery","declare":["celery"]}\n'
+    b'"reply_to":""},"exchange":"","routing_key":"celery","declare":["celery"]}\n'
     b'[[], {}, {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
 )
 _DAMAGE = (ValueError, LookupError, TypeError, RecursionError)

@@ -229,8 +229,8 @@ FORMAT_1 = (
     b'"declare":["celery"]}\n[["a"], {"script": "ok"}, {"callbacks": null, "chain": null}]'
 )
 FORMAT_2 = bytes.fromhex(
-    "320a38acc6e50b91a369022acec82fd02bcf2fca86a5a4acfc245d4325d46480886e882c46e8628425cc14f460af"
-    "a52c549512954001ab549c5c94595002ca8af9d94ab8821939506b63014bca6c93"
+    "320a38ace8c40c0ea3690a2acec82fd02bcf2fca8625a5acfc245d4325d47480886f882c46f0620426cc14f470a7"
+    "30549512954001ab549c5c94595002ca8bf9d94ab8821939506b63014bca6c93"
 )
 
 
