@@ -2,8 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,34 +10,31 @@ from celery.exceptions import (
     Reject,
     Retry,
 )
-from django.db.transaction import atomic
 
 from ..broker.after_commit import dispatch_next
 from ..calls.bodies import Body, running_body
-from ..calls.canvas import as_data, heir_mark, mark_heir
+from ..calls.canvas import heir_mark, mark_heir
 from ..calls.user_code import guarded
-from ..db.connections import UNAVAILABLE, alias, is_shared
+from ..db.connections import UNAVAILABLE, is_shared
 from ..db.retries import retry_while_down
 from ..enqueue import calls
-from ..enqueue.enqueuing import Batch
 from ..exceptions import GiveUp
-from ..follow_ups.results import dump_result, outline
-from ..follow_ups.running import FollowUpRun, has_long_canvas, ignoring, seed_of
-from ..follow_ups.successors import Successors
+from ..follow_ups.running import FollowUpRun, ignoring, seed_of
 from ..integrations.protocols import Task
-from ..ledger import attempts, endings, follow_ups
-from ..ledger.attempts import AttemptResult, Success
+from ..ledger import attempts, follow_ups
+from ..ledger.attempts import AttemptResult
 from ..ledger.claims import Claim
-from ..ledger.gates.ordering import has_anothers_place
 from ..ledger.rows import column_of
-from ..models import FollowUp, Job, Kind, Outcome, Reason, State
+from ..models import FollowUp, Job, Outcome, Reason, State
 from ..policy.text import Failure, own_frames
 from ..resuming.job import CurrentJob
 from ..resuming.records import Records
 from ..resuming.stores import Interruption, LedgerStore
 from ..resuming.transactions import depths_now
+from . import plans
 from .atomic import BodyTransaction
-from .kept_results import dump_if_possible, keep
+from .kept_results import dump_if_possible
+from .plans import Plan
 from .replacing import prepare_replacement
 from .retrying import Retries
 from .slot import Slot, has_succeeded, stand_down
@@ -50,15 +45,6 @@ logger = logging.getLogger("celery_reliable")
 
 GOES_ON_LATER = "the job goes on later"
 _NOT_OURS = "the job is no longer this worker's"
-
-
-@dataclass
-class _Success:
-    value: Any
-    record: Success
-    #: The reliable steps that follow it, which commit with it.
-    successors: Batch | None = None
-    for_backend: bool = False
 
 
 class _ClaimLost(Exception):
@@ -82,10 +68,6 @@ class Attempt:
         #: Recorded once Celery has stored RETRY, which could otherwise follow the next attempt.
         self.result: AttemptResult | None = None
 
-    @property
-    def seed(self) -> str:
-        return seed_of(self.claim.job_id, self.claim.revision)
-
     def run(self, body: Callable[[], Any]) -> Any:
         self.request = self.task.request
         #: Set if it runs in a test's own thread and transaction.
@@ -107,7 +89,7 @@ class Attempt:
             raise Ignore(_NOT_OURS)
         return self._follow_success(success)
 
-    def _run_body(self, body: Callable[[], Any]) -> _Success:
+    def _run_body(self, body: Callable[[], Any]) -> Plan:
         if self.early_error:
             raise self.early_error
         self.slot.body_begins(self.claim)
@@ -117,12 +99,12 @@ class Attempt:
         except Ignore:
             if self.replacement is not None:
                 self.further = self.retries.further(job_retries=False)
-                return self._replaced()
+                return plans.replaced(self.task, self.claim, self.request, self.replacement)
             if not self.retries.asked:
-                return _Success(None, ignoring(self.claim, self.request))
+                return Plan(None, ignoring(self.claim, self.request))
         if self.retries.asked:  # with throw=False
             raise self.retries.as_error()
-        return self._returned(value)
+        return plans.returned(self.task, self.claim, self.request, value)
 
     def _current_job(self) -> CurrentJob:
         task, claim, depths = self.task, self.claim, self.test_depths
@@ -146,42 +128,7 @@ class Attempt:
         logger.info("Job %r leaves its worker, because %s", self.claim.job_id, interruption)
         raise Ignore(GOES_ON_LATER) from None
 
-    def _returned(self, value: Any) -> _Success:
-        task, claim, request = self.task, self.claim, self.request
-        stores = calls.stores(task, request.ignore_result)
-        kept, rules = keep(task, request, claim, value, wanted=stores), claim.rules
-        followed, batch = bool(request.callbacks or request.chain), None
-        if followed:
-            batch = self._as_jobs(task.backend.prepare_value(value), None)
-        unsent = followed and batch is None
-        # A follow-up may be replayed with the call's arguments, so it is what erases them.
-        erases = rules.secrets and (stores or rules.watched)
-        owes = (
-            unsent or erases or request.chord or (followed and (stores or has_long_canvas(request)))
-        )
-        owed = endings.follow_up(claim.token, next_owed=unsent) if owes else None
-        return _Success(value, Success(claim, kept.stored, "", owed, kept.brief), batch, stores)
-
-    def _replaced(self) -> _Success:
-        claim, signature, owed = self.claim, self.replacement, None
-        if (batch := self._as_jobs(None, signature)) is None:
-            owed = self._sending_later(signature)
-        elif has_long_canvas(self.request):
-            owed = endings.follow_up(claim.token)
-        result = outline(signature, claim.job_id)
-        return _Success(None, Success(claim, result, Reason.REPLACED, owed), batch)
-
-    def _as_jobs(self, value: Any, replacement: Any) -> Batch | None:
-        """Nothing that goes wrong here is the body's failure. The follow-up tries again."""
-        following = Successors(self.task.app, self.request, self.seed, value, replacement)
-        try:
-            with atomic(alias()) if self.task.runs_atomically else nullcontext():
-                return following.as_jobs()
-        except Exception:
-            logger.debug("Job %r leaves its next steps to its follow-up", self.claim.job_id)
-            return None
-
-    def _run_atomically(self, body: Callable[[], Any]) -> _Success:
+    def _run_atomically(self, body: Callable[[], Any]) -> Plan:
         success = None
         try:
             with BodyTransaction(self.slot, self.claim.token) as transaction:
@@ -197,30 +144,27 @@ class Attempt:
             logger.exception("Job %r committed, but this followed", self.claim.job_id)
         return success
 
-    def _succeed(self, success: _Success, store: Callable[[_Success], bool]) -> bool:
+    def _succeed(self, success: Plan, store: Callable[[Plan], bool]) -> bool:
+        replacement = self.replacement
         try:
-            return store(self._with_place(success))
+            return store(plans.with_place(success, self.request, replacement))
         except UNAVAILABLE:
             raise
         except Exception:
             if not success.successors:
                 raise
             logger.exception("Job %r leaves its next steps to its follow-up", self.claim.job_id)
-        owed = self._sending_later(self.replacement if success.record.reason else None)
-        success.successors, success.record = None, success.record._replace(follow_up=owed)
-        return store(self._with_place(success))
-
-    def _sending_later(self, replacement: Any) -> FollowUp:
-        stored = (
-            None if replacement is None else dump_result(as_data(replacement), self.task.serializer)
+        owed = plans.sending_later(
+            self.task, self.claim, replacement if success.record.reason else None
         )
-        return endings.follow_up(self.claim.token, next_owed=True, replacement=stored)
+        success.successors, success.record = None, success.record._replace(follow_up=owed)
+        return store(plans.with_place(success, self.request, replacement))
 
-    def _store_with_body(self, success: _Success) -> bool:
+    def _store_with_body(self, success: Plan) -> bool:
         record = success.record._replace(with_body=not is_shared())
         return store_success(self.task.app, record, self.further, success.successors)
 
-    def _store(self, success: _Success) -> bool:
+    def _store(self, success: Plan) -> bool:
         app, record = self.task.app, success.record
         if not (success.successors or self.further):
             is_followed = record.follow_up or record.reason or success.for_backend
@@ -235,17 +179,7 @@ class Attempt:
         self.slot.succeeded(self.claim)
         return True
 
-    def _with_place(self, success: _Success) -> _Success:
-        """A job keeps its place at its ordering key while its follow-up has one to pass it to."""
-        claim, owed = self.claim, success.record.follow_up
-        if not (owed and claim.kinds & Kind.ORDERING and (owed.next_owed or self.request.chord)):
-            return success
-        in_replacement = partial(has_anothers_place, claim.number)
-        if self.replacement is not None or retry_while_down(in_replacement):
-            success.record = success.record._replace(keeps_place=True)
-        return success
-
-    def _follow_success(self, success: _Success) -> Any:
+    def _follow_success(self, success: Plan) -> Any:
         task, claim, request = self.task, self.claim, self.request
         self.has_ended = True
         record = success.record
@@ -344,7 +278,8 @@ class Attempt:
         return self.retries.ask(celery_retry, options)
 
     def prepare_replacement(self, signature: Any) -> Any:
-        return prepare_replacement(self.task, self.claim, self.seed, signature)
+        seed = seed_of(self.claim.job_id, self.claim.revision)
+        return prepare_replacement(self.task, self.claim, seed, signature)
 
     def replace(self, signature: Any) -> NoReturn:
         """A reliable replacement commits with this job's end, and any other is sent after that."""

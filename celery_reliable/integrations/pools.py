@@ -5,10 +5,12 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from billiard.pool import SIG_SOFT_TIMEOUT
+from celery.concurrency.asynpool import AsynPool
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.concurrency.solo import TaskPool as SoloPool
 from celery.worker import strategy
@@ -17,6 +19,7 @@ from .protocols import App, Task
 
 #: Seconds that a process has to end by itself, as at Celery's own hard time limit.
 TERM_GRACE = 0.1
+_POOL_LOOKS_EVERY = 5
 
 
 def is_prefork(pool: Any) -> bool:
@@ -149,3 +152,21 @@ def skip_idle_writers(hub: Any) -> None:
             remove_writer(fd)
 
     hub.remove_writer = remove_if_added
+
+
+def replace_dead_processes_at_once() -> None:
+    """A dying process closes its pipes before it has ended.
+
+    The pool may then look too soon, and would not look again for five seconds.
+    """
+    on_exit = AsynPool._event_process_exit
+    if hasattr(on_exit, "__wrapped__"):
+        return
+
+    @wraps(on_exit)
+    def look_until_gone(pool: Any, hub: Any, process: Any, wait: float = 0.002) -> None:
+        on_exit(pool, hub, process)
+        if process in pool._pool and wait < _POOL_LOOKS_EVERY:
+            hub.call_later(wait, look_until_gone, pool, hub, process, 2 * wait)
+
+    AsynPool._event_process_exit = look_until_gone

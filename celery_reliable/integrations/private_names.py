@@ -30,6 +30,7 @@ ATTRIBUTES = {
     "celery.canvas": "_chain",
     "celery.canvas:_chain": "prepare_steps",
     "celery.canvas:chord": "run",
+    "celery.concurrency.asynpool:AsynPool": "_event_process_exit",
     "celery.fixups.django:DjangoWorkerFixup": "close_database validate_models",
     "celery.local:Proxy": "_get_current_object",
     "celery.result:AsyncResult": "_get_task_meta _maybe_reraise_parent_error _maybe_set_cache",

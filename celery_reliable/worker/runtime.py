@@ -32,7 +32,7 @@ from ..integrations.shutdown import is_shutting_down
 from ..integrations.worker import before_cold_shutdown, before_revoke_is_handled
 from ..ledger.processes import About
 from ..maintenance.background import BackgroundTasks, unless_locked
-from ..maintenance.sweeper import Sweeper
+from ..maintenance.sweeper import LONGEST_SLEEP, Sweeper
 from ..models.base import MAX_NAME
 from ..policy.text import Failure
 from .abandoned import Abandoned, Stopped
@@ -66,6 +66,7 @@ class Runtime:
         self.server = Server(self.app) if pools.is_prefork(worker.pool) else None
         self.is_green = pools.is_gevent(worker.pool)
         count_plain_members(self.app.backend)
+        pools.replace_dead_processes_at_once()
 
     def start(self) -> None:
         app, holdings, server = self.app, self.holdings, self.server
@@ -222,7 +223,10 @@ class Runtime:
         """There may be a new due time, sooner than the sweeper means to look."""
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        if isinstance(error, Retry) or (isinstance(error, Ignore) and GOES_ON_LATER in error.args):
+        if isinstance(error, Retry):
+            if not (isinstance(error.when, float) and error.when > 2 * LONGEST_SLEEP):
+                self.sweeper.wake()
+        elif isinstance(error, Ignore) and GOES_ON_LATER in error.args:
             self.sweeper.wake()
 
     def abandon(self, holding: Holding, error: BaseException, *, told_to_stop: bool) -> None:
