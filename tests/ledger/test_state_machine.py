@@ -147,8 +147,8 @@ class Walk(duties.Sweep):
         action = self.rng.choice(
             [operations.cancel, operations.retry, operations.run_now, operations.delete]
         )
-        with suppress(operations.Refused):
-            action(self.rng.choice(self.ids[-8:]))
+        some = Job.objects.filter(id__in=self.rng.choices(self.ids[-8:], k=self.rng.choice((1, 4))))
+        operations.for_each(action, some.filter(phase__in=operations.APPLIES_TO[action]))
 
     def check(self):
         rows = {row.number: row for row in Job.objects.defer("message")}

@@ -8,12 +8,14 @@ import pytest
 from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.core.management import CommandError, call_command
-from django.db import connections
+from django.db import connection, connections
 from django.test import Client
+from django.test.utils import CaptureQueriesContext
 
 from celery_reliable import operations, testing
 from celery_reliable.broker import sending
-from celery_reliable.models import Job
+from celery_reliable.models import Intervention, Job
+from tests.harness.waiting import wait_for
 from tests.operating.commands import run
 from tests.operating.pages import ask, confirm, job_page, text
 from tests.operating.rows import add_jobs, ago, ended_as, numbered
@@ -53,6 +55,58 @@ def test_jobs_are_retried_in_the_order_of_their_calls(staff, monkeypatch):
             patch.setattr(sending, "after_change", lambda _, *jobs: published.extend(jobs))
             retry()
     assert [job.id for job in published] == [result.id for result in results] * 2
+
+
+@pytest.mark.databases
+def test_many_jobs_are_cancelled_and_retried_in_a_few_statements(monkeypatch):
+    monkeypatch.setattr(operations, "_PAGE", 40)
+    tasks.keyed.delay_many((f"keyed{n}", "ok", n) for n in range(20))
+    tasks.ordered.delay_many((f"ordered{n}", "ok", 1) for n in range(20))
+    for action, state in ((operations.cancel, "cancelled"), (operations.retry, "pending")):
+        with CaptureQueriesContext(connection) as queries:
+            summary = operations.for_each(action, Job.objects.all(), by="ops")
+        assert (summary.done, Job.objects.filter(state=state).count()) == (40, 40)
+        assert len(queries) < 40
+    assert Intervention.objects.filter(made_by="ops").count() == 80
+    assert tasks.keyed.delay("again", key=7).duplicate
+    ran = [row.arguments["name"] for row in testing.drain() if row.task == tasks.ordered.name]
+    assert ran == [f"ordered{n}" for n in range(20)]
+
+
+def test_a_refusal_stops_no_other_job_and_a_large_change_is_left_to_the_sweeper(monkeypatch):
+    monkeypatch.setattr(operations, "_PAGE", 8)
+    ids = [each.id for each in tasks.keyed.delay_many((f"n{n}", "ok", n) for n in range(12))]
+    operations.for_each(operations.cancel, Job.objects.exclude(id=ids[2]))
+    usurper = tasks.keyed.delay("usurper", key=9).id
+    summary = operations.for_each(operations.retry, Job.objects.exclude(id=usurper))
+    assert (summary.done, list(summary.reasons)) == (10, [ids[2], ids[9]])
+    assert usurper in summary.reasons[ids[9]]
+    testing.drain()
+    assert Job.objects.exclude(state="succeeded").get().id == ids[9]
+
+
+def test_waiting_for_one_locked_job_locks_no_other(db):
+    oldest, locked, newest = (each.id for each in tasks.echo.delay_many([()] * 3))
+    lock = "SELECT state FROM celery_reliable_job WHERE id = %s FOR UPDATE NOWAIT"
+
+    def cancel_all():
+        try:
+            return operations.for_each(operations.cancel, Job.objects.all()).done
+        finally:
+            connections.close_all()
+
+    with (
+        ThreadPoolExecutor() as pool,
+        db.database.connect(connection.settings_dict["NAME"]) as other,
+    ):
+        with other.transaction():
+            other.execute(lock, [locked])
+            done = pool.submit(cancel_all)
+            wait_for(Job.objects.filter(state="cancelled").exists)
+            waiters = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+            wait_for(lambda: other.execute(waiters).fetchone())
+            states = [other.execute(lock, [each]).fetchone()[0] for each in (oldest, newest)]
+        assert (states, done.result()) == (["pending", "cancelled"], 3)
 
 
 def test_a_dry_run_counts_one_retry_for_one_key(capsys):

@@ -39,6 +39,24 @@ def test_the_process_that_replaces_a_dead_one_can_log(site):
     assert outcomes(ended(tasks.work.delay("a", "die ok"))) == ["crashed", "succeeded"]
 
 
+SLOW_TO_END = """
+import os, time
+from celery import signals
+from celery.concurrency.asynpool import AsynPool
+AsynPool.timers = {}
+
+@signals.worker_process_init.connect(weak=False)
+def die_slowly(**_):
+    from tests.project.shop import tasks
+    tasks.die = lambda: (os.closerange(3, 1024), time.sleep(0.1), os._exit(1))
+"""
+
+
+def test_a_process_that_is_slow_to_end_is_replaced_without_the_pools_timer(site):
+    site.worker(concurrency=1, prelude=SLOW_TO_END)
+    assert outcomes(ended(tasks.work.delay("a", "die ok"))) == ["crashed", "succeeded"]
+
+
 SET_UP = """
 import gc, os, sys, threading, time
 
