@@ -61,16 +61,16 @@ def test_jobs_are_retried_in_the_order_of_their_calls(staff, monkeypatch):
 def test_many_jobs_are_cancelled_and_retried_in_a_few_statements(monkeypatch):
     monkeypatch.setattr(operations, "_PAGE", 40)
     tasks.keyed.delay_many((f"keyed{n}", "ok", n) for n in range(20))
-    tasks.ordered.delay_many((f"ordered{n}", "ok", 1) for n in range(20))
+    ordered = tasks.ordered.delay_many((f"ordered{n}", "ok", 1) for n in range(20))
     for action, state in ((operations.cancel, "cancelled"), (operations.retry, "pending")):
         with CaptureQueriesContext(connection) as queries:
             summary = operations.for_each(action, Job.objects.all(), by="ops")
         assert (summary.done, Job.objects.filter(state=state).count()) == (40, 40)
-        assert len(queries) < 40
+        assert len([each for each in queries if "celery_reliable_inbox" not in each["sql"]]) < 30
     assert Intervention.objects.filter(made_by="ops").count() == 80
     assert tasks.keyed.delay("again", key=7).duplicate
-    ran = [row.arguments["name"] for row in testing.drain() if row.task == tasks.ordered.name]
-    assert ran == [f"ordered{n}" for n in range(20)]
+    ran = [row.id for row in testing.drain() if row.task == tasks.ordered.name]
+    assert ran == [result.id for result in ordered]
 
 
 def test_a_refusal_stops_no_other_job_and_a_large_change_is_left_to_the_sweeper(monkeypatch):
