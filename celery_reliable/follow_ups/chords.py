@@ -131,18 +131,19 @@ def _error_of(app: App, member: Member) -> ChordError:
 
 
 def _fail(app: App, request: Request, callback: Any, error: ChordError, member: Member) -> None:
-    outer = outer_members(callback)
-    for group_id in {counted_in(each) or "" for each, _ in outer}:
-        retry_while_down(partial(chords.forget_failure, group_id))
-    cause = bytes(member.result or b"")
-    _fail_members(app, request, outer, cause, member.failed_job)
+    outer, cause = outer_members(callback), bytes(member.result or b"")
     seed = f"{callback.id} {json.loads(cause).get('seed')}"
     try:
         raise error
     except ChordError:
         logger.error("A chord has failed: %s", Failure.of(error, str).error)
         with next_steps.sending(request):
-            successors.errbacks(app.backend, fail_callback(app, callback, error), error, "", seed)
+            failed = fail_callback(app, callback, error)  # before the chords that wait for it
+        for group_id in {counted_in(each) or "" for each, _ in outer}:
+            retry_while_down(partial(chords.forget_failure, group_id))
+        _fail_members(app, request, outer, cause, member.failed_job)
+        with next_steps.sending(request):
+            successors.errbacks(app.backend, failed, error, "", seed)
 
 
 def count_plain_members(backend: Any) -> None:

@@ -110,14 +110,18 @@ class FollowUpRun:
         request = self.request
 
         def announce() -> None:
-            error = TaskRevokedError(job.reason)
-            chords.count_failure(self.app, request, error, self.number, self.seed)
-            with self._once():
-                stores = self._stores(errors=True)
-                self.backend.mark_as_revoked(self._result_id(), job.reason, request, stores)
+            details = (self._result_id(), job.reason, request, self._stores(errors=True))
+            if chords.is_awaited(request):  # its state comes before its chord's, as in Celery
+                self.backend.mark_as_revoked(*details)
+                error = TaskRevokedError(job.reason)
+                chords.count_failure(self.app, request, error, self.number, self.seed)
+                self.done["outcome_owed"] = False
+            else:
+                with self._once():
+                    self.backend.mark_as_revoked(*details)
             if job.reason == Reason.EXPIRED:
-                details = {"terminated": False, "signum": None, "expired": True}
-                signals.task_revoked.send(self.task, request=self.request, **details)
+                how = {"terminated": False, "signum": None, "expired": True}
+                signals.task_revoked.send(self.task, request=self.request, **how)
 
         self._tried(announce)
         self._finish()
@@ -176,16 +180,20 @@ class FollowUpRun:
 
     def _announce_failure(self, error: BaseException, trace: str, replay: bool) -> None:
         backend, request, stores = self.backend, self.request, self._stores(errors=True)
-        # Errbacks are user code, so they stay outside the transaction that counts a chord.
-        if stores:
+        # A chord must not fail before the rest of this chain has, or get() raises another error.
+        spreads_first = stores and request.chain and chords.is_awaited(request)
+        if spreads_first:
+            backend.mark_as_failure(self._result_id(), error, trace, request, call_errbacks=False)
+        elif stores:
             backend.store_result(self._result_id(), error, states.FAILURE, trace, request=request)
+        # Errbacks are user code, so they stay outside the transaction that counts a chord.
         successors.errbacks(backend, request, error, trace, self.seed)
         if replay and self.task:
             with next_steps.sending(None):
                 self._call_handlers(self.task, error)
         chords.count_failure(self.app, request, error, self.number, self.seed)
         # Celery asks for the state of a chain's steps, which with no backend it cannot.
-        if not ((request.chord or request.chain) and calls.has_backend(backend)):
+        if spreads_first or not ((request.chord or request.chain) and calls.has_backend(backend)):
             self.done["outcome_owed"] = False
             return
         with self._once():

@@ -165,6 +165,26 @@ def test_a_cancelled_member_fails_the_chord_until_it_is_retried(db):
     assert (collected(), nothing_is_left()) == ([[1, 2]], True)
 
 
+@pytest.mark.parametrize("how", ["mid-chain", "nested", "cancelled"])
+def test_a_chord_fails_only_after_its_member_has_its_state(monkeypatch, how):
+    """``get()`` raises the member's own error if that is stored, and else the chord's."""
+    step = needing.si(2, "a").set(task_id="step")
+    member = {"mid-chain": step | echo.s(), "nested": chord([step], echo.s()), "cancelled": step}
+    result = chord([member[how]], collect.s())()
+    fail, seen = DatabaseBackend.fail_from_current_stack, []
+
+    def look_first(backend, task_id, exc):
+        if task_id == result.id:
+            seen.extend(backend.get_state(each.id) for each in result.parent)
+        return fail(backend, task_id, exc)
+
+    monkeypatch.setattr(DatabaseBackend, "fail_from_current_stack", look_first)
+    if how == "cancelled":
+        operations.cancel("step")
+    drain()
+    assert seen == ["REVOKED" if how == "cancelled" else "FAILURE"]
+
+
 def test_a_member_that_stores_no_result_also_takes_its_failure_back(db):
     result = chord([needing.s(1, "a").set(ignore_result=True)], collect.s())()
     drain()
