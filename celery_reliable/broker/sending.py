@@ -93,6 +93,8 @@ def mark(job: Outgoing) -> dict[str, Any]:
         found["follow_up"] = True
     if job.retried:
         found["retried"] = True
+    if job.reused:
+        found["reused"] = True
     return found
 
 

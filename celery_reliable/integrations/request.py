@@ -3,6 +3,7 @@
 from typing import Any
 
 from celery import signals
+from celery.utils.functional import maybe_list
 from celery.worker import request as celery_request
 from celery.worker import state
 
@@ -21,6 +22,14 @@ class RequestWithoutResults(celery_request.Request):  # type: ignore[misc]
     @property
     def was_cancelled(self) -> bool:
         return bool(self._already_cancelled)
+
+    def has_revoked_stamp(self) -> bool:
+        """Celery's ``revoked()`` does not tell this from a revoked id."""
+        return any(
+            value in maybe_list(state.revoked_stamps.get(name, []))
+            for name, stamp in (self.stamps or {}).items()
+            for value in maybe_list(stamp) or ()
+        )
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
         state.task_ready(self)

@@ -80,19 +80,21 @@ class Outgoing:
     may_be_claimed_ahead: bool = False
     #: How many workers have had this message with no slot free for it.
     offers: int = 0
+    reused: bool = False
 
     @classmethod
     def first(cls, job: NewJob) -> "Outgoing":
         address = (job.id, job.task, job.queue, job.priority)
         about = (job.revision, job.kinds, job.number, job.retried)
         ahead = job.rules.backoff.attempts > 1
-        return cls(*address, job.message, *about, may_be_claimed_ahead=ahead)
+        return cls(*address, job.message, *about, reused=job.reused, may_be_claimed_ahead=ahead)
 
     @classmethod
     def of(cls, job: Job, **more: Any) -> "Outgoing":
         rules, address = rules_or_safest(job), (job.id, job.task, job.queue, job.priority)
         about: dict[str, Any] = {
             "retried": rules.retried,
+            "reused": rules.reused,
             "sent_at": job.now,
             "secrets": rules.secrets,
             "sends": job.sends + 1,

@@ -66,6 +66,7 @@ class NewJob:
     scheduled_for: datetime | None = None
     revision: int = 0
     retried: bool = False
+    reused: bool = False
     error: str = ""
     secrets: Secrets = field(default_factory=Secrets)
     #: Set once it is stored, if it has keys or tags.

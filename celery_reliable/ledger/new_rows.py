@@ -118,8 +118,10 @@ def add_missing_tags(number: int, job: NewJob) -> None:
 def _row(job: NewJob) -> tuple[tuple[str, str], list[Any]]:
     """The names, placeholders and values of the columns that differ from their defaults."""
     rules = job.rules
-    if job.retried or job.arguments_digest:
-        rules = replace(rules, retried=job.retried, arguments=job.arguments_digest)
+    if job.retried or job.reused or job.arguments_digest:
+        rules = replace(
+            rules, retried=job.retried, reused=job.reused, arguments=job.arguments_digest
+        )
     row: dict[str, Any] = {
         "id": job.id,
         "task": job.task,

@@ -28,8 +28,9 @@ def move_aside(existing: Job, new: NewJob) -> bool:
         return False
     if not (stands_in(old) or has_failed(old)):
         return False
+    new.revision, rules, is_new_call = old.revision + 1, rules_or_safest(old), has_failed(old)
     # Workers remember that an id was revoked.
-    new.revision, new.retried = old.revision + 1, rules_or_safest(old).retried or has_failed(old)
+    new.retried, new.reused = rules.retried and not is_new_call, rules.reused or is_new_call
     row = Job.objects.filter(number=old.number)
     if stands_in(old):
         new.schedule_id, new.scheduled_for = old.schedule_id, old.scheduled_for

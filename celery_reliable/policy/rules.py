@@ -47,8 +47,10 @@ class Rules:
     plain: bool = False
     #: Other tasks depend on how the job ends.
     canvas: bool = False
-    #: Its id may have been revoked before, which workers remember and must ignore.
+    #: An operator has retried it, which overrules the revokes that workers remember.
     retried: bool = False
+    #: Its id may have been revoked as another job's, which workers remember and must ignore.
+    reused: bool = False
     #: A digest of its arguments, if a later call with its id or its key is compared with it.
     arguments: str | None = None
     #: Its body asked for this very message again, with ``Reject(requeue=True)``.
@@ -102,6 +104,7 @@ _FLAGS = (
     "plain",
     "canvas",
     "retried",
+    "reused",
     "requeued",
     "is_retry",
     "secrets",

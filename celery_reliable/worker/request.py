@@ -55,6 +55,8 @@ class ReliableRequest(RequestWithoutResults):
     def revoked(self) -> bool:
         if self.mark.get("follow_up") or self.mark.get("retried"):
             return False  # a revoke that still applies has reached the row
+        if self.mark.get("reused") and not self.has_revoked_stamp():
+            return False
         return bool(super().revoked())
 
     def record_revoke(self) -> None:

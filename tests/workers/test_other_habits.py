@@ -128,6 +128,15 @@ def test_a_revoked_id_is_used_again(site, results):
     tasks.work.apply_async(("revoked",), task_id="X", countdown=60).revoke()
     wait_for(lambda: "flagged as revoked" in worker.output), ended("X", "cancelled")
     assert get(tasks.work.apply_async(("again",), task_id="X")) == "again"
+    # A revoked stamp applies to every call that has it, and only an operator overrules that.
+    site.app.control.revoke_by_stamped_headers({"batch": "7"}, reply=True, limit=1, timeout=10)
+    for name in ("first", "second"):
+        stamped = tasks.work.s(name).set(task_id="Y")
+        stamped.stamp(batch="7")
+        ended(stamped.delay(), "cancelled")
+    operations.retry("Y")
+    ended("Y")
+    assert (runs("first"), runs("second")) == (0, 1)
 
 
 def test_another_service_uses_an_id_again(site):
