@@ -159,7 +159,7 @@ def test_a_newer_message_format_waits_for_an_upgrade(site):
     stored = bytes(job(result).message)
     Job.objects.update(message=b"3" + stored[1:])
     site.worker()
-    wait_for(lambda: "format 2" in job(result).error)
+    wait_for(lambda: "format 3" in job(result).error)
     assert (job(result).state, runs("future")) == ("pending", 0)
     Job.objects.update(message=stored)
     started("future")

@@ -46,7 +46,7 @@ def arm(**_):
         setattr(owner, name, fatal)
 
     trap(Backend, "mark_as_done"), trap(Batch, "store"), trap(Successors, "send")
-    trap(chords, "record"), trap(chords, "close"), trap(chords, "finish")
+    trap(chords, "record_success"), trap(chords, "close"), trap(chords, "finish")
 """
 
 
@@ -146,7 +146,7 @@ def test_a_process_killed_around_sending_next_steps(site, results):
 
 def test_a_process_killed_around_the_ledgers_count_of_a_chord(site, results):
     site.worker(concurrency=1, prelude=KILL_POINTS)
-    for n, point in enumerate(("before record", "after close", "after finish")):
+    for n, point in enumerate(("before record_success", "after close", "after finish")):
         assert killed_at(site, point, chord([add.s(0, n)], add.s(n + 10))) == 2 * n + 10
         assert (runs(f"add{n}"), runs(f"add{n + 10}"), Chord.objects.count()) == (1, 1, 0)
 
