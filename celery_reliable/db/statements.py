@@ -71,8 +71,6 @@ def write(
     columns: str,
     then: Sequence[Statement],
     read_back: Callable[[Any], Rows],
-    *,
-    hot: bool = True,
 ) -> Rows:
     """Change some jobs, and other tables for just those jobs, all or nothing.
 
@@ -86,10 +84,10 @@ def write(
         params = [value for each in (first, *then) for value in each.params]
         sql = _chained(sql, columns, *[each.sql for each in then])
         with transaction() if its.is_limited_only_in_transactions(current) else nullcontext():
-            return list(execute(sql, params, hot=hot).fetchall())
+            return list(execute(sql, params, hot=True).fetchall())
     with transaction() if then else nullcontext():
         if its.can_return(current):
-            rows = list(execute(f"{sql} RETURNING {columns}", params, hot=hot).fetchall())
+            rows = list(execute(f"{sql} RETURNING {columns}", params, hot=True).fetchall())
         else:
             cursor = execute(*first)
             rows = read_back(cursor) if cursor.rowcount else []

@@ -11,6 +11,7 @@ from ..calls.event_loops import blocking, in_event_loop
 from ..db.connections import after_commit
 from ..db.transactions import transaction
 from ..integrations.chords import ignore, overriding
+from ..integrations.config import settled_config
 from ..integrations.protocols import Task
 from ..ledger import chords
 from ..ledger.chords import NewChord
@@ -33,6 +34,7 @@ def start(run: Callable[[], Any], chord: Any, header: Any, body: Any) -> Any:
     is_nested = enqueuing.is_collecting()
     with (
         enqueuing.collecting(join=True) as batch,
+        settled_config(app),
         overriding(backend, apply_chord=note_members, set_chord_size=ignore),
     ):
         result = run()

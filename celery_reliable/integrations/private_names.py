@@ -21,6 +21,7 @@ ATTRIBUTES = {
     "celery._state": "_set_current_app _task_stack get_current_task get_current_worker_task",
     "celery.app.control:Control": "revoke",
     "celery.app.task:Task": "__trace__ _app _get_exec_options on_replace replace",
+    "celery.app.trace": "ExceptionInfo",
     "celery.app.trace:TraceInfo": "handle_ignore",
     "celery.backends.base:BaseKeyValueStoreBackend": "_get_task_meta_for",
     "celery.backends.base:Backend": (

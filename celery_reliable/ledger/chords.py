@@ -12,7 +12,6 @@ from django.db.models import Q, QuerySet
 
 from ..db.base import Statement
 from ..db.clock import Now
-from ..db.loading import load
 from ..db.statements import add_rows, dialect, execute, may_be_lost, write
 from ..db.transactions import transaction
 from ..models import Chord, Job, Member, State
@@ -92,7 +91,12 @@ def record_success(group_id: str, task_id: str, result: bytes | None) -> bool:
         SET state = '{State.SUCCEEDED}', result = %s, failed_job = NULL, ignored_at = NULL
         WHERE digest = %s AND state <> '{State.SUCCEEDED}' AND {may_be_lost()}"""
     write(Statement(sql, [result, digest(group_id, task_id)]), "id", [], lambda _: [])
-    return _first_in(digest(group_id), State.PENDING) is not None
+    return _is_waiting(digest(group_id))
+
+
+def _is_waiting(chord: str) -> bool:
+    pending = f"chord_id = %s AND state = '{State.PENDING}' ORDER BY state LIMIT 1"
+    return bool(execute(f"SELECT 1 FROM {_MEMBERS} WHERE {pending}", [chord], hot=True).fetchall())
 
 
 def record_failure(group_id: str, task_ids: Collection[str], cause: bytes, job: int | None) -> None:
@@ -107,21 +111,20 @@ def _members(group_id: str, task_ids: Collection[str]) -> QuerySet[Member]:
     return Member.objects.filter(digest__in=[digest(group_id, each) for each in task_ids])
 
 
-def _first_in(chord: str, state: State) -> Member | None:
-    first = Statement(f"chord_id = %s AND state = '{state}' ORDER BY state LIMIT 1", [chord])
-    return next(iter(load(Member, first, ())), None)
+def _first_failure(chord: str) -> Member | None:
+    return Member.objects.filter(chord=chord, state=State.GAVE_UP).order_by("state").first()
 
 
 def close(group_id: str, closer: str) -> Complete | None:
     """Make `closer` the one to send the callback or to fail it, if that is due and nobody is."""
     chord_id = digest(group_id)
-    if _first_in(chord_id, State.PENDING):
+    if _is_waiting(chord_id):
         return None
     with transaction():
         chord = Chord.objects.select_for_update().defer("shape").filter(pk=chord_id).first()
-        if chord is None or _first_in(chord_id, State.PENDING):
+        if chord is None or _is_waiting(chord_id):
             return None
-        failure = _first_in(chord_id, State.GAVE_UP)
+        failure = _first_failure(chord_id)
         if (failure and chord.failed_at) or chord.closer not in (None, digest(closer)):
             return None
         Chord.objects.filter(pk=chord_id).update(closer=digest(closer))

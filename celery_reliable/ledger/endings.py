@@ -32,9 +32,9 @@ _PLAIN_FOLLOW_UP = {
     **dict.fromkeys(("queue", "error"), ""),
     **dict.fromkeys(("priority", "sends", "failures"), 0),
     **dict.fromkeys(("next_owed", "refused"), False),
-    "wake_at": None,
+    **dict.fromkeys(("wake_at", "started_at", "replacement", "job_id")),
     "outcome_owed": True,
-    "hook": Hook.NONE,
+    "hook": Hook.NONE.value,
 }
 
 
@@ -119,7 +119,8 @@ def _owe(group: Sequence[Ending]) -> Iterator[Statement]:
 def follow_up(token: str | None = None, **duties: Any) -> FollowUp:
     """With `token`, it starts out claimed."""
     phase = Phase.RUNNING if token else Phase.WAITING
-    return FollowUp(phase=phase, token=token, **_PLAIN_FOLLOW_UP | duties)
+    values = _PLAIN_FOLLOW_UP | duties | {"phase": phase.value, "token": token}
+    return FollowUp(*(values[field.attname] for field in FollowUp._meta.concrete_fields))
 
 
 def give_up(job: Job, reason: Reason, failure: Failure, *, keep_claim: bool = False) -> Job:

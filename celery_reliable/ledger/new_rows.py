@@ -37,7 +37,7 @@ def _insert_alone(job: NewJob) -> bool:
     (columns, values), params = _row(job)
     sql = dialect().insert_ignoring(f"INTO celery_reliable_job ({columns}) VALUES {values}")
     if not job.has_rows:
-        return bool(execute(sql, params).rowcount)
+        return bool(execute(sql, params, hot=True).rowcount)
     tag = f"INSERT {_INTO_TAGS} SELECT %s, %s, %s, number FROM {{changed}}"
     then = [Statement(tag, row) for row in job.tag_rows()]
     for *head, position, terms in job.key_rows():
@@ -46,9 +46,7 @@ def _insert_alone(job: NewJob) -> bool:
         select = f"SELECT {marks(fields)}, {place.sql}, number FROM {{changed}}"
         then.append(Statement(f"INSERT {_INTO_KEYS} {select}", [*fields, *place.params]))
     try:
-        rows = write(
-            Statement(sql, params), "number", then, lambda cursor: [(cursor.lastrowid,)], hot=False
-        )
+        rows = write(Statement(sql, params), "number", then, lambda cursor: [(cursor.lastrowid,)])
     except IntegrityError:
         if in_transaction():
             raise

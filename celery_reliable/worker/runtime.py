@@ -25,7 +25,7 @@ from ..execution import revoking
 from ..execution.attempt import GOES_ON_LATER
 from ..execution.tracing import claim_request_for
 from ..follow_ups.chords import count_plain_members
-from ..integrations import pools
+from ..integrations import pools, tracebacks
 from ..integrations.consumer_thread import ConsumerThread
 from ..integrations.protocols import WorkerRequest
 from ..integrations.shutdown import is_shutting_down
@@ -67,6 +67,7 @@ class Runtime:
         self.is_green = pools.is_gevent(worker.pool)
         count_plain_members(self.app.backend)
         pools.replace_dead_processes_at_once()
+        tracebacks.leave_out_plumbing()
 
     def start(self) -> None:
         app, holdings, server = self.app, self.holdings, self.server
