@@ -60,7 +60,7 @@ CASES = {
     "30 KB of arguments": Case("carrying", 1000, 30 * _KB, in_celery=True),
     "1 MB of arguments": Case("carrying", 100, _MB, in_celery=True),
     "threads": _plain_on(pool="threads"),
-    "gevent": _plain_on(pool="gevent"),
+    "gevent, 50 slots": _plain_on(pool="gevent", slots=50),
     "solo": _plain_on(pool="solo"),
     "MariaDB": _plain_on(database="mariadb"),
     "SQLite": _plain_on(database="sqlite"),

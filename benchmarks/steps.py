@@ -49,7 +49,8 @@ def fill_timed(name, count, size=0, options=None):
     task, options = getattr(tasks, name), options or {}
     if options.pop("link", False):
         options["link"] = tasks.step.si()
-    calls = [(number, *([_document(size)] if size else [])) for number in range(count)]
+    data = [_document(size)] if size else []
+    calls = [(number, *data) for number in range(count)]
 
     def singly(some):
         for call in some:

@@ -22,7 +22,7 @@ _READERS: dict[type, Callable[[Any], object]] = {
 }
 
 
-def load(model: type[M], where: Statement, without: tuple[str, ...], **more: str) -> list[M]:
+def load(model: type[M], where: Statement, without: tuple[str, ...] = (), **more: str) -> list[M]:
     """Each has the database's time as `now`, and an attribute for each SQL expression in `more`."""
     names, columns, readers = _layout(model, without, dialect())
     sql = f"SELECT {', '.join([columns, *more.values()])} FROM {model._meta.db_table}"

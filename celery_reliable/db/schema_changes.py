@@ -26,6 +26,9 @@ _REFERRING = {
 # By default a table is vacuumed once a fifth of it is dead. Most of ours is history, so by then
 # the few rows in use are buried under their own earlier versions.
 _VACUUM = {"autovacuum_vacuum_scale_factor": 0.01, "autovacuum_vacuum_cost_delay": 1}
+_HAS_LZ4 = """
+    SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)
+"""
 
 
 def has_table(editor: Any, table: str) -> bool:
@@ -123,3 +126,14 @@ def vacuum_eagerly(editor: Any, model: Any) -> None:
             f"{part}{name} = {value}" for part in ("", "toast.") for name, value in _VACUUM.items()
         )
         editor.execute(f"ALTER TABLE {editor.quote_name(model._meta.db_table)} SET ({options})")
+
+
+def compress_quickly(editor: Any, model: Any, *columns: str) -> None:
+    """PostgreSQL's default method is most of the time that a large insert takes."""
+    if editor.connection.vendor != "postgresql":
+        return
+    with editor.connection.cursor() as cursor:
+        cursor.execute(_HAS_LZ4)
+        if cursor.fetchone():
+            changes = ", ".join(f"ALTER {name} SET COMPRESSION lz4" for name in columns)
+            editor.execute(f"ALTER TABLE {editor.quote_name(model._meta.db_table)} {changes}")

@@ -50,8 +50,8 @@ def count_failure(
     app: App, request: Request, error: BaseException, job: int | None, seed: str
 ) -> None:
     """Also in the chords that wait for the rest of its chain. `job` is its job's number."""
-    waiting = waiting_for(_member_id(request), request.chord, request.chain)
-    _fail_members(app, request, waiting, _cause(request.id, error, seed), job)
+    if waiting := waiting_for(_member_id(request), request.chord, request.chain):
+        _fail_members(app, request, waiting, _cause(request.id, error, seed), job)
 
 
 def is_awaited(request: Request) -> bool:

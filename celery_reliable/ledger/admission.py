@@ -6,7 +6,8 @@ from functools import reduce
 from operator import or_
 
 from ..db.clock import Now
-from ..db.statements import execute, marks
+from ..db.loading import load
+from ..db.statements import dialect, ending_in, execute, marks, one_of
 from ..models import Job, Key, Kind
 from ..policy.text import Failure
 from . import endings, gates, rekeying, states
@@ -66,8 +67,7 @@ def _keys_of(jobs: Sequence[Job], *, lock: bool = False) -> dict[int, list[Key]]
     """In the order of their gates. With one that is not stored yet for a gate of all jobs."""
     found = defaultdict(list)
     if numbers := [job.number for job in jobs if job.kinds]:
-        rows = Key.objects.select_for_update() if lock else Key.objects.all()
-        for key in rows.filter(job__in=numbers):
+        for key in load(Key, ending_in(one_of("job", numbers), dialect().for_update * lock)):
             found[key.job_id].append(key)
     for job in jobs:
         lacking = (gate.kind for gate in gates.OF_ALL_JOBS if not job.kinds & gate.kind)

@@ -32,7 +32,7 @@ from ..policy.rules import NewerRules, Rules
 from ..policy.text import MAX_ERROR, Failure, storable
 from . import admission, endings, erasure, gates, states
 from .new_job import NewJob
-from .rows import PAYLOAD, among, lock, rules_or_safest, without_payload
+from .rows import PAYLOAD, among, lock, lock_all, rules_or_safest, without_payload
 from .states import NOW, PENDING, Event, later
 
 BATCH = 500
@@ -233,7 +233,7 @@ def before_first_publish(jobs: Sequence[Outgoing], *, late: bool) -> list[Outgoi
     if not doubtful:
         return list(jobs)
     with transaction(at_gates=True):
-        rows = without_payload().filter(id__in=doubtful).select_for_update(skip_locked=True)
+        rows = lock_all(doubtful, skip_locked=True)
         if not late:  # nobody else has sent one that is locked, and its claim asks the gates anyway
             doubtful = {job.id for job in rows}
         untouched = [j for j in rows if (j.phase, j.sends, j.attempts) == (Phase.SENT, 1, 0)]
@@ -267,7 +267,7 @@ def unsent(jobs: Sequence[Outgoing]) -> None:
 def recall(ids: Collection[str]) -> None:
     """These jobs' messages are not on the broker. They keep their order."""
     with transaction():
-        rows = without_payload().filter(id__in=ids).select_for_update(skip_locked=True)
+        rows = lock_all(ids, skip_locked=True)
         times = {
             # The time for which a pause or a limit held it must not make it overdue.
             job.number: min(job.wake_at, job.now) if job.kinds & _HOLDS_LONG else job.due_at

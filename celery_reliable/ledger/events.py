@@ -7,15 +7,17 @@ from functools import partial
 from typing import Any
 
 from django.db import Error
-from django.db.models import F
 
 from .. import signals
 from ..db.connections import after_commit, close_stale, connection, is_private
 from ..db.retries import in_caller
+from ..db.statements import execute
 from ..models import Job, Schedule, Tally
 from ..policy.text import printable
 
 logger = logging.getLogger("celery_reliable")
+
+_ONE_MORE = "UPDATE celery_reliable_tally SET count = count + 1 WHERE name = %s"
 
 
 def retrying(job: Job, wait: float) -> None:
@@ -74,7 +76,7 @@ def _announce(
 def _count(name: str) -> None:
     def add() -> None:  # after the commit, so that no transaction holds this shared row
         with suppress(Error):
-            while not Tally.objects.filter(name=name).update(count=F("count") + 1):
+            while not execute(_ONE_MORE, [name], hot=True).rowcount:
                 Tally.objects.bulk_create([Tally(name=name)], ignore_conflicts=True)
 
     connection().on_commit(add)

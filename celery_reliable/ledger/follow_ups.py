@@ -71,7 +71,10 @@ def claim(request: ClaimRequest) -> Job | None:
 
 def record(number: int, token: str, **done: Any) -> bool:
     """Note a part that is done. False if the claim is lost."""
-    return bool(_row(number).filter(token=token).update(**done))
+    changes = ", ".join(f"{name} = %s" for name in done)
+    sql = f"UPDATE {_TABLE} SET {changes} WHERE job = %s AND token = %s"
+    params = [*map(states.stored, done.values()), number, token]
+    return bool(execute(sql, params, hot=True).rowcount)
 
 
 def record_next_sent(number: int, token: str) -> bool:
@@ -100,7 +103,7 @@ def finish(
             return
         vars(owed).update(done)
         if done and (error is not None or owed.hook):  # or the row is about to go
-            _row(number).update(**done)
+            record(number, token, **done)
         if error is not None:
             fail(job, owed, error)
             return

@@ -30,7 +30,7 @@ def lock(job: str | int, *, skip_locked: bool = False) -> Job | None:
 
 def lock_all(jobs: Collection[str | int], *, skip_locked: bool) -> list[Job]:
     locking = dialect().skip_locked if skip_locked else dialect().for_update
-    return load(Job, ending_in(among(jobs), locking), PAYLOAD)
+    return load(Job, ending_in(among(jobs), locking), PAYLOAD) if jobs else []
 
 
 def among(jobs: Collection[str | int]) -> Statement:

@@ -119,6 +119,7 @@ def fill(editor, old, new):
     rows.link_jobs()
     for name in BUSY:
         schema.vacuum_eagerly(editor, new[name])
+    schema.compress_quickly(editor, new["Job"], "message", "stored_result")
 
 
 def database_time(connection):

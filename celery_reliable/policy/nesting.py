@@ -1,5 +1,6 @@
 """The limit on how deeply a call's arguments are nested."""
 
+from itertools import chain
 from typing import Any
 
 #: Well within what Python's own recursion allows for pickling, copying and comparing.
@@ -12,8 +13,11 @@ def require_shallow(task: str, args: Any, kwargs: Any) -> None:
     seen: set[int] = set()
     for _ in range(MAX_DEPTH + 1):
         seen.update(map(id, level))  # pickle allows a cycle
-        items = (each.values() if isinstance(each, dict) else each for each in level)
-        inner = {id(one): one for some in items for one in some if isinstance(one, _CONTAINERS)}
+        items = [*chain.from_iterable(it.values() if isinstance(it, dict) else it for it in level)]
+        # By their types first, as the last level has most of the items, and no containers.
+        if not (kinds := {kind for kind in set(map(type, items)) if issubclass(kind, _CONTAINERS)}):
+            return
+        inner = {id(one): one for one in items if type(one) in kinds}
         if not (level := [one for key, one in inner.items() if key not in seen]):
             return
     raise ValueError(

@@ -4,6 +4,8 @@ import json
 from collections.abc import Collection, Mapping
 
 from ...db.clock import Now
+from ...db.loading import load
+from ...db.statements import one_of
 from ...db.transactions import transaction
 from ...models import DeclaredLimit, Limit
 from ...policy import quotas
@@ -15,10 +17,9 @@ from .locked import LockedLimits
 
 
 def read(sources: Collection[str]) -> dict[str, Given]:
-    rows = DeclaredLimit.objects.filter(source__in=sources)
     return {
-        source: Given(at.timestamp(), quotas.as_quotas(json.loads(stored)))
-        for source, stored, at in rows.values_list("source", "quotas", "given_at")
+        row.source: Given(row.given_at.timestamp(), quotas.as_quotas(json.loads(row.quotas)))
+        for row in (load(DeclaredLimit, one_of("source", sources)) if sources else ())
     }
 
 
