@@ -42,9 +42,7 @@ def pack(envelope: bytes, body: bytes) -> bytes:
     rest = envelope + b"\n" + body
     if len(rest) > _SMALL:
         return b"1 %08x\n" % zlib.crc32(rest) + rest
-    packer = zlib.compressobj(
-        3, wbits=11, memLevel=4, zdict=_DICTIONARY
-    )  # small, so quick to set up
+    packer = zlib.compressobj(3, wbits=11, memLevel=4, zdict=_DICTIONARY)  # quick to set up
     return b"2\n" + packer.compress(rest) + packer.flush()
 
 
