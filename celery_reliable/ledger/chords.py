@@ -12,7 +12,7 @@ from django.db.models import Q, QuerySet
 
 from ..db.base import Statement
 from ..db.clock import Now
-from ..db.statements import add_rows, dialect, execute, may_be_lost, write
+from ..db.statements import add_rows, dialect, execute, write
 from ..db.transactions import transaction
 from ..models import Chord, Job, Member, State
 from ..policy.keys import digest
@@ -85,11 +85,11 @@ def add_member(group_id: str, task_id: str) -> None:
 def record_success(group_id: str, task_id: str, result: bytes | None) -> bool:
     """Returns whether the chord still waits for another member.
 
-    If a crash undoes this, the follow-up that does it is still owed.
+    It waits for the disk: a worker that outlives a crash of the database would not count it again.
     """
     sql = f"""UPDATE {_MEMBERS}
         SET state = '{State.SUCCEEDED}', result = %s, failed_job = NULL, ignored_at = NULL
-        WHERE digest = %s AND state <> '{State.SUCCEEDED}' AND {may_be_lost()}"""
+        WHERE digest = %s AND state <> '{State.SUCCEEDED}'"""
     write(Statement(sql, [result, digest(group_id, task_id)]), "id", [], lambda _: [])
     return _is_waiting(digest(group_id))
 

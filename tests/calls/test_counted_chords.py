@@ -375,3 +375,19 @@ def test_of_two_last_members_only_one_sends_the_callback():
         assert len(closers) == 1
         with transaction.atomic():
             assert [chords.finish(group_id, closers[0]) for _ in "12"] == [True, False]
+
+
+def test_a_member_stays_counted_if_its_worker_outlives_a_crash_of_the_database(db, monkeypatch):
+    record = chords.record_success
+
+    def record_then_crash(*member):
+        monkeypatch.undo()
+        is_waiting = record(*member)
+        with db.database.down():
+            connection.close()
+        return is_waiting
+
+    chord([add.s(1, 1), add.s(2, 2)], collect.s()).delay()
+    monkeypatch.setattr(chords, "record_success", record_then_crash)
+    drain()
+    assert collected() == [[2, 4]]
