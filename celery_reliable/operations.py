@@ -17,10 +17,11 @@ from django.db.transaction import set_rollback
 from kombu.exceptions import KombuError
 
 from .broker import sending
+from .db.base import BRIEF_LOCK_WAIT
 from .db.clock import database_now
 from .db.connections import alias, connection
 from .db.retries import is_locked_out
-from .db.transactions import in_transaction, transaction
+from .db.transactions import in_transaction, limit_lock_wait, transaction
 from .enqueue import old_results
 from .enqueue.calls import is_usable
 from .integrations.protocols import Task
@@ -176,7 +177,7 @@ class _Bulk:
         self.is_large |= len(job_ids) >= _PAGE
         if len(job_ids) == 1:
             self._apply_to_one(*job_ids)
-        elif not (self.action in _TOGETHER and self._apply_to_all(job_ids)):
+        elif not self._apply_to_all(job_ids):
             self.apply(job_ids[: len(job_ids) // 2])
             self.apply(job_ids[len(job_ids) // 2 :])
 
@@ -191,8 +192,16 @@ class _Bulk:
             self.progress()
 
     def _apply_to_all(self, job_ids: list[str]) -> bool:
+        # A caller's own action may not be hashable.
+        together = next((form for one, form in _TOGETHER.items() if one is self.action), None)
+        if together is None:
+            return False
+        outermost = not in_transaction()
+
         def change() -> list[Job]:
-            jobs = _TOGETHER[self.action](job_ids, by=self.by)
+            if self.dry_run and outermost:  # the change cannot tell that the transaction is ours
+                limit_lock_wait(BRIEF_LOCK_WAIT)
+            jobs = together(job_ids, by=self.by)
             if not self.is_large:
                 _then_publish(*jobs)
             return jobs
@@ -202,7 +211,7 @@ class _Bulk:
         except Refused:
             return False
         except OperationalError as error:
-            if in_transaction() or not is_locked_out(error):
+            if not (outermost and is_locked_out(error)):
                 raise
             return False
         return True

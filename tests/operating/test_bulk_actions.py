@@ -2,6 +2,7 @@
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from threading import Barrier
 
 import pytest
@@ -107,6 +108,44 @@ def test_waiting_for_one_locked_job_locks_no_other(db):
             wait_for(lambda: other.execute(waiters).fetchone())
             states = [other.execute(lock, [each]).fetchone()[0] for each in (oldest, newest)]
         assert (states, done.result()) == (["pending", "cancelled"], 3)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_waiting_for_one_locked_key_locks_no_other_job(db, dry_run):
+    calls = tasks.keyed.delay_many((f"n{n}", "ok", n) for n in range(3))
+    oldest, locked, _ = (job(each).number for each in calls)
+    free = "SELECT 1 FROM celery_reliable_job WHERE number = %s FOR UPDATE SKIP LOCKED"
+    waiters = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+
+    def cancel_all():
+        try:
+            return operations.for_each(operations.cancel, Job.objects.all(), dry_run=dry_run).done
+        finally:
+            connections.close_all()
+
+    with (
+        ThreadPoolExecutor() as pool,
+        db.database.connect(connection.settings_dict["NAME"]) as other,
+    ):
+        with other.transaction():
+            other.execute("SELECT 1 FROM celery_reliable_key WHERE job = %s FOR UPDATE", [locked])
+            done = pool.submit(cancel_all)
+            wait_for(lambda: other.execute(waiters).fetchone())
+            wait_for(lambda: other.execute(free, [oldest]).fetchone(), 5)
+        assert done.result() == 3
+
+
+def test_an_action_may_be_any_callable():
+    @dataclass
+    class Noting:  # which cannot be hashed
+        ids: list
+
+        def __call__(self, job_id):
+            self.ids.append(job_id)
+
+    add_jobs("a", "b")
+    summary = operations.for_each(action := Noting([]), Job.objects.all())
+    assert (summary.done, action.ids) == (2, ["b", "a"])
 
 
 def test_a_dry_run_counts_one_retry_for_one_key(capsys):
