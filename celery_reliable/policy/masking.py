@@ -243,7 +243,7 @@ class Masker:
     def _text(self, text: str) -> str:
         if self._hiding:
             self.found.add(text)
-        if not (":" in text or "=" in text or "[" in text or "--" in text):
+        if not _may_name_a_secret(text):
             return text
         self._characters_left -= len(text)
         if self._characters_left < 0:
@@ -281,7 +281,19 @@ def _has_only_ids_besides(signature: dict[str, Any]) -> bool:
     """Whether all but its arguments is Celery's, and would be in its message's headers anyway."""
     options = signature.get("options")
     is_usual = signature.keys() == _OF_SIGNATURE and signature["subtask_type"] is None
-    return is_usual and type(options) is dict and options.keys() <= _IDS
+    if not (is_usual and type(options) is dict and options.keys() <= _IDS):
+        return False
+    return all(map(_is_plain, (signature["task"], signature["immutable"], *options.values())))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is str:
+        return not _may_name_a_secret(value)
+    return value is None or type(value) in (int, bool)
+
+
+def _may_name_a_secret(text: str) -> bool:
+    return ":" in text or "=" in text or "[" in text or "--" in text
 
 
 def _label(fields: dict[Any, Any]) -> tuple[str, str] | None:

@@ -227,3 +227,11 @@ def test_a_secret_is_cut_in_every_spelling():
 )
 def test_cutting(secrets, text, shown):
     assert Secrets(secrets).cut(text) == (shown or text)
+
+
+@pytest.mark.parametrize("secret", ["amqp://me:hunter2@host/replies", {"token": "hunter2"}])
+def test_a_secret_is_found_among_the_ids_of_a_signature(secret):
+    step = {"task": "t", "args": [], "kwargs": {}, "options": {}}
+    step |= {"subtask_type": None, "immutable": False}
+    for place in ({"options": {"reply_to": secret}}, {"task": secret}, {"immutable": secret}):
+        assert "hunter2" not in repr(Masker().value(step | place))
