@@ -59,6 +59,8 @@ class Statements:
         ]
         formats = [type(value) is bytes for value in params]
         with wrapper.wrap_database_errors:
+            if "\0" in "".join([value for value in params if isinstance(value, str)]):
+                raise wrapper.Database.DataError("libpq would end this text at its NUL")
             # psycopg begins a transaction only with its first statement, which may be this one.
             if not wrapper.autocommit and self.session.transaction_status == _IDLE:
                 _checked(wrapper, self.session.exec_(b"BEGIN"))

@@ -2,14 +2,16 @@
 
 from functools import partial
 
+import pytest
 from celery.app.trace import build_tracer
-from django.db import connection
+from django.db import DataError, connection
 
 from celery_reliable import Breaker, reliable_task
 from celery_reliable.broker.message import MARK
 from celery_reliable.db import connections
 from celery_reliable.execution.slot import SoleSlot
 from celery_reliable.execution.tracing import claim_request_for, trace
+from celery_reliable.ledger import interventions
 from celery_reliable.models import Job
 from tests.project.shop import tasks
 
@@ -85,3 +87,10 @@ def test_the_statements_of_each_feature(db, tmp_path):
             )
     assert found == {name: tuple(counts) for name, (_, *counts) in STATEMENTS.items()}
     assert set(Job.objects.values_list("state", flat=True)) == {"succeeded"}
+
+
+def test_a_nul_does_not_cut_an_id_short(db):
+    job_id = tasks.echo.delay().id
+    with pytest.raises(DataError, match="NUL"), connections.private():
+        interventions.cancel(f"{job_id}\0x")
+    assert Job.objects.get().state == "pending"
