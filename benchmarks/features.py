@@ -129,7 +129,8 @@ def _canvas(system, shape, count, **stack):
 
 
 def canvases(options):
-    for shape, count in (("chain", 100), ("chord", 1000), ("chain", 1000), ("chord", 10_000)):
+    usual = [(shape, count, options.runs) for shape, count in (("chain", 100), ("chord", 1000))]
+    for shape, count, runs in (*usual, *((shape, 10 * count, 1) for shape, count, _ in usual)):
         run = partial(_canvas, shape=shape, count=count)
         cases = {
             STOCK: partial(run, STOCK, results=True),
@@ -137,4 +138,4 @@ def canvases(options):
             "the same, 2 ms commits": partial(run, OURS, slow=True),
             "with Celery's, in Redis": partial(run, OURS, results=True),
         }
-        table(f"A {shape} of {count:,}", alternate(options.runs, cases), "steps/s", STOCK)
+        table(f"A {shape} of {count:,}", alternate(runs, cases), "steps/s", STOCK)

@@ -118,4 +118,8 @@ def soak(options):
                 *worker.family()
             )
         table("One worker's five processes", figures, "MB")
-        table("Written ahead", {"per job": float(rig.sql(position)[0] - logged) / 500_000}, "bytes")
+        sizes = {
+            "written ahead": float(rig.sql(position)[0] - logged),
+            "of table and indexes": rig.sql(f"SELECT pg_total_relation_size('{JOBS}')")[0],
+        }
+        table("For each job", {name: size / 500_000 for name, size in sizes.items()}, "bytes")
