@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import os
 import random
 import resource
 import statistics
@@ -314,4 +315,5 @@ def migrate():
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))), flush=True)
+    os._exit(0)  # or each of stock Celery's results would print an error as Python ends
