@@ -21,7 +21,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(throughput.drain, throughput.drain_16, throughput.drain_10ms, throughput.drain_fast_disk),
-        *(throughput.other_peers, throughput.enqueue, throughput.latency, throughput.connections),
+        *(throughput.other_peers, throughput.latency, throughput.connections),
         *(features.features, features.other_interfaces, features.bulk, features.canvases),
         *(throughput.ordering, throughput.atomic, scheduling.burst, scheduling.many_schedules),
         *(flow_control.limits_not_reached, flow_control.saturated, flow_control.rate),

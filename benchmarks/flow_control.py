@@ -39,9 +39,7 @@ def _alone_and_loaded(options, measure):
 def limits_not_reached(options):
     tasks = {
         "plain": "job",
-        "Concurrency, a key for each job": "limited_apart",
         "Concurrency, one key with 1,000 places": "roomy",
-        "Rate, a key for each job": "rated_apart",
         "Rate, one key": "roomy_rate",
     }
     cases = {name: partial(_drain, task, 8000, True) for name, task in tasks.items()}

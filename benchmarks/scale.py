@@ -61,12 +61,7 @@ def large_table(options):
         ):
             cases = {"empty": partial(measure, empty), "six million jobs": partial(measure, large)}
             table(f"{title} rate by table size", alternate(options.runs, cases), "jobs/s", "empty")
-        size = large.sql(f"SELECT pg_total_relation_size('{JOBS}')")[0] / 6e6
-        table(
-            "Six million jobs",
-            {"rows read by scan": scanned(large) - before, "bytes per job": size},
-            "",
-        )
+        table("Six million jobs", {"rows read by scan": scanned(large) - before}, "")
 
 
 def bursts(options):

@@ -17,8 +17,7 @@ def _drain(system, count, seconds=0, task="job", **stack):
 
 def _step(system, *step):
     with Rig(system) as rig:
-        if step[0] in ("ping", "backoff_lateness"):
-            rig.idle_worker()
+        rig.idle_worker()
         return rig.step(*step)
 
 
@@ -82,17 +81,6 @@ def connections(options):
 
         wait_for(all_ended, 120)
     table("A worker with 16 slots", {"most connections": max(counts)}, "")
-
-
-def enqueue(options):
-    table(
-        "delay(), one at a time",
-        _pair(options.runs, _step, "enqueue_rate", 4000, False),
-        "calls/s",
-        STOCK,
-    )
-    rates = _pair(options.runs, _step, "enqueue_rate", 10_000, True)
-    table("10,000 calls: delay_many() beside a loop of delay()", rates, "calls/s", STOCK)
 
 
 def latency(options):
