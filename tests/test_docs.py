@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import griffe
 import pytest
+from celery import _state, current_app
 from django.core.management import load_command_class
 from django.urls import path
 
@@ -31,6 +32,16 @@ COMMANDS = ROOT / "celery_reliable/management/commands"
 PAGES = {file.name: file.read_text() for file in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 IN_A_PROJECT = ("quick-start.md", "testing.md")
 SVG = {"": "http://www.w3.org/2000/svg"}
+
+
+@pytest.fixture(autouse=True)
+def forget_the_pages_tasks(monkeypatch):
+    """Or a later test would meet them, under names like its own."""
+    monkeypatch.setattr(_state, "_on_app_finalizers", set(_state._on_app_finalizers))
+    yield
+    for name, task in list(current_app.tasks.items()):
+        if task.__module__ in (*PAGES, "readme"):
+            del current_app.tasks[name]
 
 
 def blocks(page, language):
