@@ -7,10 +7,12 @@ from typing import Any
 
 from django.db import Error
 from django.db.models import Exists, F, OuterRef, QuerySet
+from django.db.models.constants import OnConflict
 
 from ..conf import settings
 from ..db.clock import Now
-from ..db.statements import dialect
+from ..db.connections import connection
+from ..db.statements import dialect, execute, in_batches
 from ..db.transactions import end_transaction_of, transaction
 from ..models import Attempt, FollowUp, Job, Lease, Outcome, Phase, Reason
 from ..policy.deaths import APART_AFTER, Death
@@ -19,16 +21,24 @@ from ..policy.text import Failure
 from . import endings, events, follow_ups, gates, states, steps
 from .attempts import AttemptResult, record_locked
 from .claims import Claim, ClaimRequest
-from .rows import column_of, lock, lock_claimed, rules_or_safest, upsert
+from .rows import column_of, lock, lock_claimed, rules_or_safest
 from .states import CLAIMED, Event
 
 logger = logging.getLogger("celery_reliable")
 
 
 def renew(running: Collection[ClaimRequest], waiting: Collection[ClaimRequest]) -> None:
-    leases = [Lease(token=each.token, until=Now(each.lease)) for each in running]
-    leases += [Lease(token=w.token, job_id=w.job_id, until=Now(settings().lease)) for w in waiting]
-    upsert(Lease, leases, ["job_id", "until"])
+    """With no transaction, in which a stalled link would keep the rows from the next connection."""
+    leases: list[tuple[str, str | None, float]]
+    leases = [(each.token, None, float(each.lease)) for each in running]
+    leases += [(each.token, each.job_id, float(settings().lease)) for each in waiting]
+    or_update = connection().ops.on_conflict_suffix_sql(
+        [], OnConflict.UPDATE, ["job_id", "until"], ["token"]
+    )
+    for some in in_batches(leases):
+        values = ", ".join(["(%s, %s, {later})"] * len(some))
+        sql = f"INSERT INTO celery_reliable_lease (token, job_id, until) VALUES {values}"
+        execute(f"{sql} {or_update}", [value for lease in some for value in lease])
 
 
 def lost(held: Collection[Claim]) -> list[Claim]:

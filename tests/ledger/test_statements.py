@@ -9,10 +9,12 @@ from django.db import DataError, connection
 from celery_reliable import Breaker, reliable_task
 from celery_reliable.broker.message import MARK
 from celery_reliable.db import connections
+from celery_reliable.db.clock import Now
 from celery_reliable.execution.slot import SoleSlot
 from celery_reliable.execution.tracing import claim_request_for, trace
-from celery_reliable.ledger import interventions
-from celery_reliable.models import Job
+from celery_reliable.ledger import interventions, recovery
+from celery_reliable.ledger.claims import ClaimRequest
+from celery_reliable.models import Job, Lease
 from tests.project.shop import tasks
 
 
@@ -94,3 +96,20 @@ def test_a_nul_does_not_cut_an_id_short(db):
     with pytest.raises(DataError, match="NUL"), connections.private():
         interventions.cancel(f"{job_id}\0x")
     assert Job.objects.get().state == "pending"
+
+
+@pytest.mark.databases
+def test_a_renewal_opens_no_transaction(db):
+    """A link that stalled inside one would keep the lease's row from the next connection."""
+    request, seen = ClaimRequest("job", 0, "token", "worker", 60), []
+
+    def watch(execute, sql, params, many, context):
+        seen.append(context["connection"].in_atomic_block)
+        return execute(sql, params, many, context)
+
+    with connections.private(), connections.connection().execute_wrapper(watch):
+        recovery.renew([], [request._replace(token=str(n)) for n in range(500)] + [request])
+        recovery.renew([request], [])
+    assert set(seen) == {False}
+    renewed = Lease.objects.get(until__gt=Now(50))
+    assert (renewed.token, bool(renewed.job_id), Lease.objects.count()) == ("token", False, 501)
