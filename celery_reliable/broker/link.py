@@ -1,8 +1,8 @@
 """One of our own connections to the broker."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from amqp.exceptions import ChannelError
@@ -12,10 +12,13 @@ from redis.exceptions import NoPermissionError
 from ..integrations import redis
 from ..integrations.messages import queue_size
 from ..integrations.protocols import App
+from .confirms import Confirms
 from .message import Message
 
 #: The name of no queue, so that what is published to it goes nowhere.
 _NOWHERE = "celery_reliable.probe"
+#: Not empty, because under an alarm RabbitMQ lets such a message through.
+_PROBE = Message(b".", "application/data", "binary", {}, {}, "", _NOWHERE, [])
 
 
 class Link:
@@ -27,40 +30,51 @@ class Link:
         if self.kind == "redis":
             self.client = self.target = redis.create_client(self.channel)
             redis.send_through(self.channel, lambda: self.target)
+        self.confirms = Confirms(self.channel, timeout) if self.kind == "amqp" else None
 
-    def publish(self, messages: Sequence[Message]) -> None:
-        for message in messages:
-            for definition in message.declare:
-                # In kombu's own record, but by name: to look a queue up there, it copies it.
-                declared = self.connection.declared_entities
-                if not (isinstance(definition, str) and definition in declared):
-                    queue = self._queue(definition)
-                    self.producer.maybe_declare(queue)
-                    if queue and queue.can_cache_declaration:
-                        declared.add(queue.name)
+    def publish(self, messages: Mapping[int, Message]) -> list[int]:
+        """Returns the indexes of those that the broker has answered with a refusal."""
+        for message in messages.values():
+            self._declare(message)
+        if self.confirms:
+            return self.confirms.publish(messages, self._send)
         pipelined = self.kind == "redis" and len(messages) > 1
-        if pipelined and not any(message.exchange for message in messages):
-            with self.client.pipeline(transaction=False) as self.target:
-                try:
-                    self._publish_each(messages)
-                    self.target.execute()
-                finally:
-                    self.target = self.client
-        else:
-            self._publish_each(messages)
+        pipelined = pipelined and not any(message.exchange for message in messages.values())
+        with self._pipeline() if pipelined else nullcontext():
+            for message in messages.values():
+                self._send(message)
+        return []
 
-    def _publish_each(self, messages: Sequence[Message]) -> None:
-        for message in messages:
-            self.producer.publish(
-                message.body,
-                content_type=message.content_type,
-                content_encoding=message.content_encoding,
-                headers=message.headers,
-                exchange=message.exchange,
-                routing_key=message.routing_key,
-                timeout=self.timeout,
-                **message.properties,
-            )
+    def _declare(self, message: Message) -> None:
+        for definition in message.declare:
+            # In kombu's own record, but by name: to look a queue up there, it copies it.
+            declared = self.connection.declared_entities
+            if not (isinstance(definition, str) and definition in declared):
+                queue = self._queue(definition)
+                self.producer.maybe_declare(queue)
+                if queue and queue.can_cache_declaration:
+                    declared.add(queue.name)
+
+    @contextmanager
+    def _pipeline(self) -> Iterator[None]:
+        with self.client.pipeline(transaction=False) as self.target:
+            try:
+                yield
+                self.target.execute()
+            finally:
+                self.target = self.client
+
+    def _send(self, message: Message) -> None:
+        self.producer.publish(
+            message.body,
+            content_type=message.content_type,
+            content_encoding=message.content_encoding,
+            headers=message.headers,
+            exchange=message.exchange,
+            routing_key=message.routing_key,
+            timeout=self.timeout,
+            **message.properties,
+        )
 
     def _queue(self, definition: Any) -> Queue | None:
         if isinstance(definition, str):
@@ -99,8 +113,7 @@ class Link:
         blocked, connection = threading.Event(), self.connection.connection
         connection.on_blocked, connection.on_unblocked = lambda _: blocked.set(), blocked.clear
         try:
-            # Not empty, because it lets such a message through.
-            self.producer.publish(b".", routing_key=_NOWHERE, timeout=self.timeout)
+            self.publish({0: _PROBE})
         except TimeoutError:
             while blocked.is_set() and not stop.is_set():
                 with suppress(TimeoutError):

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +14,7 @@ from amqp.exceptions import ChannelError, FrameError, FrameSyntaxError, MessageN
 from ..integrations import redis
 from ..integrations.protocols import App
 from .link import Link
-from .message import Message
+from .message import MARK, Message
 from .room import Room
 from .transports import bounded_options, require_supported_broker
 
@@ -25,7 +25,7 @@ TIMEOUT = 1.0
 _KEPT_LINKS = 8
 _BYTES_PER_TIMEOUT = 2**18
 #: The broker is there, and will not take this one message.
-REFUSALS = (ChannelError, MessageNacked, FrameError, FrameSyntaxError, TypeError, UnicodeError)
+REFUSALS = (ChannelError, FrameError, FrameSyntaxError, TypeError, UnicodeError)
 
 
 class BrokerUnreachable(Exception):
@@ -58,6 +58,8 @@ class Publisher:
         self.away = False
         #: Set by `celery_reliable.testing`.
         self.off = False
+        #: Several messages have failed together. Only single tries tell which of them is at fault.
+        self.goes_singly = False
         self.failovers = 0
         self.room = Room(self.use)
         #: The thread that waits for the broker to return, and what tells it to stop.
@@ -92,15 +94,15 @@ class Publisher:
 
     def _publish(self, messages: dict[int, Message], patient: bool, receipt: Receipt) -> None:
         sizes = {index: len(message.body) for index, message in messages.items()}
-        if self.kind == "redis" and len(messages) > 1 and max(sizes.values()) < _BYTES_PER_TIMEOUT:
-            # If this fails, the loop below learns which message is refused, or that none went.
+        if self._may_go_together(messages.values()) and max(sizes.values()) < _BYTES_PER_TIMEOUT:
             with suppress(*REFUSALS, BrokerUnreachable):
-                self.use(methodcaller("publish", list(messages.values())))
+                self._send(messages, receipt)
                 return
+            self.goes_singly = True
         for index, message in messages.items():
             timeout = TIMEOUT * (1 + patient * (sizes[index] // _BYTES_PER_TIMEOUT))
             try:
-                self.use(methodcaller("publish", [message]), timeout)
+                self._send({index: message}, receipt, timeout)
             except REFUSALS as error:
                 receipt.failed[index] = error
             except BrokerUnreachable as away:
@@ -111,6 +113,18 @@ class Publisher:
                     receipt.failed[index] = away.__cause__
                 receipt.unsent.extend(i for i in messages if i >= index and i not in receipt.failed)
                 return
+        self.goes_singly &= len(messages) < 2
+
+    def _may_go_together(self, messages: Collection[Message]) -> bool:
+        """If that fails, RabbitMQ may get some twice, which only a job's claim makes harmless."""
+        are_jobs = self.kind == "amqp" and all(MARK in message.headers for message in messages)
+        return len(messages) > 1 and not self.goes_singly and (self.kind == "redis" or are_jobs)
+
+    def _send(
+        self, messages: dict[int, Message], receipt: Receipt, timeout: float = TIMEOUT
+    ) -> None:
+        for index in self.use(methodcaller("publish", messages), timeout):
+            receipt.failed[index] = MessageNacked()
 
     def full_queues(self) -> set[str]:
         """Those that have had no room for a job, and have too little to be worth a try."""

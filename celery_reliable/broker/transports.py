@@ -45,7 +45,8 @@ def bounded_options(app: App, kind: str, timeout: float, connect_timeout: float)
     """What we lay over the project's ``broker_transport_options``."""
     options: dict[str, Any] = {"max_retries": 0}
     if kind == "amqp":
-        options |= {"confirm_publish": True, "read_timeout": timeout, "write_timeout": timeout}
+        options["confirm_publish"] = False  # `Confirms` does that
+        options |= {"read_timeout": timeout, "write_timeout": timeout}
     elif kind == "redis":
         limits = {"socket_connect_timeout": connect_timeout, "retry_on_timeout": False}
         options |= limits | {"socket_timeout": timeout}
