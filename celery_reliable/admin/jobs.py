@@ -8,6 +8,7 @@ from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
+from ..ledger.rows import PAYLOAD
 from ..ledger.states import CLAIMED
 from ..models import Job
 from ..reports import jobs as reports
@@ -41,7 +42,7 @@ def _load(numbers: Any) -> list[Job]:
 
 
 def _without_payload() -> QuerySet[Job]:
-    return Job.objects.defer("message", "stored_result")
+    return Job.objects.defer(*PAYLOAD)
 
 
 class JobList(ChangeList):

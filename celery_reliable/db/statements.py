@@ -42,9 +42,9 @@ def execute(sql: str, params: Sequence[object] = (), *, hot: bool = False) -> An
     return its.execute(current, sql, params, once=False)
 
 
-def in_batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
-    """Few enough for the parameters of one statement."""
-    return (values[start : start + 500] for start in range(0, len(values), 500))
+def in_batches(values: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
+    """By default, few enough for the parameters of one statement."""
+    return (values[start : start + size] for start in range(0, len(values), size))
 
 
 def add_rows(into: str, rows: Sequence[Sequence[object]]) -> int:

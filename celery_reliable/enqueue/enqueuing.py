@@ -26,6 +26,7 @@ from ..conf import settings
 from ..db import missing_tables
 from ..db.connections import UNAVAILABLE, after_commit, is_private, private
 from ..db.retries import in_caller, retry_while_down
+from ..db.statements import in_batches
 from ..db.transactions import transaction, will_hear_of_commit
 from ..integrations.config import settled_config
 from ..integrations.protocols import App, Task
@@ -245,8 +246,8 @@ def _publish(app: App, calls: Sequence[Call], started: float, in_background: boo
     # The jobs are safe by now, so nothing here may fail the caller: the sweeper makes up for it.
     try:
         with private() if in_background else nullcontext():
-            for offset in range(0, len(calls), dispatch.BATCH):
-                _publish_batch(app, calls[offset : offset + dispatch.BATCH], started)
+            for some in in_batches(calls, dispatch.BATCH):
+                _publish_batch(app, some, started)
     except Exception as error:
         logger.warning("Leaving new jobs to the sweeper: %r", error)
 

@@ -13,8 +13,8 @@ from ..conf import settings
 from ..db.retries import retry_while_down
 from ..db.statements import LARGE, require_room
 from ..exceptions import GiveUp, MessageTooLarge
-from ..models import Attempt, Job, Reason
-from ..models.base import unindexed_id
+from ..ledger.rows import of_last_attempt
+from ..models import Job, Reason
 
 
 def dump_result(
@@ -52,5 +52,4 @@ def rebuild_error(backend: Any, job: Job, stored: bytes | memoryview | None) -> 
 
 
 def last_traceback(number: int) -> str | None:
-    attempts = Attempt.objects.filter(job=number).order_by(unindexed_id().desc())
-    return attempts.values_list("traceback", flat=True).first()
+    return next(iter(of_last_attempt("traceback", number)), None)

@@ -16,7 +16,7 @@ from django.db.models import Q, QuerySet
 from ..db.base import BRIEF_LOCK_WAIT, Statement
 from ..db.clock import Now, to_database
 from ..db.connections import connection
-from ..db.statements import add_rows
+from ..db.statements import add_rows, in_batches
 from ..db.transactions import in_transaction, limit_lock_wait, transaction
 from ..models import (
     Change,
@@ -39,7 +39,6 @@ from .gates.pause import pauses_of
 from .rows import UNFINISHED, lock_all, rules_or_safest
 from .states import CLAIMED, Event
 
-_BATCH = 500
 _NEXT_REVISION = Statement("revision + 1")
 _CLEAN_SLATE: dict[str, Any] = {
     **dict.fromkeys(("attempts", "crashes", "deaths", "sends"), 0),
@@ -210,9 +209,9 @@ def key_conflicts(jobs: Sequence[Job], taken: dict[str, str] | None = None) -> d
     `taken` has the keys that earlier jobs of the same request would take, and gains theirs.
     """
     taken, conflicts = {} if taken is None else taken, {}
-    for start in range(0, len(jobs), _BATCH):
-        batch = {job.number: job.id for job in jobs[start : start + _BATCH]}
-        wanted = list(_idempotency_keys(jobs[start : start + _BATCH]).values_list("job", "gate"))
+    for some in in_batches(jobs):
+        batch = {job.number: job.id for job in some}
+        wanted = list(_idempotency_keys(some).values_list("job", "gate"))
         held = Key.objects.filter(held__in={gate for _, gate in wanted})
         holders = dict(
             held.exclude(job__phase=Phase.SUCCEEDED, held_until__lte=Now()).values_list(

@@ -1,7 +1,7 @@
 """Pausing and resuming. `gates.pause` holds the jobs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from django.db.models.expressions import RawSQL
 
 from ..conf import settings
 from ..db.clock import Now, database_now
+from ..db.statements import in_batches
 from ..db.transactions import transaction
 from ..models import Job, Key, Kind, Pause, Phase
 from ..models.base import MAX_NAME
@@ -23,7 +24,7 @@ from .new_job import KEY_SHOWN
 from .rows import without_payload
 
 MAX_REASON = 1000
-_READ, _LOCKED, _COMPARED = 2000, 500, 100
+_READ, _COMPARED = 2000, 100
 
 
 class Target(NamedTuple):
@@ -92,8 +93,8 @@ class SentSearch:
             rest = sent.filter(wake_at__gte=since) if since else sent
             page = list(rest.values_list("number", "wake_at", is_paused())[:_READ])
             paused = [number for number, _, is_so in page if is_so]
-            for start in range(0, len(paused), _LOCKED):
-                _hold(paused[start : start + _LOCKED])
+            for some in in_batches(paused):
+                _hold(some)
                 yield
             if len(page) < _READ:
                 break
@@ -103,7 +104,7 @@ class SentSearch:
         self.newest_pause, self.since = newest, began - timedelta(seconds=settings().lease / 4)
 
 
-def _hold(numbers: list[int]) -> None:
+def _hold(numbers: Sequence[int]) -> None:
     with transaction():
         rows = without_payload().filter(number__in=numbers).select_for_update(skip_locked=True)
         admission.admit([job for job in rows if job.phase == Phase.SENT])

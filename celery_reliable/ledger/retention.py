@@ -105,14 +105,16 @@ def purge_the_rest() -> Iterator[int]:
         yield from _delete(rows)
 
 
-def purgeable_events(age: float) -> QuerySet[SentEvent]:
-    """Not one that has woken a job which may yet have to read it."""
+def purgeable_events(age: float, job_ages: dict[Phase, float]) -> QuerySet[SentEvent]:
+    """Not one that has woken a job which may yet read it, unless `job_ages` would purge the job."""
     readers = Key.objects.filter(digest=OuterRef("pk")).exclude(job__phase=Phase.SUCCEEDED)
+    for phase, job_age in job_ages.items():
+        readers = readers.exclude(Exists(purgeable(phase, job_age).filter(number=OuterRef("job"))))
     return SentEvent.objects.filter(~Exists(readers), sent_at__lt=Now(-age))
 
 
 def purge_events(age: float | None) -> Iterator[int]:
-    return iter(()) if age is None else _delete(purgeable_events(age))
+    return iter(()) if age is None else _delete(purgeable_events(age, {}))
 
 
 def _delete(rows: QuerySet[Any]) -> Iterator[int]:

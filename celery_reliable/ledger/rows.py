@@ -10,7 +10,8 @@ from ..db.clock import Now
 from ..db.connections import connection
 from ..db.loading import load
 from ..db.statements import dialect, ending_in, execute, one_of
-from ..models import FollowUp, FormerId, Job, Key, Kind, State
+from ..models import Attempt, FollowUp, FormerId, Job, Key, Kind, State
+from ..models.base import unindexed_id
 from ..policy.rules import Rules
 
 UNFINISHED = (State.PENDING, State.RUNNING)
@@ -76,6 +77,12 @@ def nth(rows: QuerySet[Any, Any], order: str, count: int) -> Any:
 def of_job(column: str, model: Any = Job) -> Subquery:
     """For a row that refers to a job. To join them, a planner may walk all jobs for each row."""
     return Subquery(model.objects.filter(pk=OuterRef("job")).values(column)[:1])
+
+
+def of_last_attempt(column: str, job: int | OuterRef) -> QuerySet[Attempt, Any]:
+    """One value, or none. The attempt with which a job succeeded has no row."""
+    attempts = Attempt.objects.filter(job=job).order_by(unindexed_id().desc())
+    return attempts.values_list(column, flat=True)[:1]
 
 
 def is_readable(job: Job) -> bool:

@@ -5,6 +5,7 @@ from datetime import timedelta
 from django.db.models import F
 
 from ..db.clock import Now
+from ..db.statements import in_batches
 from ..models import BreakerState, FollowUp, Job, Key, Kind, Limit, Phase, Place, Step
 from ..models.follow_up import OWED
 from . import states
@@ -37,5 +38,5 @@ def recall_sent() -> None:
     """There is no broker, so whatever is marked as sent is simply due."""
     for model in (Job, FollowUp):
         sent = list(model.objects.filter(phase=Phase.SENT).values_list("pk", flat=True))
-        for start in range(0, len(sent), 500):
-            states.move_all(states.Event.WAKE, sent[start : start + 500], model)
+        for some in in_batches(sent):
+            states.move_all(states.Event.WAKE, some, model)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.core.management.base import BaseCommand, CommandError, DjangoHelpFormatter
@@ -24,28 +24,27 @@ from ..reports import periods
 from ..reports.words import clock
 from ..scheduling.checking import explain
 
+T = TypeVar("T")
+
 
 class _Help(DjangoHelpFormatter, argparse.RawDescriptionHelpFormatter):
     pass
 
 
-def duration(text: str, read: Callable[[str], float] = to_seconds) -> float:
-    try:
-        return read(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def option_type(read: Callable[[str], T]) -> Callable[[str], T]:
+    """argparse would replace the text of a ``ValueError`` with "invalid value"."""
+
+    def checked(text: str) -> T:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
 
 
-def age(text: str) -> float:
-    return duration(text, periods.age)
-
-
-def timestamp(text: str) -> datetime:
-    """Naive if the text names no offset."""
-    try:
-        return parse_time(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+duration, age = option_type(to_seconds), option_type(periods.age)
+timestamp, past = option_type(parse_time), option_type(periods.past)
 
 
 def end(text: str) -> datetime:
@@ -53,14 +52,6 @@ def end(text: str) -> datetime:
     if not re.search(r"(?i)\d[t\s,]+\d", text):
         raise argparse.ArgumentTypeError(f"{text!r} may mean the day's start or end: add a time")
     return moment
-
-
-def past(text: str) -> Callable[[], datetime]:
-    """A time, or a duration that means so long ago."""
-    try:
-        return periods.past(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def positive(text: str) -> int:

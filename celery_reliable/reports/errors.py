@@ -6,9 +6,8 @@ from typing import Any
 from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet, Subquery
 
 from ..db.statements import in_batches
-from ..ledger.rows import nth
+from ..ledger.rows import nth, of_last_attempt
 from ..models import Attempt, Inbox, Job, Phase, Reason
-from ..models.base import unindexed_id
 
 #: So many of the newest failed attempts are read, and of the newest jobs that gave up.
 MOST_FAILURES, MOST_GIVEN_UP = 100_000, 10_000
@@ -99,8 +98,7 @@ def _reason_text(reason: str) -> str:
 
 
 def _last(column: str) -> Subquery:
-    attempts = Attempt.objects.filter(job=OuterRef("number")).order_by(unindexed_id().desc())
-    return Subquery(attempts.values(column)[:1])
+    return Subquery(of_last_attempt(column, OuterRef("number")))
 
 
 def _given_up() -> tuple[list[tuple[Any, tuple[str, str] | None]], bool]:

@@ -10,11 +10,10 @@ from ..ledger import admission, inbox, recovery
 from ..ledger.gates.base import Why, Words
 from ..ledger.gates.original import original_of
 from ..ledger.gates.pause import pauses_of
-from ..ledger.rows import rules_or_safest
+from ..ledger.rows import of_last_attempt, rules_or_safest
 from ..ledger.states import CLAIMED, PENDING
 from ..ledger.steps import sleep_of
-from ..models import Attempt, Hook, Job, Kind, Outcome, Pause, Phase, Reason, State
-from ..models.base import unindexed_id
+from ..models import Hook, Job, Kind, Outcome, Pause, Phase, Reason, State
 from ..policy.deaths import APART_AFTER
 from . import pauses, waits, workers
 from .words import HIDDEN, counted, error_text, relative, when
@@ -165,8 +164,7 @@ def _why_not_taken(job: Job, now: datetime, show_data: bool) -> Why:
     if sleep := sleep_of(job):
         named = f' in the step "{sleep.name}"' if show_data else ""
         return Why(f"Sleeping{named} until {until_text}.")
-    outcomes = Attempt.objects.filter(job=job.number).values_list("outcome", flat=True)
-    if outcomes.order_by(unindexed_id().desc()).first() == Outcome.SNOOZED:
+    if Outcome.SNOOZED in of_last_attempt("outcome", job.number):
         return Why(f"Snoozed until {until_text}.")
     if job.attempts:
         return Why(f"Backing off after attempt {job.attempts}, until {until_text}.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from django.db.models import Count
 
+from ..db.statements import in_batches
 from ..ledger.rows import rules_or_safest
 from ..models import Job, Kind, Reason, Report, State, Step, StepKind
 from ..models.base import unindexed_id
@@ -17,7 +18,6 @@ from .words import counted
 LISTED = 100
 #: So many are named in a sentence, and the rest are counted.
 _NAMED = 5
-_JOBS_PER_QUERY = 500
 
 Row = dict[str, Any]
 
@@ -111,8 +111,7 @@ def _value(step: Any, values: Values) -> str:
 def counts(jobs: Sequence[Job]) -> dict[int, int]:
     """By number, of those that have any."""
     found: dict[int, int] = {}
-    for start in range(0, len(jobs), _JOBS_PER_QUERY):
-        numbers = [job.number for job in jobs[start : start + _JOBS_PER_QUERY]]
+    for numbers in in_batches([job.number for job in jobs]):
         found.update(Step.objects.filter(job__in=numbers).values_list("job").annotate(n=Count("*")))
     return found
 
@@ -121,6 +120,6 @@ def in_words(job: Job, count: int, *, show_data: bool) -> str:
     """Which steps a job has, given how many."""
     if not (count and show_data):
         return counted(count, "step") if count else "None"
-    rows = Step.objects.filter(job=job.number).order_by("id").values_list("name", "kind")
+    rows = Step.objects.filter(job=job.number).order_by(unindexed_id()).values_list("name", "kind")
     names = ", ".join(name[:60] or kind for name, kind in rows[:_NAMED])
     return names + (f", and {count - _NAMED:,} more" if count > _NAMED else "")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
 
-from ..db.statements import execute
+from ..db.statements import execute, in_batches
 from ..ledger.gates.ordering import front
 from ..models import Key, Kind, Lane, Limit
 from .jobs import key_text
@@ -23,7 +23,6 @@ NAMES = {
 _LIMITS = (Kind.CONCURRENCY, Kind.RATE)
 #: Their queues have the job whose turn it is, too.
 _TAKING_TURNS = {Kind.ORDERING: "ordering", Kind.DEBOUNCE: "debounce"}
-_KEYS_PER_QUERY = 500
 
 _AT_LIMITS = """
     SELECT l.waits_at AS gate, k.job FROM celery_reliable_lane l
@@ -101,8 +100,7 @@ def busiest_keys(
     """Those with the most jobs waiting come first. "id" is that of a `Key` at the gate."""
     every = [queue for backlog in found.values() for queue in backlog.longest]
     queues, rows = sorted(every, key=lambda queue: (-queue.jobs, queue.first))[:listed], []
-    for start in range(0, len(queues), _KEYS_PER_QUERY):
-        some = queues[start : start + _KEYS_PER_QUERY]
+    for some in in_batches(queues):
         named = Key.objects.filter(job__in=[queue.first for queue in some]).defer("terms")
         keys = {key.gate: key for key in named if key.kind in NAMES}
         limits = Limit.objects.in_bulk([gate for gate in keys if keys[gate].kind in _LIMITS])

@@ -11,7 +11,8 @@ from ..db.clock import Now
 from ..db.statements import in_batches
 from ..ledger.dispatch import LONGEST_WAIT
 from ..ledger.pauses import is_paused
-from ..models import Attempt, Job, Key, Kind, Outcome, Pause, Phase, State
+from ..ledger.rows import of_last_attempt
+from ..models import Job, Key, Kind, Outcome, Pause, Phase, State
 
 #: By the name that filters take: as people are shown it.
 WAITS = {
@@ -26,8 +27,7 @@ TIMED = ("scheduled", "retrying", "sleeping")
 
 def _follows(*outcomes: Outcome) -> Q:
     # Subqueries for one row, because a planner may answer EXISTS for the whole table at once.
-    last = Attempt.objects.filter(job=OuterRef("number")).order_by("-id").values("outcome")[:1]
-    outcome = Coalesce(Subquery(last), Value(""))
+    outcome = Coalesce(Subquery(of_last_attempt("outcome", OuterRef("number"))), Value(""))
     return Q(started_at__isnull=False) & Q(In(outcome, [each.value for each in outcomes]))
 
 

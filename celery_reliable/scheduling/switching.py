@@ -6,6 +6,7 @@ from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 
 from ..db.clock import Now
+from ..db.statements import in_batches
 from ..db.transactions import transaction
 from ..ledger import schedules
 from ..models import Schedule
@@ -18,8 +19,8 @@ def set_enabled(rows: QuerySet[Schedule], enabled: bool) -> int:
     if not enabled:
         return rows.update(enabled=False, next_fire_at=None, planned_for=OFF, planned_zone="")
     ids, count = list(rows.order_by("pk").values_list("pk", flat=True)), 0
-    for start in range(0, len(ids), schedules.BATCH):
-        batch = Schedule.objects.filter(pk__in=ids[start : start + schedules.BATCH], enabled=False)
+    for some in in_batches(ids):
+        batch = Schedule.objects.filter(pk__in=some, enabled=False)
         with transaction():
             locked = list(batch.order_by("pk").select_for_update().annotate(now=Now()))
             count += batch.update(enabled=True)

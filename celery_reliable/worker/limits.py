@@ -11,8 +11,10 @@ from ..broker import sending
 from ..broker.publisher import publisher
 from ..db.connections import close_djangos
 from ..db.retries import retry_while_down
+from ..db.statements import in_batches
 from ..integrations.protocols import App, Task
 from ..ledger import dispatch, gates
+from ..ledger.claims import Claim
 from ..ledger.limits import declared, starts
 from ..ledger.limits.starts import Start
 from ..maintenance.sweeper import Sweeper
@@ -87,16 +89,15 @@ class LimitWork:
             else:
                 begun.append(entry)
 
-        def record(offset: int) -> None:
-            some = known[offset : offset + _STARTS_PER_WRITE]
+        def record(some: Sequence[tuple[Claim, float]]) -> None:
             woken = starts.record([Start(c.number, c.token, time.monotonic() - t) for c, t in some])
             if woken is not None:
                 self.sweeper.wake()  # the next place may be free sooner than it means to look
                 sending.send_woken(self.app, woken)
 
         # One that is not recorded counts as a start at the end of its first lease.
-        for offset in range(0, len(known), _STARTS_PER_WRITE):
-            retry_while_down(partial(record, offset), patience=0)
+        for some in in_batches(known, _STARTS_PER_WRITE):
+            retry_while_down(partial(record, some), patience=0)
 
     def _offer_again(self) -> None:
         """Celery prefetches for slots that are busy, while another worker's may be free."""

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from ... import operations
 from ...db.clock import database_now
+from ...ledger.rows import PAYLOAD
 from ...models import Job
 from ...reports import details, errors, periods, search, steps
 from ...reports import jobs as reports
@@ -126,7 +127,7 @@ class Command(base.Command):
         raise CommandError(f"{cause} {text!r}.{hint}")
 
     def _select(self, options: dict[str, Any]) -> QuerySet[Job]:
-        jobs = Job.objects.defer("message", "stored_result")
+        jobs = Job.objects.defer(*PAYLOAD)
         if options["ids"]:
             jobs = jobs.filter(id__in=[self._find(text) for text in options["ids"]])
         if options["state"]:

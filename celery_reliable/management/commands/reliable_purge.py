@@ -1,12 +1,10 @@
 from typing import Any
 
-from django.db.models import Exists, OuterRef
 from tqdm import tqdm
 
 from ...conf import settings
-from ...db.clock import Now
 from ...ledger import inbox, retention
-from ...models import Key, Phase, SentEvent
+from ...models import Phase
 from ...reports.words import counted
 from .. import base
 
@@ -45,7 +43,8 @@ class Command(base.Command):
         event_age = ages.get(Phase.SUCCEEDED) if event_age is None else event_age
         total = sum(retention.purgeable(phase, age).count() for phase, age in ages.items())
         if dry_run:
-            self.say(f"{_both(total, _count_events(event_age, ages))} would be deleted.")
+            events = 0 if event_age is None else retention.purgeable_events(event_age, ages).count()
+            self.say(f"{_both(total, events)} would be deleted.")
             return
         deleted = 0
         with tqdm(total=total, unit="job", delay=0.5, disable=None) as bar:
@@ -56,17 +55,6 @@ class Command(base.Command):
         sum(retention.purge_the_rest())
         list(inbox.purge())
         self.say(f"{_both(deleted, events)} deleted.")
-
-
-def _count_events(age: float | None, ages: dict[Phase, float]) -> int:
-    """As `retention.purgeable_events` would, once the jobs of these ages are gone."""
-    if age is None:
-        return 0
-    readers = Key.objects.filter(digest=OuterRef("pk")).exclude(job__phase=Phase.SUCCEEDED)
-    for phase, its_age in ages.items():
-        gone = retention.purgeable(phase, its_age).filter(number=OuterRef("job"))
-        readers = readers.exclude(Exists(gone))
-    return SentEvent.objects.filter(~Exists(readers), sent_at__lt=Now(-age)).count()
 
 
 def _both(jobs: int, events: int) -> str:

@@ -1,4 +1,3 @@
-import argparse
 from collections import Counter
 from datetime import datetime
 from typing import Any
@@ -35,13 +34,7 @@ _COLUMNS = {
     "LAST OUTCOME": "last_outcome",
     "ERROR": "last_error",
 }
-
-
-def json_value(text: str) -> Any:
-    try:
-        return from_json(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+json_value = base.option_type(from_json)
 
 
 class Command(base.Command):
