@@ -9,10 +9,10 @@ from django.db.models import Q
 from celery_reliable.models import Attempt, Job
 
 from . import journal
+from .feature_tasks import native
 from .features import SECRET, WITH_RESULT, Features
 from .flow_control import FlowControl
 from .models import Effect, Order, Sending, StepEffect
-from .new_tasks import native
 from .promises import Promises
 from .record import JobRow, Record, Shown
 from .resuming import Resuming

@@ -14,7 +14,7 @@ from celery_reliable import operations
 from celery_reliable.models import Job
 from tests.harness.waiting import wait_for
 
-from . import errands, new_tasks
+from . import errands, feature_tasks
 from .celery import app
 from .flow_control import LEASE, PAUSE_DELAY, PLACES
 from .journal import has_started, note
@@ -137,7 +137,7 @@ class Cluster:
 
     def fill_limit(self):
         """With bodies that outlast a lease, so a worker that loses one's place has to stop it."""
-        call = (new_tasks.limited, "limited", f"tenant-long{next(self.numbers)}")
+        call = (feature_tasks.limited, "limited", f"tenant-long{next(self.numbers)}")
         job_ids = [self.order(*call, LEASE + 2, False) for _ in range(PLACES)]
         self.order(*call, 0.1, False)  # which has to wait for one of those
         with suppress(AssertionError):  # another fault got in the way
@@ -145,7 +145,7 @@ class Cluster:
 
     def poison(self):
         """A job that kills each worker that runs it."""
-        self.order(new_tasks.poison, "failing")
+        self.order(feature_tasks.poison, "failing")
 
     def exhaust_connections(self):
         """Take all that the server has left, and those of a worker which is killed meanwhile."""
@@ -194,7 +194,7 @@ class Cluster:
     def interrupt_steps(self):
         """Freeze, kill or stop the worker of a job that is in a step, a transaction or a loop."""
         how, seconds = next(self.interruptions), self.rng.uniform(0, 2.5)
-        job_id = self.order(new_tasks.stepped, "stepped", "nowhere", 0.3)
+        job_id = self.order(feature_tasks.stepped, "stepped", "nowhere", 0.3)
         row = Job.objects.filter(id=job_id)
         with suppress(AssertionError):  # another fault got in the way
             wait_for(lambda: has_started(job_id), 3)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from celery_reliable import operations
 from celery_reliable.models import Job, Phase
 
+from .feature_tasks import doomed, fragile
 from .journal import note
 from .models import Repair
-from .new_tasks import doomed, fragile
 
 
 def cancel_some(until):

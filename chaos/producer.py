@@ -19,7 +19,7 @@ from .models import Order  # noqa: E402
 if settings.IS_RELEASE:
     from .mix import Mix
 else:
-    from .new_mix import NewMix as Mix
+    from .full_mix import FullMix as Mix
 
 BATCH = 5
 

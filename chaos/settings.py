@@ -24,7 +24,7 @@ CELERY_IMPORTS = ["chaos.tasks"]
 #: This process runs version 0.1.0.
 IS_RELEASE = bool(os.environ.get("CHAOS_RELEASE"))
 if not IS_RELEASE:
-    CELERY_IMPORTS += ["chaos.new_tasks"]
+    CELERY_IMPORTS += ["chaos.feature_tasks"]
     TASKS = {
         "default": {
             "BACKEND": "celery_reliable.django_tasks.ReliableBackend",

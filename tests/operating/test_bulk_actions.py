@@ -2,6 +2,7 @@
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Barrier
 
@@ -86,35 +87,9 @@ def test_a_refusal_stops_no_other_job_and_a_large_change_is_left_to_the_sweeper(
     assert Job.objects.exclude(state="succeeded").get().id == ids[9]
 
 
-def test_waiting_for_one_locked_job_locks_no_other(db):
-    oldest, locked, newest = (each.id for each in tasks.echo.delay_many([()] * 3))
-    lock = "SELECT state FROM celery_reliable_job WHERE id = %s FOR UPDATE NOWAIT"
-
-    def cancel_all():
-        try:
-            return operations.for_each(operations.cancel, Job.objects.all()).done
-        finally:
-            connections.close_all()
-
-    with (
-        ThreadPoolExecutor() as pool,
-        db.database.connect(connection.settings_dict["NAME"]) as other,
-    ):
-        with other.transaction():
-            other.execute(lock, [locked])
-            done = pool.submit(cancel_all)
-            wait_for(Job.objects.filter(state="cancelled").exists)
-            waiters = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
-            wait_for(lambda: other.execute(waiters).fetchone())
-            states = [other.execute(lock, [each]).fetchone()[0] for each in (oldest, newest)]
-        assert (states, done.result()) == (["pending", "cancelled"], 3)
-
-
-@pytest.mark.parametrize("dry_run", [False, True])
-def test_waiting_for_one_locked_key_locks_no_other_job(db, dry_run):
-    calls = tasks.keyed.delay_many((f"n{n}", "ok", n) for n in range(3))
-    oldest, locked, _ = (job(each).number for each in calls)
-    free = "SELECT 1 FROM celery_reliable_job WHERE number = %s FOR UPDATE SKIP LOCKED"
+@contextmanager
+def cancelling_three_behind(db, lock, row, dry_run=False):
+    """Gives the session whose lock the cancel is waiting for. All three are done afterwards."""
     waiters = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
 
     def cancel_all():
@@ -128,11 +103,29 @@ def test_waiting_for_one_locked_key_locks_no_other_job(db, dry_run):
         db.database.connect(connection.settings_dict["NAME"]) as other,
     ):
         with other.transaction():
-            other.execute("SELECT 1 FROM celery_reliable_key WHERE job = %s FOR UPDATE", [locked])
+            other.execute(lock, [row])
             done = pool.submit(cancel_all)
             wait_for(lambda: other.execute(waiters).fetchone())
-            wait_for(lambda: other.execute(free, [oldest]).fetchone(), 5)
+            yield other
         assert done.result() == 3
+
+
+def test_waiting_for_one_locked_job_locks_no_other(db):
+    oldest, locked, newest = (each.id for each in tasks.echo.delay_many([()] * 3))
+    lock = "SELECT state FROM celery_reliable_job WHERE id = %s FOR UPDATE NOWAIT"
+    with cancelling_three_behind(db, lock, locked) as other:
+        states = [other.execute(lock, [each]).fetchone()[0] for each in (oldest, newest)]
+    assert states == ["pending", "cancelled"]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_waiting_for_one_locked_key_locks_no_other_job(db, dry_run):
+    calls = tasks.keyed.delay_many((f"n{n}", "ok", n) for n in range(3))
+    oldest, locked, _ = (job(each).number for each in calls)
+    free = "SELECT 1 FROM celery_reliable_job WHERE number = %s FOR UPDATE SKIP LOCKED"
+    lock = "SELECT 1 FROM celery_reliable_key WHERE job = %s FOR UPDATE"
+    with cancelling_three_behind(db, lock, locked, dry_run) as other:
+        wait_for(lambda: other.execute(free, [oldest]).fetchone(), 5)
 
 
 def test_an_action_may_be_any_callable():

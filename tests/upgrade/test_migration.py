@@ -335,7 +335,7 @@ def test_permissions_stay(db):
     assert {"retry_job", "reset_breaker"} <= {row[1] for row in before}
 
 
-def test_postgresql_vacuums_the_busy_tables_early_and_keeps_no_temporary_name(db):
+def test_postgresql_has_its_tables_tuned_and_keeps_no_temporary_name(db):
     migrate()
     with connection.cursor() as cursor:
         cursor.execute("""
@@ -347,3 +347,9 @@ def test_postgresql_vacuums_the_busy_tables_early_and_keeps_no_temporary_name(db
     for table in ("job", "key", "followup", "member", "limit", "lane"):
         for found in options[table]:
             assert "autovacuum_vacuum_scale_factor=0.01" in found
+    with connection.cursor() as cursor:
+        cursor.execute("""
+            SELECT attname FROM pg_attribute
+            WHERE attrelid = 'celery_reliable_job'::regclass AND attcompression = 'l'
+        """)
+        assert sorted(cursor.fetchall()) == [("message",), ("stored_result",)]

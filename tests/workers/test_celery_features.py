@@ -30,6 +30,7 @@ def test_result_states(site):
     with pytest.raises(ValueError, match="boom"):
         get(failed)
     assert "ValueError: boom" in failed.traceback
+    assert "shop/tasks.py" in failed.traceback.splitlines()[1]  # not the tracer's frames
     quiet = tasks.quiet.delay("quiet")
     assert (ended(quiet).result, site.app.backend.get_state(quiet.id)) == (None, "PENDING")
     with pytest.raises(EncodeError):

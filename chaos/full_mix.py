@@ -6,7 +6,7 @@ import time
 from celery import chain
 from django.db import connection, transaction
 
-from . import events, new_tasks, tasks
+from . import events, feature_tasks, tasks
 from .features import SECRET
 from .journal import subjects
 from .mix import Mix
@@ -21,7 +21,7 @@ FAILURES = ("nowhere", "step", "transaction", "item40", "end")
 INTO_INBOX = "INSERT INTO celery_reliable_inbox (task, args) VALUES (%s, %s)"
 
 
-class NewMix(Mix):
+class FullMix(Mix):
     weights = Mix.weights | {
         "chord": 3,
         "mailing": 2,
@@ -55,23 +55,25 @@ class NewMix(Mix):
         return self.order(name, CHAIN.delay(name))
 
     def mailing(self, name):
-        return self.order(name, new_tasks.mailing.delay(name))
+        return self.order(name, feature_tasks.mailing.delay(name))
 
     def batches(self, name):
-        return self.order(name, new_tasks.batches.delay(name))
+        return self.order(name, feature_tasks.batches.delay(name))
 
     def debounced(self, name):
         """A new key every two seconds, so there are many last calls."""
         key = f"document-{int(time.monotonic() / 2)}"
-        return self.order(name, new_tasks.debounced.delay(name, key, self.rng.random() < 0.3), key)
+        return self.order(
+            name, feature_tasks.debounced.delay(name, key, self.rng.random() < 0.3), key
+        )
 
     def limited(self, name):
         key = self.tenant()
-        return self._burst(name, key, new_tasks.limited, lambda: (key, 0.2))
+        return self._burst(name, key, feature_tasks.limited, lambda: (key, 0.2))
 
     def metered(self, name):
         key = f"vendor-{self.rng.randrange(3)}"
-        return self._burst(name, key, new_tasks.metered, lambda: (self.tenant(), key))
+        return self._burst(name, key, feature_tasks.metered, lambda: (self.tenant(), key))
 
     def _burst(self, name, key, task, arguments):
         orders = []
@@ -80,12 +82,12 @@ class NewMix(Mix):
         return orders
 
     def stepped(self, name):
-        return self.order(name, new_tasks.stepped.delay(name, self.rng.choice(FAILURES), 0))
+        return self.order(name, feature_tasks.stepped.delay(name, self.rng.choice(FAILURES), 0))
 
     def waiting(self, name):
         if self.rng.random() < 0.3:
             events.send(name, "early")
-        return self.order(name, new_tasks.waiting.delay(name, self.rng.choice(FAILURES)))
+        return self.order(name, feature_tasks.waiting.delay(name, self.rng.choice(FAILURES)))
 
     def inbox(self, name):
         key = f"{self.producer}-sql{self.rng.randrange(2)}"
@@ -94,20 +96,20 @@ class NewMix(Mix):
         return [Order(name=name, kind="inbox", key=key, job_id="")]
 
     def awaited(self, name):
-        return self.order(name, new_tasks.awaited.delay(name, self.rng.choice(FAILURES)))
+        return self.order(name, feature_tasks.awaited.delay(name, self.rng.choice(FAILURES)))
 
     def native(self, name):
-        return self.order(name, new_tasks.native.enqueue(name, self.rng.random() < 0.3))
+        return self.order(name, feature_tasks.native.enqueue(name, self.rng.random() < 0.3))
 
     def tracked(self, name):
-        return self.order(name, new_tasks.tracked.apply_async([name], tags=["chaos"]))
+        return self.order(name, feature_tasks.tracked.apply_async([name], tags=["chaos"]))
 
     def secretive(self, name):
-        return self.order(name, new_tasks.secretive.delay(name, word=SECRET + name))
+        return self.order(name, feature_tasks.secretive.delay(name, word=SECRET + name))
 
     def doomed(self, name):
         countdown = self.rng.choice((0, 0, 2))
-        return self.order(name, new_tasks.doomed.apply_async([name], countdown=countdown))
+        return self.order(name, feature_tasks.doomed.apply_async([name], countdown=countdown))
 
     def fragile(self, name):
-        return self.order(name, new_tasks.fragile.delay(name))
+        return self.order(name, feature_tasks.fragile.delay(name))
