@@ -1,5 +1,6 @@
 """What projects already use of Celery keeps working on a reliable task."""
 
+import re
 from contextlib import suppress
 from datetime import timedelta
 
@@ -16,7 +17,7 @@ from tests.site import ended, foreign, get, job, outcomes, runs, started
 
 @pytest.mark.usefixtures("backend")
 def test_result_states(site):
-    site.worker()
+    worker = site.worker()
     tracked = tasks.tracked.delay("tracked", "wait:first+progress+wait:second+fail")
     wait_for(lambda: tracked.state == "STARTED")
     site.open_gate("first")
@@ -30,7 +31,10 @@ def test_result_states(site):
     with pytest.raises(ValueError, match="boom"):
         get(failed)
     assert "ValueError: boom" in failed.traceback
-    assert "shop/tasks.py" in failed.traceback.splitlines()[1]  # not the tracer's frames
+    logged = wait_for(
+        lambda: re.search(rf"{failed.id}\] raised.*\nTraceback.*\n(.*)", worker.output)
+    )
+    assert "shop/tasks.py" in logged[1]  # and not the tracer's frames
     quiet = tasks.quiet.delay("quiet")
     assert (ended(quiet).result, site.app.backend.get_state(quiet.id)) == (None, "PENDING")
     with pytest.raises(EncodeError):
