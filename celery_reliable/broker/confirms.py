@@ -5,14 +5,12 @@ from typing import Any
 
 from amqp.exceptions import ChannelError
 
-from .message import Message
-
 #: It waits once so much is unconfirmed, so that a slow disk answers within the timeout.
 _MOST_MESSAGES, _MOST_BYTES = 100, 2**18
 
 
 class Confirms:
-    """Of one channel, on which nothing else publishes."""
+    """Of one channel, which numbers its messages. So nothing else may publish on it."""
 
     is_on = False
 
@@ -26,20 +24,21 @@ class Confirms:
         # After an error, py-amqp opens the channel anew, and it is then an ordinary one.
         channel.on_open = lambda _: setattr(self, "is_on", False)
 
-    def publish(
-        self, messages: Mapping[int, Message], send: Callable[[Message], None]
-    ) -> list[int]:
-        """Returns the indexes of those that it refused. If this raises, any may have arrived."""
+    def publish(self, sends: Mapping[int, tuple[int, Callable[[], object]]]) -> list[int]:
+        """Each is a message's size, and what sends it. Returns the indexes of the refused ones.
+
+        If this raises, any of them may have arrived.
+        """
         if not self.is_on:
             self.channel.confirm_select()
             self.is_on, self.last_tag = True, 0
         self.awaited, self.refused = {}, []
-        for index, message in messages.items():
+        for index, (size, send) in sends.items():
             self.last_tag += 1
-            self.awaited[self.last_tag] = index, len(message.body)
-            send(message)
-            size = sum(size for _, size in self.awaited.values())
-            if len(self.awaited) >= _MOST_MESSAGES or size >= _MOST_BYTES:
+            self.awaited[self.last_tag] = index, size
+            send()
+            unconfirmed = sum(size for _, size in self.awaited.values())
+            if len(self.awaited) >= _MOST_MESSAGES or unconfirmed >= _MOST_BYTES:
                 self._wait()
         self._wait()
         return self.refused

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from amqp.exceptions import ChannelError
@@ -26,7 +27,7 @@ class Link:
         self.app, self.connection, self.timeout = app, connection, timeout
         self.kind = connection.transport.driver_type
         self.channel = connection.default_channel
-        self.producer = Producer(self.channel, auto_declare=False)
+        self._producer = Producer(self.channel, auto_declare=False)
         if self.kind == "redis":
             self.client = self.target = redis.create_client(self.channel)
             redis.send_through(self.channel, lambda: self.target)
@@ -35,9 +36,10 @@ class Link:
     def publish(self, messages: Mapping[int, Message]) -> list[int]:
         """Returns the indexes of those that the broker has answered with a refusal."""
         for message in messages.values():
-            self._declare(message)
+            self._declare_queues_of(message)
         if self.confirms:
-            return self.confirms.publish(messages, self._send)
+            sends = {i: (len(each.body), partial(self._send, each)) for i, each in messages.items()}
+            return self.confirms.publish(sends)
         pipelined = self.kind == "redis" and len(messages) > 1
         pipelined = pipelined and not any(message.exchange for message in messages.values())
         with self._pipeline() if pipelined else nullcontext():
@@ -45,13 +47,23 @@ class Link:
                 self._send(message)
         return []
 
-    def _declare(self, message: Message) -> None:
+    def publish_event(self, body: Any, options: dict[str, Any]) -> None:
+        send = partial(self._producer.publish, body, **options | {"retry": False})
+        if self.confirms:
+            self.confirms.publish({0: (0, send)})
+        else:
+            send()
+
+    def declare(self, queue: Queue | None) -> None:
+        self._producer.maybe_declare(queue)
+
+    def _declare_queues_of(self, message: Message) -> None:
         for definition in message.declare:
             # In kombu's own record, but by name: to look a queue up there, it copies it.
             declared = self.connection.declared_entities
             if not (isinstance(definition, str) and definition in declared):
                 queue = self._queue(definition)
-                self.producer.maybe_declare(queue)
+                self.declare(queue)
                 if queue and queue.can_cache_declaration:
                     declared.add(queue.name)
 
@@ -65,7 +77,7 @@ class Link:
                 self.target = self.client
 
     def _send(self, message: Message) -> None:
-        self.producer.publish(
+        self._producer.publish(
             message.body,
             content_type=message.content_type,
             content_encoding=message.content_encoding,

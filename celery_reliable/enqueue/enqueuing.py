@@ -277,7 +277,7 @@ def _looks_due(when: datetime | float | None) -> bool:
 
 def _announce(app: App, calls: Sequence[Call], link: Link) -> None:
     if isinstance(app.backend, RPCBackend):
-        link.producer.maybe_declare(app.backend.binding)  # or the result would have nowhere to go
+        link.declare(app.backend.binding)  # or the result would have nowhere to go
     for call in calls:
         for body, options in call.events:
-            link.producer.publish(body, **options | {"retry": False})
+            link.publish_event(body, options)

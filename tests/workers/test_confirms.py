@@ -87,3 +87,12 @@ def test_publishing_goes_on_after_a_missing_queue_was_measured(site):
     assert publisher(site.app).depth("missing", 0) == 0  # for which RabbitMQ closes the channel
     tasks.echo.delay()
     assert (phases(), site.depth()) == ([Phase.SENT] * 2, 2)
+
+
+def test_the_confirm_of_an_event_is_not_taken_for_a_jobs(site):
+    site.configure(CELERY_TASK_SEND_SENT_EVENT=True)
+    closed = {"x-max-length": 0, "x-overflow": "reject-publish"}
+    tasks.echo.delay()
+    tasks.echo.apply_async(queue=kombu.Queue(f"closed-{site.queue}", queue_arguments=closed))
+    tasks.echo.delay()
+    assert phases() == [Phase.SENT, Phase.POSTPONED, Phase.SENT]
