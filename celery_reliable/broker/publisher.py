@@ -116,9 +116,13 @@ class Publisher:
         self.goes_singly &= len(messages) < 2
 
     def _may_go_together(self, messages: Collection[Message]) -> bool:
-        """If that fails, RabbitMQ may get some twice, which only a job's claim makes harmless."""
-        are_jobs = self.kind == "amqp" and all(MARK in message.headers for message in messages)
-        return len(messages) > 1 and not self.goes_singly and (self.kind == "redis" or are_jobs)
+        if len(messages) < 2 or self.goes_singly:
+            return False
+        # If that fails, RabbitMQ may get some twice, which only a job's claim makes harmless. And
+        # all count as unsent, so one that has been refused before would lose its backoff.
+        marks = (message.headers.get(MARK) for message in messages)
+        are_new_jobs = self.kind == "amqp" and all(mark and "sends" not in mark for mark in marks)
+        return self.kind == "redis" or are_new_jobs
 
     def _send(
         self, messages: dict[int, Message], receipt: Receipt, timeout: float = TIMEOUT

@@ -35,7 +35,7 @@ def renew(running: Collection[ClaimRequest], waiting: Collection[ClaimRequest]) 
     or_update = connection().ops.on_conflict_suffix_sql(
         [], OnConflict.UPDATE, ["job_id", "until"], ["token"]
     )
-    for some in in_batches(leases):
+    for some in in_batches(sorted(leases)):  # or two threads that renew could deadlock
         values = ", ".join(["(%s, %s, {later})"] * len(some))
         sql = f"INSERT INTO celery_reliable_lease (token, job_id, until) VALUES {values}"
         execute(f"{sql} {or_update}", [value for lease in some for value in lease])

@@ -7,6 +7,7 @@ import pytest
 
 from celery_reliable.broker import sending
 from celery_reliable.broker.publisher import publisher
+from celery_reliable.db.clock import Now
 from celery_reliable.models import Job, Phase
 from tests.harness.links import Link
 from tests.harness.waiting import wait_for
@@ -80,6 +81,19 @@ def test_a_message_that_breaks_the_connection_holds_up_no_other(site):
         wait_for(lambda: publisher(site.app).usable)
         sending.send_due(site.app, [each.id for each in results])
     assert phases() == [Phase.SENT, Phase.POSTPONED, Phase.SENT]
+
+
+def test_a_message_that_breaks_the_connection_backs_off_among_others(site):
+    publish_through(site, Choking(site.broker.port))
+    bad = tasks.echo.delay("fishbone").id
+    for sends in (2, 3):
+        other = tasks.echo.apply_async(countdown=600).id
+        Job.objects.filter(id__in=[bad, other]).update(wake_at=Now(-1), due_at=Now(-1))
+        for _ in range(2):
+            wait_for(lambda: publisher(site.app).usable)
+            sending.send_due(site.app, [bad, other])
+        job = Job.objects.get(id=bad)
+        assert (job.phase, job.sends) == (Phase.POSTPONED, sends)
 
 
 def test_publishing_goes_on_after_a_missing_queue_was_measured(site):
