@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 
 from django.db.models import Count, Max
 
-from celery_reliable.db.clock import database_now
+from celery_reliable.db.clock import Now, database_now
+from celery_reliable.ledger.dispatch import LONGEST_WAIT
 from celery_reliable.models import Attempt, Inbox, Job, Outcome, Phase, Process, Schedule
 from tests.harness.waiting import wait_for
 
@@ -20,17 +21,25 @@ from .supervisor import ROLES, Supervisor
 from .upgrade import unpack_release, upgrade
 
 
+def is_resend_put_off():
+    """A job whose message the faults have lost again and again waits for up to ten minutes."""
+    soon = Job.objects.filter(wake_at__gt=Now(), wake_at__lte=Now(LONGEST_WAIT))
+    return soon.filter(phase=Phase.WAITING, sends__gt=0).exists()
+
+
 def wait_while_falling(count, patience):
     """Until it is zero, or has reached no new low for `patience` seconds."""
-    lowest = deadline = math.inf
+    lowest, deadline, has_had_more = math.inf, math.inf, False
     while True:
         began = time.monotonic()
         if not (now := count()):
             return
         if now < lowest:
-            lowest, deadline = now, time.monotonic() + patience
+            lowest, deadline, has_had_more = now, time.monotonic() + patience, False
         elif began > deadline:
-            return
+            if has_had_more or not is_resend_put_off():
+                return
+            deadline, has_had_more = deadline + LONGEST_WAIT, True
         # Counting takes the workers' CPU, and more of it in a large table.
         time.sleep(min(max(10 * (time.monotonic() - began), 0.5), 10))
 
