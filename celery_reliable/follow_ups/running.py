@@ -102,8 +102,9 @@ class FollowUpRun:
             self._tried(partial(self._announce_failure, error, trace, replay))
         if hook and self.owed.outcome_owed:  # so that a crash in the hook repeats nothing else
             self._record(**self.done, hook=Hook.OWED)
-        if hook and self._tried(partial(self._run_hook, job)):
-            self.done["hook"] = Hook.DONE
+        if hook:
+            has_run = self._tried(partial(self._run_hook, job))
+            self.done |= {"hook": Hook.DONE} if has_run else {"hook_was_tried": True}
         self._finish()
 
     def cancelled(self, job: Job) -> None:

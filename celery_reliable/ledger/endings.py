@@ -31,7 +31,7 @@ _FOLLOW_UP = """
 _PLAIN_FOLLOW_UP = {
     **dict.fromkeys(("queue", "error"), ""),
     **dict.fromkeys(("priority", "sends", "failures"), 0),
-    **dict.fromkeys(("next_owed", "refused"), False),
+    **dict.fromkeys(("next_owed", "hook_was_tried", "refused"), False),
     **dict.fromkeys(("wake_at", "started_at", "replacement", "job_id")),
     "outcome_owed": True,
     "hook": Hook.NONE.value,

@@ -259,9 +259,7 @@ def _require_at_rest(job: Job) -> None:
     owed = job.owed
     if job.phase in CLAIMED or (owed and owed.phase == Phase.RUNNING):
         raise Refused("a worker is still busy with it")
-    # The hook comes after the outcome, so a try that failed before that did not reach it.
-    untried = owed and (owed.outcome_owed or not owed.failures) and not _is_hopeless(owed)
-    if owed and untried and owed.hook == Hook.OWED:
+    if owed and owed.hook == Hook.OWED and not (owed.hook_was_tried or _is_hopeless(owed)):
         raise Refused("its give-up hook has not run yet")
 
 

@@ -251,6 +251,8 @@ class Rows:
         else:
             return
         goes_on = job.phase == SUCCEEDED and (rules.get("canvas") or job.reason == "replaced")
+        refused = old.follow_up_error.startswith("the broker did not take it")
+        crashed = old.follow_up_error.startswith("WorkerLostError")
         yield self.new["FollowUp"](
             job_id=job.number,
             queue=old.queue,
@@ -259,9 +261,10 @@ class Rows:
             outcome_owed=owed,
             next_owed=bool(owed and goes_on),
             hook=hook,
+            hook_was_tried=bool(old.follow_ups and not (owed or refused or crashed)),
             failures=old.follow_ups,
             error=old.follow_up_error,
-            refused=old.follow_up_error.startswith("the broker did not take it"),
+            refused=refused,
         )
 
     def copy_attempts(self):

@@ -381,6 +381,7 @@ MODELS = [
                     max_length=6,
                 ),
             ),
+            ("hook_was_tried", models.BooleanField(db_default=False)),
             ("failures", models.IntegerField(db_default=0)),
             ("error", AnyTextField(db_default="")),
             ("refused", models.BooleanField(db_default=False)),

@@ -30,6 +30,8 @@ class FollowUp(Delivery):
     #: The result backend, its errbacks and its chord have yet to hear how it ended.
     outcome_owed = models.BooleanField(db_default=False)
     hook = models.CharField(max_length=6, choices=Hook, db_default="")
+    #: A try has got as far as the hook. `failures` also counts crashes that came before it.
+    hook_was_tried = models.BooleanField(db_default=False)
     failures = models.IntegerField(db_default=0)
     error = AnyTextField(db_default="")
     #: The broker would not take its message on the job's own queue.

@@ -148,6 +148,7 @@ def check_follow_ups(jobs):
         "hook_owed": (True, False, True, "owed", 0),
         "revoke_owed": (True, False, True, "", 0),
     }
+    assert names[FollowUp.objects.get(hook_was_tried=True).job_id] == "hook-raises"
     replaced = FollowUp.objects.get(replacement__isnull=False)
     assert bytes(replaced.replacement) == bytes(jobs["replacement_owed"].stored_result)
 

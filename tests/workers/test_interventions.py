@@ -77,11 +77,12 @@ def test_a_job_is_not_deleted_before_its_canvas_has_heard(site, results):
 
 
 @pytest.mark.parametrize("action", [operations.retry, operations.delete])
-def test_a_crash_before_the_hook_does_not_count_as_trying_it(db, monkeypatch, action):
+@pytest.mark.parametrize("place", ["_announce_failure", "_run_hook"])
+def test_a_crash_before_the_hook_does_not_count_as_trying_it(db, monkeypatch, action, place):
     def crash(*_, **__):
         raise testing.Crash
 
-    monkeypatch.setattr(FollowUpRun, "_announce_failure", crash)
+    monkeypatch.setattr(FollowUpRun, place, crash)
     with testing.no_broker():
         result = tasks.once.apply_async(("a", "fail"), link=tasks.echo.s())
         testing.drain()
