@@ -60,12 +60,16 @@ def upgrade(cluster):
 
 def _kill_workers_in_bodies(cluster):
     """The beats go first, or their sweepers would recover those jobs before the migration."""
-    job_ids = cluster.order_slow(3)
-    running = Job.objects.filter(id__in=job_ids, state="running").values_list("id", flat=True)
+    job_ids = []
+
+    def ordered():
+        return Job.objects.filter(id__in=job_ids).values_list("id", flat=True)
 
     def in_a_body():
         cluster.supervisor.restart_the_dead()
-        return any(map(has_started, running.all()))
+        if not ordered().exclude(state="succeeded"):  # they may end before the order returns
+            job_ids.extend(cluster.order_slow(3))
+        return any(map(has_started, ordered().filter(state="running")))
 
     wait_for(in_a_body, 1800, "a slow job to reach the front of the backlog")
     cluster.supervisor.stop("beat", "worker")
