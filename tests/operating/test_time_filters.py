@@ -13,7 +13,7 @@ from tests.operating.rows import add_jobs, ago, ended_as
 def jobs(db):
     """All but the last were enqueued nine days ago."""
     lately, long_ago = (ended_as("gave_up", ago(minutes=n)) for n in (10, 3000))
-    owing = {"owes": {"wake_at": ago(hours=-5), "hook": "owed", "failures": 1}}
+    owing = {"owes": {"wake_at": ago(hours=-5), "hook": "owed", "hook_was_tried": True}}
     add_jobs("lately", **lately)
     add_jobs("lately-owing", **lately | owing)
     add_jobs("old", **long_ago)
