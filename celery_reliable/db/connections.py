@@ -93,7 +93,8 @@ class PrivateConnection:
         self.in_use = threading.RLock()
         self.dialect.set_up_private(self.wrapper, lock_wait)
         self.deferred: list[Callable[[], object]] = []
-        _pool.everyone.append(self)
+        with _pool.growing:
+            _pool.everyone.append(self)
 
     def _connect(self) -> None:
         # A password may have been rotated, or a test database put in place, since the last time.
@@ -167,7 +168,9 @@ class _Pool:
             self.slots.put(None)
         self.idle: list[PrivateConnection] = []
         self.everyone: list[PrivateConnection] = []
-        self.paused: list[PrivateConnection] = []
+        self.growing = threading.RLock()
+        #: The locks that a fork holds.
+        self.paused: list[threading.RLock] = []
 
     def borrow(self) -> PrivateConnection:
         self.slots.get()
@@ -199,16 +202,18 @@ _inherited: list[_Pool] = []
 
 
 def _before_fork() -> None:
+    _pool.growing.acquire()  # or a thread that finds none idle would open one that is not closed
+    _pool.paused.append(_pool.growing)
     for private in list(_pool.everyone):
         if not private.dialect.survives_fork and private is not _scope.private:
             private.in_use.acquire()
-            _pool.paused.append(private)
+            _pool.paused.append(private.in_use)
             private.close()
 
 
 def _after_fork_in_parent() -> None:
     while _pool.paused:
-        _pool.paused.pop().in_use.release()
+        _pool.paused.pop().release()
 
 
 def _after_fork_in_child() -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.waiting import wait_for
 from tests.project.shop import tasks
 from tests.site import ended, outcomes
 
@@ -159,3 +160,35 @@ assert not born_amiss()
 def test_before_a_fork(db, scene):
     process = db.spawn("-c", SET_UP + SCENES[scene])
     assert process.popen.wait(40) == 0, process.output
+
+
+#: Its hook comes first, so it runs after the package has closed the connections that it knows.
+WRITE_DURING_A_FORK = """
+import os, threading
+has_lock, has_forked = threading.Event(), threading.Event()
+
+def write():
+    with private(), transaction():
+        has_lock.set()
+        has_forked.wait()
+
+writer = threading.Thread(target=write)
+os.register_at_fork(before=lambda: (writer.start(), has_lock.wait(0.5)))
+import django; django.setup()
+from celery_reliable.db.connections import private
+from celery_reliable.db.transactions import transaction
+pid = os.fork()
+has_forked.set()
+if pid == 0:
+    with private(), transaction():
+        print("the child wrote", flush=True)
+    os._exit(0)
+os.waitpid(pid, 0)
+"""
+
+
+@pytest.mark.databases("sqlite")
+def test_a_child_inherits_no_lock_of_a_connection_that_is_made_during_the_fork(db):
+    script = db.spawn("-c", WRITE_DURING_A_FORK)
+    wait_for(lambda: not script.alive)
+    assert "the child wrote" in script.output
