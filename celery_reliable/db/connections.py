@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from django import db
@@ -38,6 +38,10 @@ class _Scope(threading.local):
     shared = False
     #: Deadlines that this thread's work has missed, and when it last did.
     misses, missed_at = 0, -math.inf
+
+    def __init__(self) -> None:
+        #: The locks that this thread holds while it forks.
+        self.paused = ExitStack()
 
 
 _scope = _Scope()
@@ -93,7 +97,7 @@ class PrivateConnection:
         self.in_use = threading.RLock()
         self.dialect.set_up_private(self.wrapper, lock_wait)
         self.deferred: list[Callable[[], object]] = []
-        with _pool.growing:
+        with nullcontext() if self.dialect.survives_fork else _pool.growing:
             _pool.everyone.append(self)
 
     def _connect(self) -> None:
@@ -168,9 +172,8 @@ class _Pool:
             self.slots.put(None)
         self.idle: list[PrivateConnection] = []
         self.everyone: list[PrivateConnection] = []
+        #: Held during a fork, so that no connection is added which it would have had to close.
         self.growing = threading.RLock()
-        #: The locks that a fork holds.
-        self.paused: list[threading.RLock] = []
 
     def borrow(self) -> PrivateConnection:
         self.slots.get()
@@ -202,24 +205,21 @@ _inherited: list[_Pool] = []
 
 
 def _before_fork() -> None:
-    _pool.growing.acquire()  # or a thread that finds none idle would open one that is not closed
-    _pool.paused.append(_pool.growing)
+    _scope.paused.enter_context(_pool.growing)
     for private in list(_pool.everyone):
         if not private.dialect.survives_fork and private is not _scope.private:
-            private.in_use.acquire()
-            _pool.paused.append(private.in_use)
+            _scope.paused.enter_context(private.in_use)
             private.close()
 
 
 def _after_fork_in_parent() -> None:
-    while _pool.paused:
-        _pool.paused.pop().release()
+    _scope.paused.close()
 
 
 def _after_fork_in_child() -> None:
     global _pool
     _inherited.append(_pool)  # collecting them would close the parent's sessions
-    _pool = _Pool()
+    _pool, _scope.paused = _Pool(), ExitStack()
 
 
 at_fork(

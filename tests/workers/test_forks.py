@@ -192,3 +192,45 @@ def test_a_child_inherits_no_lock_of_a_connection_that_is_made_during_the_fork(d
     script = db.spawn("-c", WRITE_DURING_A_FORK)
     wait_for(lambda: not script.alive)
     assert "the child wrote" in script.output
+
+
+#: Its hook comes first, so it runs while the package holds its locks.
+TWO_FORKS = """
+import os, threading
+has_begun, may_go_on = threading.Event(), threading.Event()
+
+def fork():
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+def linger():
+    if threading.current_thread() is slow:
+        has_begun.set(), may_go_on.wait()
+
+os.register_at_fork(before=linger)
+import django; django.setup()
+from celery_reliable.db import connections
+slow = threading.Thread(target=fork)
+slow.start(), has_begun.wait()
+"""
+MEANWHILE = {
+    # As when a time limit has interrupted another fork's wait for the locks.
+    "another fork ends": """
+try:
+    connections._after_fork_in_parent()
+finally:
+    may_go_on.set(), slow.join()
+assert connections._pool.growing.acquire(blocking=False)
+""",
+    "a connection that survives forks is added": """
+connections.PrivateConnection()
+may_go_on.set(), slow.join()
+""",
+}
+
+
+@pytest.mark.parametrize("meanwhile", MEANWHILE)
+def test_during_a_fork(db, meanwhile):
+    process = db.spawn("-c", TWO_FORKS + MEANWHILE[meanwhile])
+    assert process.popen.wait(20) == 0, process.output
