@@ -30,7 +30,7 @@ class FollowUp(Delivery):
     #: The result backend, its errbacks and its chord have yet to hear how it ended.
     outcome_owed = models.BooleanField(db_default=False)
     hook = models.CharField(max_length=6, choices=Hook, db_default="")
-    #: A try has got as far as the hook. `failures` also counts crashes that came before it.
+    #: Running the hook has raised an error. `failures` also counts crashes and earlier steps.
     hook_was_tried = models.BooleanField(db_default=False)
     failures = models.IntegerField(db_default=0)
     error = AnyTextField(db_default="")
