@@ -10,7 +10,7 @@ from kombu.exceptions import DecodeError, EncodeError
 from kombu.utils import json
 
 from ..integrations.values import load_payload
-from ..policy.envelope import NO_ARGUMENTS, pack, unpack
+from ..policy.envelope import NO_ARGUMENTS, compact, pack, unpack
 from ..policy.envelope import NewerFormat as NewerFormat
 
 #: The header that marks a message as having a job. A message without it is adopted.
@@ -49,6 +49,9 @@ class Message:
     declare: list[Any]
 
     def dump(self) -> bytes:
+        return compact(self.packed())
+
+    def packed(self) -> bytes:
         envelope = {name: value for name, value in vars(self).items() if name != "body"}
         try:
             return pack(json.dumps(envelope, separators=(",", ":")).encode(), self.body)

@@ -179,7 +179,7 @@ def new_job(
     if task is not None and (scope := scopes.of_message(headers)) is not None:
         rules = replace(rules, scope=scope)
     secrets = mask_headers(app, headers, payload)
-    job = NewJob(headers["id"], headers["task"], queue, priority, message.dump(), rules)
+    job = NewJob(headers["id"], headers["task"], queue, priority, message.packed(), rules)
     if is_usable(parent := headers.get("parent_id"), MAX_ID):
         root = headers.get("root_id")
         job.parent_id, job.root_id = parent, root if is_usable(root, MAX_ID) else parent

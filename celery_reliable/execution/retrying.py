@@ -20,6 +20,7 @@ from ..ledger.attempts import AttemptResult
 from ..ledger.claims import Claim
 from ..ledger.rows import key_of
 from ..models import Key, Kind, Outcome, Reason
+from ..policy.envelope import compact
 from ..policy.keys import digest
 from .verdicts import steers
 
@@ -137,7 +138,7 @@ class Retries:
         """What its retry changes in the job's row."""
         asked, claim = self.asked[0], self.claim
         job, rules = asked.call.job, claim.rules
-        revised = {"message": job.message, "queue": job.queue, "priority": job.priority}
+        revised = {"message": compact(job.message), "queue": job.queue, "priority": job.priority}
         # Celery's limit may allow more attempts than the backoff.
         beyond = rules.celery_retries or claim.attempts >= rules.backoff.attempts
         rules = replace(rules, secrets=job.rules.secrets, place=job.rules.place)

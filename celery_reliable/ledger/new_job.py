@@ -37,6 +37,8 @@ class NewJob:
     task: str
     queue: str
     priority: int
+    #: Compressed only as it is stored, with the rest of its batch. zlib lets go of the GIL, and a
+    #: sweeper that did so after building each call would fall behind its worker.
     message: bytes
     rules: Rules
     #: Stored as sent: the caller publishes it, and the sweeper notices if that never happens.

@@ -16,6 +16,7 @@ from ..db.connections import connection
 from ..db.statements import add_rows, dialect, execute, marks, write
 from ..db.transactions import in_transaction
 from ..models import Job, Key, Phase, Tag
+from ..policy.envelope import compact
 from .new_job import AT_THE_BACK, NewJob, NewKey
 
 _OPTIONAL = ("schedule_id", "revision", "error", "parent_id", "root_id", "family")
@@ -125,7 +126,7 @@ def _row(job: NewJob) -> tuple[tuple[str, str], list[Any]]:
         "task": job.task,
         "queue": job.queue,
         "priority": job.priority,
-        "message": job.message,
+        "message": compact(job.message),
         "stored_rules": rules.stored,
         "phase": (Phase.SENT if job.sent else Phase.WAITING).value,
         "sends": int(job.sent),

@@ -18,6 +18,7 @@ _LASTING_HEADERS = (
 )
 #: Format 2 is for contents of up to so many bytes, which PostgreSQL would not compress.
 _SMALL = 2000
+_HEAD = len(b"1 00000000\n")
 #: Part of format 2, so it never changes: what nearly every message has.
 _DICTIONARY = (
     b'"reliable_scheduled_for":"20:00:00+00:00","celery_beat_task":true,"periodic_task_name":"'
@@ -39,11 +40,17 @@ class NewerFormat(Exception):
 
 
 def pack(envelope: bytes, body: bytes) -> bytes:
+    """In format 1, whatever its size."""
     rest = envelope + b"\n" + body
-    if len(rest) > _SMALL:
-        return b"1 %08x\n" % zlib.crc32(rest) + rest
+    return b"1 %08x\n" % zlib.crc32(rest) + rest
+
+
+def compact(packed: bytes) -> bytes:
+    """What `pack` gave, in format 2 if it is small. One that is in format 2 stays as it is."""
+    if len(packed) > _HEAD + _SMALL or not packed.startswith(b"1 "):
+        return packed
     packer = zlib.compressobj(3, wbits=11, memLevel=4, zdict=_DICTIONARY)  # quick to set up
-    return b"2\n" + packer.compress(rest) + packer.flush()
+    return b"2\n" + packer.compress(packed[_HEAD:]) + packer.flush()
 
 
 def unpack(stored: bytes | memoryview) -> tuple[bytes, bytes]:
@@ -84,7 +91,7 @@ def emptied(stored: bytes | memoryview) -> bytes:
     envelope.update(
         headers=headers, properties={}, content_type="application/json", content_encoding="utf-8"
     )
-    return pack(json.dumps(envelope, separators=(",", ":")).encode(), NO_ARGUMENTS)
+    return compact(pack(json.dumps(envelope, separators=(",", ":")).encode(), NO_ARGUMENTS))
 
 
 def headers_in(start: bytes | memoryview) -> dict[str, object]:

@@ -15,7 +15,7 @@ from celery_reliable.ledger import retention, time_travel
 from celery_reliable.models import Attempt, Job
 from celery_reliable.policy.rules import load_rules
 from tests.harness.waiting import free_port, wait_for
-from tests.project.shop import tasks
+from tests.project.shop import habits, tasks
 from tests.project.shop.journal import notes
 from tests.project.shop.models import Entry
 from tests.site import job, runs, use_database
@@ -261,3 +261,12 @@ def test_format_2_stays_readable():
 def test_a_small_job_stores_little():
     row = Job.objects.get(id=tasks.add.delay(1234, 5).id)
     assert len(row.message) + len(row.stored_rules) < 280
+
+
+def test_a_small_message_is_compressed_however_it_gets_into_its_row():
+    with testing.no_broker():
+        tasks.add.delay_many([(1, 2), (3, 4)])
+        habits.insisting.delay("ignore")  # whose retry replaces its message
+    testing.drain()
+    messages = Job.objects.values_list("message", flat=True)
+    assert [bytes(message)[:2] for message in messages] == [b"2\n"] * 3

@@ -86,7 +86,7 @@ def test_other_text_is_not_split(text):
 
 def test_headers_are_read_from_the_start_of_a_message_only_if_they_are_whole():
     for body, may_lack in ((b"small", 0), (b"large" * 400, 2000)):
-        stored = envelope.pack(b'{"headers": {"a": 1}}', body)
+        stored = envelope.compact(envelope.pack(b'{"headers": {"a": 1}}', body))
         found = [envelope.headers_in(stored[:length]) for length in range(len(stored) + 1)]
         assert found == [{}] * (len(stored) - may_lack) + [{"a": 1}] * (may_lack + 1)
         assert envelope.headers_in(b"3" + stored[1:]) == {}

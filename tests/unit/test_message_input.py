@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from celery_reliable.broker.message import Message, NewerFormat, blank
-from celery_reliable.policy.envelope import emptied, headers_in, pack
+from celery_reliable.policy.envelope import compact, emptied, headers_in, pack
 
 from .fuzzing import cases, mutated, outcome, random_value
 
@@ -52,9 +52,9 @@ def test_a_message_with_a_part_of_the_wrong_kind_is_unreadable(field):
     ids=lambda line: repr(line[:9]),
 )
 def test_a_whole_frame_around_something_else_is_unreadable(line):
-    stored = pack(line, b"")
-    assert load(stored) is None
-    assert isinstance(emptied(stored), bytes) and isinstance(headers_in(stored), dict)
+    for stored in (packed := pack(line, b""), compact(packed)):
+        assert load(stored) is None
+        assert isinstance(emptied(stored), bytes) and isinstance(headers_in(stored), dict)
 
 
 @pytest.mark.parametrize(
